@@ -1,0 +1,69 @@
+"""Findings, and the report that holds them."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from sgl_eagle3.checkpoint import Plan
+from sgl_eagle3.errors import printable
+
+Level = Literal["error", "repaired", "warning"]
+Verdict = Literal["ok", "repaired", "unusable"]
+
+USE_ANOTHER_HEAD = "use a head trained for this target, or make one with `sgl-eagle3 train`"
+CONVERT = "none needed here; `sgl-eagle3 convert` writes a corrected copy for other engines"
+PROBE = "`sgl-eagle3 probe` measures which setting the head was trained with"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`message` is a headline, then one fact a line."""
+
+    code: str
+    level: Level
+    message: str
+    remedy: str
+
+    def render(self) -> str:
+        headline, *facts = self.message.split("\n")
+        lines = [f"{self.level}[{self.code}]: {headline}", *facts, f"remedy: {self.remedy}"]
+        return printable("\n  ".join(lines))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class Findings(list[Finding]):
+    """What the rules write to. A rule reports and carries on, so that the user sees all at once."""
+
+    def error(self, code: str, *lines: str, remedy: str) -> None:
+        self.append(Finding(code, "error", "\n".join(lines), remedy))
+
+    def repaired(self, code: str, *lines: str, remedy: str = CONVERT) -> None:
+        self.append(Finding(code, "repaired", "\n".join(lines), remedy))
+
+    def warning(self, code: str, *lines: str, remedy: str) -> None:
+        self.append(Finding(code, "warning", "\n".join(lines), remedy))
+
+    @property
+    def fatal(self) -> bool:
+        return any(finding.level == "error" for finding in self)
+
+
+@dataclass(frozen=True)
+class Report:
+    """`plan` is None when the head is unusable, or when the launch is left to SGLang."""
+
+    findings: tuple[Finding, ...] = ()
+    plan: Plan | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        levels = {finding.level for finding in self.findings}
+        return "unusable" if "error" in levels else "repaired" if "repaired" in levels else "ok"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "verdict": self.verdict,
+            "findings": [finding.to_json() for finding in self.findings],
+            "plan": self.plan.to_json() if self.plan else None,
+        }

@@ -1,0 +1,74 @@
+"""The launch flags that bear on a draft."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+USUAL_KERNELS = frozenset({"flashinfer", "sgl_kernel", "triton", "aiter"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """Fields carry the names of SGLang's ServerArgs, except for the last group."""
+
+    speculative_algorithm: str | None = "EAGLE3"
+    speculative_num_steps: int | None = None
+    speculative_eagle_topk: int | None = None
+    speculative_num_draft_tokens: int | None = None
+    speculative_adaptive: bool = False
+    speculative_use_rejection_sampling: bool = False
+    speculative_token_map: str | None = None
+    speculative_draft_window_size: int | None = None
+
+    revision: str | None = None
+    speculative_draft_model_revision: str | None = None
+    download_dir: str | None = None
+    load_format: str = "auto"
+    speculative_draft_load_format: str | None = None
+    json_model_override_args: str = "{}"
+
+    dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    quantization: str | None = None
+    speculative_draft_model_quantization: str | None = None
+    context_length: int | None = None
+    max_running_requests: int | None = None
+
+    device: str | None = None  # None means cuda
+    tp_size: int = 1
+    dp_size: int = 1
+    attn_dp_size: int = 1
+    attn_cp_size: int = 1
+    enable_dp_attention: bool = False
+
+    page_size: int | None = None
+    attention_backend: str | None = None
+    prefill_attention_backend: str | None = None
+    decode_attention_backend: str | None = None
+    speculative_draft_attention_backend: str | None = None
+    enable_deterministic_inference: bool = False
+
+    # Per rank, or one for all: a compute capability ("9.0") or a ROCm name ("gfx942", "rocm").
+    # Empty when unknown.
+    gpus: tuple[str, ...] = ()
+    kernels: frozenset[str] = USUAL_KERNELS  # those that are installed, by import name
+    corrects_tree_window: bool = False  # whether tree verification places the window by depth
+
+    @classmethod
+    def from_server_args(cls, server_args: object, **given: Any) -> "Launch":
+        """Take what `server_args` has set, so that any version of SGLang will do."""
+        found = {field.name: getattr(server_args, field.name, None) for field in fields(cls)}
+        return cls(**{name: value for name, value in found.items() if value is not None} | given)
+
+    @property
+    def algorithm(self) -> str:
+        return (self.speculative_algorithm or "EAGLE3").upper()
+
+    @property
+    def draft_tp_size(self) -> int:
+        """Under DP attention the draft is sharded over one attention group, not over all ranks."""
+        groups = max(self.attn_dp_size, self.dp_size if self.enable_dp_attention else 1)
+        return max(1, self.tp_size // (groups * self.attn_cp_size))
+
+    @property
+    def on_rocm(self) -> bool:
+        return any(gpu.startswith(("gfx", "rocm")) for gpu in self.gpus)

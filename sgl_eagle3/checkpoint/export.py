@@ -1,0 +1,145 @@
+"""Write a head in the form that SGLang reads."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from sgl_eagle3.checkpoint.names import canonical_name, required_tensors
+from sgl_eagle3.checkpoint.plan import Plan
+from sgl_eagle3.checkpoint.safetensors_file import write_safetensors
+from sgl_eagle3.checkpoint.tensors import TensorBytes
+from sgl_eagle3.errors import UserError, shown
+
+__all__ = ["canonical_name", "required_tensors", "sglang_config", "write_folder", "write_head"]
+
+STOCK_ARCHITECTURE = "LlamaForCausalLMEagle3"
+PRODUCER = "sgl-eagle3"
+
+
+def layer_config(plan: Plan) -> dict[str, Any]:
+    """The head's layers as a transformers Llama config, for versions 4 and 5 alike."""
+    config: dict[str, Any] = {
+        "model_type": "llama",
+        "hidden_size": plan.hidden_size,
+        "intermediate_size": plan.intermediate_size,
+        "num_hidden_layers": plan.layers,
+        "num_attention_heads": plan.heads,
+        "num_key_value_heads": plan.kv_heads,
+        "head_dim": plan.head_dim,
+        "hidden_act": "silu",
+        "vocab_size": plan.vocab_size,
+        "rms_norm_eps": plan.rms_norm_eps,
+        "max_position_embeddings": plan.max_positions,
+        "rope_theta": plan.rope_theta,
+        "rope_scaling": dict(plan.rope_scaling) if plan.rope_scaling else None,
+        "attention_bias": plan.o_bias,
+        "mlp_bias": plan.mlp_bias,
+        "tie_word_embeddings": False,
+    }
+    if plan.sliding_window:
+        config["use_sliding_window"] = True
+        config["sliding_window"] = plan.sliding_window
+    return config
+
+
+def sglang_config(plan: Plan) -> dict[str, Any]:
+    """A config.json that leaves nothing to a default. `stock_gaps` lists what stock ignores."""
+    eagle_config: dict[str, Any] = {
+        "producer": PRODUCER,
+        "use_aux_hidden_state": bool(plan.taps),
+        "norm_before_fc": "norm_before_fc" in plan.switches,
+        "embedding": plan.embedding,
+        "target_layers": plan.target_layers,
+    }
+    if plan.taps:
+        # SGLang takes these as layer outputs, and adds one.
+        eagle_config["eagle_aux_hidden_state_layer_ids"] = [tap - 1 for tap in plan.taps]
+    if plan.recommended:
+        eagle_config["recommended"] = asdict(plan.recommended)
+    config = {
+        "architectures": [STOCK_ARCHITECTURE],
+        **layer_config(plan),
+        "dtype": plan.dtype,
+        "torch_dtype": plan.dtype,
+        # Null is how SGLang is told to borrow the target's lm_head.
+        "draft_vocab_size": plan.draft_vocab_size if plan.lm_head == "head" else None,
+        "target_hidden_size": plan.target_hidden_size,
+        "bias": plan.fc_bias,
+        "fc_norm": "fc_norm" in plan.switches,
+        "norm_output": "norm_output" in plan.switches,
+        "norm_before_residual": "norm_before_residual" in plan.switches,
+        "eagle_config": eagle_config,
+    }
+    if plan.taps:
+        config["num_aux_hidden_states"] = len(plan.taps)
+    if plan.quantization_config:
+        config["quantization_config"] = plan.quantization_config
+    return config
+
+
+def stock_gaps(plan: Plan) -> list[str]:
+    """The parts of `plan` that no config.json can make SGLang serve without this plugin."""
+    gaps = {
+        "norm_before_residual": "norm_before_residual" in plan.switches,
+        "q_norm and k_norm": "qk_norm" in plan.switches,
+        "biases on q_proj, k_proj and v_proj": plan.qkv_bias,
+        "biases in the MLP": plan.mlp_bias,
+        "a bias on fc without one on o_proj": plan.fc_bias and not plan.o_bias,
+        "an embedding of its own, as wide as the target's": (
+            plan.embedding == "head" and plan.hidden_size == plan.target_hidden_size
+        ),
+        "an fc that is as wide as its input": plan.fc_in == plan.hidden_size,
+    }
+    return [gap for gap, present in gaps.items() if present]
+
+
+def write_head(plan: Plan, tensors: Mapping[str, Any], out: Path) -> None:
+    """Write `plan` and its torch tensors (or TensorBytes) under their canonical names.
+
+    `tensors` must hold `required_tensors(plan)`, and may add `t2d`.
+    """
+    data = {
+        name: tensor if isinstance(tensor, TensorBytes) else TensorBytes.from_torch(tensor)
+        for name, tensor in tensors.items()
+    }
+    given = {name: tensor.shape for name, tensor in data.items() if name != "t2d"}
+    required = required_tensors(plan)
+    wrong = [
+        f"{name} is {given.get(name, 'absent')}, should be {required.get(name, 'absent')}"
+        for name in sorted(given.keys() | required.keys())
+        if given.get(name) != required.get(name)
+    ]
+    if wrong:
+        raise ValueError(f"the tensors do not fit the plan: {'; '.join(wrong)}")
+    write_folder(sglang_config(plan), data, out)
+
+
+def write_folder(config: dict[str, Any], tensors: Mapping[str, TensorBytes], out: Path) -> None:
+    """A new `out` appears whole or not at all. In an old one, each file is replaced whole."""
+    out = out.absolute()
+    # Inside `out` when it exists: it may be a mount point, which a rename cannot cross.
+    draft = (out if out.is_dir() else out.parent) / f".partial-{uuid.uuid4().hex[:8]}"
+    try:
+        draft.mkdir(parents=True)
+        with open(draft / "model.safetensors", "wb") as weights:
+            write_safetensors(weights, tensors)
+            weights.flush()
+            os.fsync(weights.fileno())
+        (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        if draft.parent == out:
+            for name in ("model.safetensors", "config.json"):
+                os.replace(draft / name, out / name)
+        else:
+            draft.rename(out)
+    except OSError as error:
+        raise UserError(
+            f"cannot write the head to {shown(out)}: {error.strerror or shown(error)}",
+            "choose a folder that you may write to, on a disk with room for the head",
+        ) from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,83 @@
+"""One set of tensor names for every dialect, and the tensors that a Plan calls for."""
+
+import re
+from collections.abc import Iterable
+
+from sgl_eagle3.checkpoint.plan import Plan
+
+Shape = tuple[int, ...]
+
+_WRAPPERS = re.compile(r"^(?:(?:model|module|_orig_mod|draft_model|eagle_module)\.)+")
+_OLD_PREFIXES = {
+    "midlayer": "layers.0",
+    "aux_norm_low": "fc_norm.0",
+    "aux_norm_mid": "fc_norm.1",
+    "aux_norm_high": "fc_norm.2",
+    "eagle_lm_head": "lm_head",
+}
+# Only layer 0 sees the embedding. A later layer has one norm before attention, under either name.
+_LATER_INPUT_NORM = re.compile(r"^(layers\.[1-9]\d*)\.input_layernorm\.")
+
+
+def canonical_name(stored_name: str) -> str:
+    """`model.midlayer.mlp.up_proj.weight` becomes `layers.0.mlp.up_proj.weight`."""
+    prefix, dot, rest = _WRAPPERS.sub("", stored_name).partition(".")
+    name = _OLD_PREFIXES.get(prefix, prefix) + dot + rest
+    return _LATER_INPUT_NORM.sub(r"\1.hidden_norm.", name)
+
+
+def canonical_names(stored_names: Iterable[str]) -> dict[str, str]:
+    """Canonical name to stored name. Of a later layer's two norms, `hidden_norm` wins."""
+    ordered = sorted(stored_names, key=lambda name: ("input_layernorm" not in name, name))
+    return {canonical_name(name): name for name in ordered}
+
+
+def required_tensors(plan: Plan) -> dict[str, Shape]:
+    """The weights of `plan`, unquantized, with `d2t` when the draft has a vocabulary of its own."""
+    hidden = plan.hidden_size
+    shapes: dict[str, Shape] = {}
+    if plan.embedding == "head":
+        shapes["embed_tokens.weight"] = (plan.vocab_size, hidden)
+    if "norm_before_fc" in plan.switches:
+        shapes["input_norm.weight"] = (plan.fc_in,)
+    if "fc_norm" in plan.switches:
+        shapes |= {f"fc_norm.{i}.weight": (plan.target_hidden_size,) for i in range(len(plan.taps))}
+    if plan.taps:
+        shapes |= _linear("fc", hidden, plan.fc_in, plan.fc_bias)
+    for layer in range(plan.layers):
+        shapes |= {f"layers.{layer}.{name}": s for name, s in _layer(plan, layer == 0).items()}
+    shapes["norm.weight"] = (hidden,)
+    if plan.lm_head == "head":
+        shapes["lm_head.weight"] = (plan.draft_vocab_size, hidden)
+    if plan.token_map != "none":
+        shapes["d2t"] = (plan.draft_vocab_size,)
+    return shapes
+
+
+def _layer(plan: Plan, first: bool) -> dict[str, Shape]:
+    hidden, mlp = plan.hidden_size, plan.intermediate_size
+    queries, keys = plan.heads * plan.head_dim, plan.kv_heads * plan.head_dim
+    inputs = 2 * hidden if first else hidden
+    shapes: dict[str, Shape] = {}
+    if first:
+        shapes["input_layernorm.weight"] = (hidden,)
+    if plan.taps or not first:
+        shapes["hidden_norm.weight"] = (hidden,)
+    shapes |= _linear("self_attn.q_proj", queries, inputs, plan.qkv_bias)
+    shapes |= _linear("self_attn.k_proj", keys, inputs, plan.qkv_bias)
+    shapes |= _linear("self_attn.v_proj", keys, inputs, plan.qkv_bias)
+    shapes |= _linear("self_attn.o_proj", hidden, queries, plan.o_bias)
+    if "qk_norm" in plan.switches:
+        shapes |= {f"self_attn.{name}_norm.weight": (plan.head_dim,) for name in "qk"}
+    shapes["post_attention_layernorm.weight"] = (hidden,)
+    shapes |= _linear("mlp.gate_proj", mlp, hidden, plan.mlp_bias)
+    shapes |= _linear("mlp.up_proj", mlp, hidden, plan.mlp_bias)
+    shapes |= _linear("mlp.down_proj", hidden, mlp, plan.mlp_bias)
+    return shapes
+
+
+def _linear(name: str, outputs: int, inputs: int, bias: bool) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {f"{name}.weight": (outputs, inputs)}
+    if bias:
+        shapes[f"{name}.bias"] = (outputs,)
+    return shapes

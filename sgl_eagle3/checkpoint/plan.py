@@ -1,0 +1,111 @@
+"""The Plan: everything needed to build and serve one head on one target."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+SWITCHES = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm")
+
+Supplier = Literal["head", "target"]
+TokenMap = Literal["none", "d2t", "t2d"]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The shape of one round of drafts. `topk` 1 is a chain."""
+
+    steps: int
+    topk: int
+    draft_tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.steps}/{self.topk}/{self.draft_tokens}"
+
+
+@dataclass(frozen=True)
+class Memory:
+    """An estimate of what the draft adds to each rank, in bytes."""
+
+    weights: int
+    kv_per_token: int
+    graph_buffers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The only source of widths, taps and backends. Only the sizes and the taps have no default."""
+
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: int = 1
+    vocab_size: int  # rows of the embedding
+    draft_vocab_size: int  # rows of the lm_head
+
+    target_hidden_size: int
+    target_layers: int
+    # Inputs of target layers, ascending; `target_layers` itself is the last layer's output.
+    # Empty for a head that takes the target's final, normed state: it stores no `fc` and no
+    # `layers.0.hidden_norm`, and that norm has weight one.
+    taps: tuple[int, ...]
+    taps_from: Literal["config", "default"] = "config"
+
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10000.0
+    # As in transformers: `rope_type` and its parameters, without `rope_theta`.
+    rope_scaling: dict[str, Any] | None = field(default=None, hash=False)
+    sliding_window: int | None = None  # keys in view, the token's own included
+    max_positions: int  # covers the served context
+    switches: tuple[str, ...] = ()  # those of SWITCHES that are on
+    fc_bias: bool = False
+    qkv_bias: bool = False
+    o_bias: bool = False
+    mlp_bias: bool = False
+
+    embedding: Supplier = "target"
+    lm_head: Supplier = "head"
+    # "none": draft ids are target ids. "d2t": draft id i is target id i + d2t[i].
+    # "t2d": draft id i is the i-th set bit of t2d, and a stored d2t is wrong.
+    token_map: TokenMap = "none"
+    # Stored names of the tensors that a loader must skip.
+    unused_tensors: tuple[str, ...] = ()
+
+    dtype: str = "bfloat16"
+    quantization: str | None = None
+    quantization_config: dict[str, Any] | None = field(default=None, hash=False)
+
+    algorithm: str = "EAGLE3"
+    dialect: str = "sgl-eagle3"
+    recommended: Tree | None = None  # from the head's config
+    tree: Tree | None = None  # to serve: the flags, else `recommended`, else SGLang's default
+
+    # None leaves the choice to SGLang or the platform.
+    attention_backend: str | None = None
+    prefill_attention_backend: str | None = None
+    decode_attention_backend: str | None = None
+    draft_attention_backend: str | None = None
+
+    memory: Memory | None = None
+
+    def __post_init__(self) -> None:
+        if unknown := set(self.switches) - set(SWITCHES):
+            raise ValueError(f"unknown switches {sorted(unknown)}; valid: {', '.join(SWITCHES)}")
+        if list(self.taps) != sorted(set(self.taps)):
+            raise ValueError(f"taps must be distinct and ascending, not {list(self.taps)}")
+        object.__setattr__(self, "switches", tuple(sorted(self.switches)))
+        object.__setattr__(self, "taps", tuple(self.taps))
+
+    @property
+    def fc_in(self) -> int:
+        """Inputs of `fc`; 0 for a head without taps."""
+        return len(self.taps) * self.target_hidden_size
+
+    @property
+    def input_width(self) -> int:
+        """Width of what the target hands the head for each token."""
+        return self.fc_in or self.target_hidden_size
+
+    def to_json(self) -> dict[str, Any]:
+        values = {"fc_in": self.fc_in} | asdict(self)
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}

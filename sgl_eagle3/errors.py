@@ -1,0 +1,28 @@
+"""Failures that the user can put right, and safe quoting of text that came from a file."""
+
+QUOTE_LIMIT = 200
+
+
+class UserError(Exception):
+    """A failure with a cause and a remedy. The command line prints both, without a traceback."""
+
+    def __init__(self, message: str, remedy: str) -> None:
+        super().__init__(message, remedy)
+        self.message = message
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return printable(f"{self.message}\n  remedy: {self.remedy}")
+
+
+def printable(text: str) -> str:
+    """Escape everything that a terminal would act on, except line breaks."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def shown(value: object) -> str:
+    """One short, inert line for a value from a checkpoint, so that it cannot forge a log entry."""
+    text = str(value)
+    if len(text) > QUOTE_LIMIT:
+        text = f"{text[: QUOTE_LIMIT // 2]}...{text[-QUOTE_LIMIT // 2 :]}"
+    return printable(text).replace("\n", "\\n")
