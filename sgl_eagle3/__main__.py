@@ -1,0 +1,5 @@
+import sys
+
+from sgl_eagle3.cli.main import main
+
+sys.exit(main())

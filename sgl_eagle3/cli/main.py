@@ -1,0 +1,73 @@
+"""Parses the command line, runs one command and turns its failure into a message."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from sgl_eagle3 import __version__
+from sgl_eagle3.errors import UserError
+
+COMMANDS = ("demo", "check", "convert", "train", "bench")
+_EXTRA_WITH_MODULE = {"sglang": "serve", "torch": "train", "transformers": "train"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = parse_arguments(sys.argv[1:] if argv is None else list(argv))
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except UserError as error:
+        return _fail(error)
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRA_WITH_MODULE:
+            raise
+        install = f"pip install 'sgl-eagle3[{_EXTRA_WITH_MODULE[error.name]}]'"
+        return _fail(UserError(f"this command needs {error.name}, which is missing", install))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python's flush at exit must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def parse_arguments(argv: list[str]) -> argparse.Namespace:
+    # Only the overview needs every command's module.
+    parser = _parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS)
+    args, unknown = parser.parse_known_args(argv)
+    if not args.takes_launch_flags:
+        return parser.parse_args(argv)
+    if unknown:
+        # Launch flags follow the positionals. Otherwise `--tp 2 A B` would make "2" the target.
+        parser.parse_known_args(argv[: argv.index(unknown[0], 1)])
+    args.launch_flags = unknown
+    return args
+
+
+def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sgl-eagle3",
+        description="Safe, fast EAGLE3 speculative decoding for SGLang.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in names:
+        module = import_module(f"sgl_eagle3.cli.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        takes_launch_flags = getattr(module, "TAKES_LAUNCH_FLAGS", False)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if takes_launch_flags:
+            command.epilog = "Flags of sglang.launch_server may follow the positional arguments."
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, takes_launch_flags=takes_launch_flags)
+    return parser
+
+
+def _fail(error: UserError) -> int:
+    print(f"error: {error}", file=sys.stderr)
+    return 1
