@@ -1,0 +1,82 @@
+"""From a path to conversations, with an account of the rows that were left out."""
+
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sgl_eagle3.errors import UserError
+from sgl_eagle3.prompts.conversations import (
+    PROMPT_FIELDS,
+    Conversation,
+    UnusableRow,
+    to_conversation,
+)
+from sgl_eagle3.prompts.csv_rows import csv_rows
+from sgl_eagle3.prompts.decoding import read_text
+from sgl_eagle3.prompts.json_rows import JSON_LINES_SUFFIXES, json_rows
+from sgl_eagle3.prompts.rows import BadRow, Row, text_rows
+
+logger = logging.getLogger(__name__)
+
+_BAD_ROWS_NAMED = 10
+# Narrow enough that a text prompt such as "[Draft] Dear..." or "{name} is..." does not match.
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
+
+
+@dataclass(frozen=True)
+class PromptFile:
+    conversations: list[Conversation]
+    bad_rows: list[BadRow]
+
+
+def read_prompts(path: str | Path) -> list[Conversation]:
+    """The file's prompts, in order. Bad rows are logged; a file with no prompt is an error."""
+    found = scan_prompts(path)
+    if not found.conversations:
+        raise UserError(
+            f"{path} holds no usable prompt{_listing(found.bad_rows)}",
+            f"give each row one of these fields: {', '.join(PROMPT_FIELDS)}",
+        )
+    if skipped := len(found.bad_rows):
+        total = skipped + len(found.conversations)
+        logger.warning(
+            "%s: skipped %d of %d rows%s", path, skipped, total, _listing(found.bad_rows)
+        )
+    return found.conversations
+
+
+def scan_prompts(path: str | Path) -> PromptFile:
+    """Every row of the file, as a conversation or as the reason why it is none."""
+    found = PromptFile([], [])
+    for row in _rows(Path(path)):
+        if isinstance(row, BadRow):
+            found.bad_rows.append(row)
+            continue
+        try:
+            found.conversations.append(to_conversation(row.value))
+        except UnusableRow as reason:
+            found.bad_rows.append(BadRow(row.line, str(reason)))
+    return found
+
+
+def builtin_prompts() -> list[Conversation]:
+    """A small mix of writing, explanation, code and arithmetic."""
+    return read_prompts(Path(__file__).with_name("builtin.txt"))
+
+
+def _rows(path: Path) -> Iterable[Row | BadRow]:
+    text, suffix = read_text(path), path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return csv_rows(text, path)
+    if suffix in (".json", *JSON_LINES_SUFFIXES) or _LOOKS_LIKE_JSON.match(text):
+        return json_rows(text, path)
+    return text_rows(text)
+
+
+def _listing(bad_rows: list[BadRow]) -> str:
+    lines = [f"\n  line {row.line}: {row.reason}" for row in bad_rows[:_BAD_ROWS_NAMED]]
+    if len(bad_rows) > _BAD_ROWS_NAMED:
+        lines.append(f"\n  and {len(bad_rows) - _BAD_ROWS_NAMED} more")
+    return "".join(lines)
