@@ -2,6 +2,7 @@
 
 from sgl_eagle3.check.findings import Finding, Report
 from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.check.verdict import check
 from sgl_eagle3.checkpoint import Plan, Tree
 
-__all__ = ["Finding", "Launch", "Plan", "Report", "Tree"]
+__all__ = ["Finding", "Launch", "Plan", "Report", "Tree", "check"]

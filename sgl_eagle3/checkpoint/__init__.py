@@ -1,6 +1,17 @@
 """Files and dialects in, one description out; and the way back to files. Imports no torch."""
 
+from sgl_eagle3.checkpoint.locate import local_folder
 from sgl_eagle3.checkpoint.names import canonical_name, required_tensors
 from sgl_eagle3.checkpoint.plan import SWITCHES, Memory, Plan, Tree
+from sgl_eagle3.checkpoint.token_map import read_target_ids
 
-__all__ = ["SWITCHES", "Memory", "Plan", "Tree", "canonical_name", "required_tensors"]
+__all__ = [
+    "SWITCHES",
+    "Memory",
+    "Plan",
+    "Tree",
+    "canonical_name",
+    "local_folder",
+    "read_target_ids",
+    "required_tensors",
+]

@@ -64,7 +64,7 @@ def _entry(name: str, entry: Any, file: str, body: int) -> StoredTensor:
 
 
 def _check_coverage(tensors: list[StoredTensor], file: str, body: int, file_size: int) -> None:
-    """The library refuses gaps, overlaps and trailing bytes, but only once the target has loaded."""
+    """The library refuses gaps, overlaps and trailing bytes, but only after the target loads."""
     end = body
     for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size)):
         if tensor.offset != end:

@@ -1,0 +1,101 @@
+"""What each attention backend can do, and where. From SGLang's gates, not from measurements."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+Vendor = Literal["cuda", "rocm", "cpu"]
+
+
+@dataclass(frozen=True)
+class Device:
+    vendor: Vendor
+    generation: int = 0  # the major compute capability, on CUDA
+
+    @classmethod
+    def parse(cls, text: str) -> "Device":
+        if re.fullmatch(r"rocm|gfx[0-9a-f]+", text):
+            return cls("rocm")
+        if match := re.fullmatch(r"([1-9][0-9]?)\.[0-9]", text):
+            return cls("cuda", int(match[1]))
+        raise ValueError(f"{text!r} is no compute capability, such as 9.0, nor gfx942 or rocm")
+
+    def __str__(self) -> str:
+        return f"SM {self.generation}.x" if self.vendor == "cuda" else "ROCm"
+
+
+@dataclass(frozen=True)
+class Needs:
+    sinks: bool = False
+    window: bool = False
+    tree: bool = False
+    page_size: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    vendors: tuple[Vendor, ...] = ("cuda",)
+    generations: tuple[int, ...] | None = None  # None: any
+    kernel: str | None = None  # the package that it imports
+    sinks: bool = True
+    window: bool = True
+    drafts: bool = True  # verify, draft decode and draft extend
+    trees: bool = True
+    paged_trees: bool = False  # trees with pages of more than one token
+
+
+BACKENDS = {
+    "triton": Backend(vendors=("cuda", "rocm"), kernel="triton", paged_trees=True),
+    "fa3": Backend(generations=(8, 9), kernel="sgl_kernel", paged_trees=True),
+    "fa4": Backend(),
+    # SGLang moves the page size to one that this backend takes.
+    "trtllm_mha": Backend(generations=(9, 10, 12), kernel="flashinfer", trees=False),
+    "flashinfer": Backend(kernel="flashinfer", sinks=False, paged_trees=True),
+    "aiter": Backend(vendors=("rocm",), kernel="aiter", trees=False),
+    "intel_amx": Backend(vendors=("cpu",), kernel="sgl_kernel"),
+    "torch_native": Backend(
+        vendors=("cuda", "rocm", "cpu"), sinks=False, window=False, drafts=False, trees=False
+    ),
+}
+# Outside the table, SGLang lets only these serve GPT-OSS.
+_OTHERS_WITH_SINKS = ("ascend", "intel_xpu")
+
+
+def obstacle(
+    name: str, needs: Needs, devices: frozenset[Device], kernels: frozenset[str]
+) -> str | None:
+    """Why backend `name` cannot serve; None if it can, or if it is not in the table."""
+    backend = BACKENDS.get(name)
+    if needs.sinks and not (backend.sinks if backend else name in _OTHERS_WITH_SINKS):
+        return "has no attention sinks, which GPT-OSS needs"
+    if backend is None:
+        return None
+    for device in sorted(devices, key=str):
+        gated = backend.generations is not None and device.generation not in backend.generations
+        if device.vendor not in backend.vendors or gated:
+            return f"does not run on {device}"
+    faults = {
+        f"needs the {backend.kernel} package, which is not installed": (
+            backend.kernel is not None and backend.kernel not in kernels
+        ),
+        "cannot verify drafts": not backend.drafts,
+        "has no sliding window": needs.window and not backend.window,
+        "cannot verify a tree (topk above 1)": needs.tree and not backend.trees,
+        f"cannot verify a tree with page size {needs.page_size}": (
+            needs.tree and needs.page_size > 1 and not backend.paged_trees
+        ),
+    }
+    return next((fault for fault, present in faults.items() if present), None)
+
+
+def upstream_default(device: Device, needs: Needs, plain_chain: bool, topk_given: bool) -> str:
+    """What SGLang picks. It looks at the flags, before it has filled in a default tree."""
+    if device.vendor == "rocm":
+        return "aiter"
+    if needs.sinks:
+        return {9: "fa3", 10: "trtllm_mha"}.get(device.generation, "triton")
+    if device.generation == 9 and (plain_chain or not topk_given):
+        return "fa3"
+    if device.generation == 10 and plain_chain and topk_given:
+        return "trtllm_mha"
+    return "flashinfer"

@@ -1,0 +1,102 @@
+"""Rules on the drafting itself: the shape of a round, and how it is verified."""
+
+from sgl_eagle3.check.backend_table import BACKENDS
+from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.checkpoint import Plan, Tree
+from sgl_eagle3.checkpoint.target import TargetSpec
+
+CHAIN = Tree(3, 1, 4)
+LLAMA_TREE = Tree(5, 4, 8)
+
+
+def choose_tree(
+    recommended: Tree | None, target: TargetSpec, launch: Launch, found: Findings
+) -> Tree | None:
+    """None under --speculative-adaptive, where SGLang varies the depth itself."""
+    if launch.speculative_adaptive:
+        return None
+    default = recommended or (LLAMA_TREE if target.architecture == "LlamaForCausalLM" else CHAIN)
+    steps, topk, tokens = given = (
+        launch.speculative_num_steps,
+        launch.speculative_eagle_topk,
+        launch.speculative_num_draft_tokens,
+    )
+    if topk is None:
+        topk = default.topk if _trees_are_possible(launch) else 1
+    if steps is None:
+        steps = tokens - 1 if tokens and topk == 1 else default.steps
+    most = 1 + topk + (steps - 1) * topk**2  # the root, and every candidate that gets scored
+    if tokens is None:
+        tokens = default.draft_tokens if default.topk > 1 else 2 * (steps + 1)
+    tree = Tree(steps, topk, steps + 1 if topk == 1 else min(tokens, most))
+    if None in given and any(count is not None for count in given):
+        found.repaired(
+            "tree",
+            f"drafting with steps/topk/tokens {tree}; SGLang alone needs all three or none",
+            remedy="give --speculative-num-steps, --speculative-eagle-topk and "
+            "--speculative-num-draft-tokens together",
+        )
+    elif None not in given and topk > 1 and tokens > most:
+        found.repaired(
+            "tree",
+            f"verifying {most} draft tokens, not {tokens}",
+            f"{steps} steps with topk {topk} yield no more",
+            remedy=f"launch with --speculative-num-draft-tokens {most}",
+        )
+    return tree
+
+
+def check_verification(plan: Plan, launch: Launch, found: Findings) -> None:
+    rejection = launch.speculative_use_rejection_sampling
+    reduced = plan.token_map != "none" and plan.draft_vocab_size < plan.vocab_size
+    if hardware := _greedy_hardware(launch):
+        remedy = "send only greedy requests, or serve without speculation"
+        if launch.on_rocm and not reduced:
+            remedy = "add --speculative-use-rejection-sampling, with --speculative-eagle-topk 1"
+        found.warning(
+            "greedy-verify",
+            f"on {hardware}, SGLang verifies drafts greedily",
+            "requests get the most likely tokens, whatever their temperature",
+            remedy=remedy,
+        )
+    if rejection and reduced:
+        found.warning(
+            "rejection-sampling",
+            "SGLang 0.5.23 refuses rejection sampling with a reduced draft vocabulary",
+            f"this head drafts {plan.draft_vocab_size} of {plan.vocab_size} tokens",
+            remedy="drop --speculative-use-rejection-sampling, or use SGLang 1.0.1",
+        )
+    if launch.speculative_token_map:
+        found.warning(
+            "token-map",
+            "--speculative-token-map has no effect on an EAGLE3 head, which brings its own",
+            remedy="drop the flag",
+        )
+
+
+def _trees_are_possible(launch: Launch) -> bool:
+    """A default must not overrule what the user did ask for."""
+    asked = (
+        launch.attention_backend,
+        launch.prefill_attention_backend,
+        launch.decode_attention_backend,
+        launch.speculative_draft_attention_backend,
+    )
+    backends = [BACKENDS[name] for name in asked if name in BACKENDS]
+    paged = (launch.page_size or 1) > 1
+    chains_only = any(
+        backend.drafts and not (backend.paged_trees if paged else backend.trees)
+        for backend in backends
+    )
+    return not chains_only and not launch.speculative_use_rejection_sampling
+
+
+def _greedy_hardware(launch: Launch) -> str | None:
+    if launch.on_rocm and not launch.speculative_use_rejection_sampling:
+        return "ROCm"
+    if launch.device == "xpu":
+        return "Intel XPUs"
+    if launch.attention_backend == "intel_amx":
+        return "its own CPU engine"
+    return None

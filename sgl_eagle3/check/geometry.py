@@ -1,0 +1,130 @@
+"""Rules on the head's own sizes, which its tensors settle whatever the config says."""
+
+import re
+from dataclasses import dataclass
+
+from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.checkpoint.head import HeadSpec
+
+_LAYER = re.compile(r"layers\.(\d{1,4})\.")
+
+
+@dataclass(frozen=True)
+class Geometry:
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+def check_geometry(head: HeadSpec, found: Findings) -> Geometry | None:
+    claimed = head.claims.sizes
+    hidden = hidden_size(head)
+    mlp = _rows(head, "mlp.gate_proj") or _rows(head, "mlp.up_proj")
+    mlp = mlp or claimed.get("intermediate_size")
+    if not hidden or not mlp:
+        found.error(
+            "geometry",
+            "neither the head's tensors nor its config give its widths",
+            remedy="state hidden_size and intermediate_size in its config.json",
+        )
+        return None
+    attention = _attention(head, hidden, found)
+    if attention is None:
+        return None
+    numbers = {int(match[1]) for name in head.tensors if (match := _LAYER.match(name))}
+    # Not the highest number: a gap then shows as missing tensors, and a stray as an unused one.
+    geometry = Geometry(hidden, mlp, max(len(numbers), 1), *attention)
+    _report_wrong_claims(claimed, geometry, found)
+    return geometry
+
+
+def hidden_size(head: HeadSpec) -> int | None:
+    return (
+        _rows(head, "self_attn.o_proj")
+        or head.length("norm.weight")
+        or head.claims.sizes.get("hidden_size")
+    )
+
+
+def check_sharding(geometry: Geometry, launch: Launch, found: Findings) -> None:
+    ranks = launch.draft_tp_size
+    if obstacles := _obstacles(geometry, ranks):
+        fitting = [str(size) for size in range(1, 65) if not _obstacles(geometry, size)]
+        found.error(
+            "tp-size",
+            f"the head cannot be split over {ranks} ranks",
+            *obstacles,
+            remedy=f"use a --tp-size among {', '.join(fitting)}, or another head",
+        )
+
+
+def _obstacles(geometry: Geometry, ranks: int) -> list[str]:
+    obstacles = []
+    if geometry.heads % ranks:
+        obstacles.append(f"{ranks} does not divide its {geometry.heads} attention heads")
+    if geometry.kv_heads % ranks and ranks % geometry.kv_heads:
+        obstacles.append(f"its {geometry.kv_heads} KV heads can be neither shared out nor copied")
+    if geometry.intermediate_size % ranks:
+        obstacles.append(f"{ranks} does not divide its MLP width, {geometry.intermediate_size}")
+    return obstacles
+
+
+def _attention(head: HeadSpec, hidden: int, found: Findings) -> tuple[int, int, int] | None:
+    """(heads, KV heads, head size). The rows give their products; one factor must be stated."""
+    claimed = head.claims.sizes
+    heads, size = claimed.get("num_attention_heads"), claimed.get("head_dim")
+    kv_heads = claimed.get("num_key_value_heads")
+    stated_size = size or (hidden // heads if heads else 0)
+    queries = _rows(head, "self_attn.q_proj") or (heads or 0) * stated_size
+    keys = _rows(head, "self_attn.k_proj") or (kv_heads or heads or 0) * stated_size
+    sizes = [_quotient(queries, heads), size, _quotient(keys, kv_heads)]
+    norm = head.length("layers.0.self_attn.q_norm.weight")
+    fitting = [
+        candidate
+        for candidate in ([norm] if norm and norm < queries else sizes)
+        if candidate and candidate % 2 == 0 and _quotient(keys, candidate)
+        if _quotient(queries, keys)
+    ]
+    if fitting:
+        size = max(fitting, key=fitting.count)  # the first of those that most keys agree on
+        return queries // size, keys // size, size
+    found.error(
+        "geometry",
+        "the head's attention cannot be split into heads",
+        f"q_proj has {queries} rows and k_proj has {keys}",
+        f"the config gives {heads or 'no'} heads, {kv_heads or 'no'} KV heads, head_dim {size}",
+        remedy="set num_attention_heads in its config.json to the number that it was trained with",
+    )
+    return None
+
+
+def _report_wrong_claims(claimed: dict[str, int], geometry: Geometry, found: Findings) -> None:
+    # (the real value, what a loader takes when the key is absent)
+    sizes = {
+        "hidden_size": (geometry.hidden_size, None),
+        "intermediate_size": (geometry.intermediate_size, None),
+        "num_hidden_layers": (geometry.layers, None),
+        "num_attention_heads": (geometry.heads, None),
+        "num_key_value_heads": (geometry.kv_heads, geometry.heads),
+        "head_dim": (geometry.head_dim, geometry.hidden_size // geometry.heads),
+    }
+    wrong = [
+        f"{key} is {real}; the config says {claimed.get(key, 'nothing')}"
+        for key, (real, default) in sizes.items()
+        if claimed.get(key, default) != real
+    ]
+    if wrong:
+        found.repaired("geometry", "taking the head's sizes from its tensors", *wrong)
+
+
+def _rows(head: HeadSpec, module: str) -> int | None:
+    shape = head.matrix(f"layers.0.{module}")
+    return shape[0] if shape else None
+
+
+def _quotient(whole: int, parts: int | None) -> int | None:
+    return whole // parts if whole and parts and whole % parts == 0 else None

@@ -1,0 +1,86 @@
+"""Hold the stored tensors against those that the Plan calls for."""
+
+from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.precision import PACKED_SUFFIXES
+from sgl_eagle3.checkpoint import Plan, required_tensors
+from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.names import Shape
+from sgl_eagle3.checkpoint.tensors import PLAIN_FLOATS
+from sgl_eagle3.errors import shown
+
+MAX_LISTED = 8
+# Other rules speak for these, or they are buffers that every loader computes for itself.
+_EXPECTED_SPARES = ("d2t", "t2d", "embed_tokens.weight", "rotary_emb.inv_freq", "_cached")
+_EXPORT_AGAIN = "export the head again with all its weights, from one training run"
+
+
+def check_inventory(head: HeadSpec, plan: Plan, found: Findings) -> tuple[str, ...]:
+    """The stored names of the tensors that have no place in `plan`."""
+    required = required_tensors(plan)
+    required.pop("d2t", None)
+    packed = {name for name in required if plan.quantization and _is_packed(head, name)}
+    missing = [name for name in required if name not in head.tensors and name not in packed]
+    if missing:
+        found.error(
+            "tensor-missing", "the head lacks weights", *_few(missing), remedy=_EXPORT_AGAIN
+        )
+    misshapen = [
+        fault
+        for name, shape in required.items()
+        if name not in packed and (fault := _fault(head, name, shape))
+    ]
+    if misshapen:
+        found.error(
+            "tensor-shape",
+            "the head's tensors do not fit together",
+            *_few(misshapen),
+            remedy=_EXPORT_AGAIN,
+        )
+    spare = {
+        name: tensor.name
+        for name, tensor in head.tensors.items()
+        if name not in required and not _belongs(name, plan, required)
+    }
+    strays = [stored for name, stored in spare.items() if not name.endswith(_EXPECTED_SPARES)]
+    if strays := sorted([*strays, *head.shadowed]):
+        found.warning(
+            "tensor-unused",
+            "the head stores tensors that have no place in an EAGLE3 head",
+            *_few([shown(name) for name in strays]),
+            remedy="it guesses worse if it was trained with them; `sgl-eagle3 probe` tells",
+        )
+    return tuple(sorted([*spare.values(), *head.shadowed]))
+
+
+def _is_packed(head: HeadSpec, name: str) -> bool:
+    """Packed weights have shapes of their own, which only their kernels know."""
+    module = name.removesuffix(".weight")
+    if name in head.tensors:
+        return module.endswith("_proj") and "F" not in head.tensors[name].dtype
+    return any(module + suffix in head.tensors for suffix in PACKED_SUFFIXES)
+
+
+def _fault(head: HeadSpec, name: str, shape: Shape) -> str | None:
+    tensor = head.tensors.get(name)
+    if tensor is None:
+        return None
+    if tensor.shape != shape:
+        return f"{shown(tensor.name)} is {list(tensor.shape)}; the others call for {list(shape)}"
+    # SGLang never quantizes fc, the norms or the embedding, so it would drop their scales.
+    if tensor.dtype not in PLAIN_FLOATS and not name.endswith(("_proj.weight", "lm_head.weight")):
+        return f"{shown(tensor.name)} is {tensor.dtype}, where only plain floats can be loaded"
+    return None
+
+
+def _belongs(name: str, plan: Plan, required: dict[str, Shape]) -> bool:
+    """The token map in use, and the scales and packed forms of a quantized head."""
+    if name == plan.token_map:
+        return True
+    module, _, part = name.rpartition(".")
+    of_a_layer = f"{module}.weight" in required or part in ("k_scale", "v_scale")
+    return plan.quantization_config is not None and of_a_layer
+
+
+def _few(lines: list[str]) -> list[str]:
+    more = [f"and {len(lines) - MAX_LISTED} more"] if len(lines) > MAX_LISTED else []
+    return lines[:MAX_LISTED] + more

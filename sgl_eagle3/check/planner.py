@@ -1,0 +1,62 @@
+"""Run every rule, and gather their answers into a Plan."""
+
+from dataclasses import asdict, replace
+
+from sgl_eagle3.check.backends import choose_backends
+from sgl_eagle3.check.drafts import check_verification, choose_tree
+from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.geometry import check_geometry, check_sharding
+from sgl_eagle3.check.identity import check_identity
+from sgl_eagle3.check.inventory import check_inventory
+from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.check.memory import estimate_memory
+from sgl_eagle3.check.positions import check_positions
+from sgl_eagle3.check.precision import check_precision
+from sgl_eagle3.check.switches import check_architecture, check_biases, check_switches
+from sgl_eagle3.check.taps import check_taps
+from sgl_eagle3.check.vocabulary import check_vocabulary
+from sgl_eagle3.checkpoint import Plan
+from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.target import TargetSpec
+
+
+def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Findings) -> Plan | None:
+    claims = head.claims
+    check_architecture(head, found)
+    taps = check_taps(head, target, found)
+    geometry = check_geometry(head, found)
+    if geometry:
+        check_sharding(geometry, launch, found)
+    vocabulary = check_vocabulary(head, target, found)
+    check_identity(head, target, taps, found)
+    switches = check_switches(head, found)
+    biases = check_biases(head, found)
+    positions = check_positions(head, target, launch, found)
+    precision = check_precision(head, target, launch, found)
+    tree = choose_tree(claims.recommended, target, launch, found)
+    topk = tree.topk if tree else 1
+    backends = choose_backends(launch, sinks=target.has_sinks, topk=topk, found=found)
+    if not (taps and geometry and vocabulary):
+        return None
+    plan = Plan(
+        **asdict(geometry),
+        **asdict(vocabulary),
+        **asdict(positions),
+        **asdict(precision),
+        **asdict(backends),
+        **biases,
+        target_hidden_size=target.hidden_size,
+        target_layers=target.layers,
+        taps=taps.layers,
+        taps_from=taps.origin,
+        rms_norm_eps=claims.rms_norm_eps,
+        switches=switches,
+        dialect=claims.dialect,
+        recommended=claims.recommended,
+        tree=tree,
+    )
+    unused = check_inventory(head, plan, found)
+    check_verification(plan, launch, found)
+    if found.fatal:
+        return None
+    return replace(plan, unused_tensors=unused, memory=estimate_memory(plan, launch))

@@ -1,0 +1,79 @@
+"""The check as one function: read both models, decide whether to judge, and run the rules."""
+
+import logging
+
+from sgl_eagle3.check.findings import USE_ANOTHER_HEAD, Findings, Report
+from sgl_eagle3.check.kind import check_kind
+from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.check.planner import make_plan
+from sgl_eagle3.checkpoint import Plan
+from sgl_eagle3.checkpoint.config import parse_config
+from sgl_eagle3.checkpoint.faults import CheckpointError, NotUnderstood
+from sgl_eagle3.checkpoint.head import read_head
+from sgl_eagle3.checkpoint.locate import open_source
+from sgl_eagle3.checkpoint.target import read_target
+from sgl_eagle3.errors import shown
+
+logger = logging.getLogger(__name__)
+
+# The algorithms under which an EAGLE3 head is launched, by design or by mistake.
+_EAGLE_FAMILY = ("EAGLE3", "EAGLE", "NEXTN")
+_READABLE_FORMATS = ("auto", "safetensors", "fastsafetensors", "pt")
+_DEFAULT_LAUNCH = Launch()
+
+
+def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Report:
+    """Judge `head` on `target`, each a folder or a Hugging Face id. Never raises.
+
+    Reads configs, tensor indexes and the token map. Loads no weights and runs no stored code.
+    """
+    if launch.algorithm not in _EAGLE_FAMILY or (not head and launch.algorithm != "EAGLE3"):
+        return Report()
+    found = Findings()
+    try:
+        plan = _judge(target, head, launch, found)
+        return Report(tuple(found), plan)
+    except NotUnderstood as limit:
+        if not found.fatal:
+            found.clear()  # without a Plan, none of those repairs will be made
+            found.warning(
+                "not-checked", "leaving this launch to SGLang", limit.message, remedy=limit.remedy
+            )
+    except CheckpointError as fault:
+        if launch.algorithm == "EAGLE3":
+            found.error(fault.code, fault.message, remedy=fault.remedy)
+        else:
+            found.clear()
+            found.warning(fault.code, fault.message, remedy=fault.remedy)
+    except Exception as error:
+        # A fault of ours must not stop a launch that SGLang alone would serve.
+        logger.debug("the check failed", exc_info=True)
+        found.clear()
+        found.warning(
+            "check-failed",
+            "leaving this launch to SGLang, because the check itself failed",
+            shown(f"{type(error).__name__}: {error}"),
+            remedy="please report this, with the head's config.json",
+        )
+    return Report(tuple(found))
+
+
+def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Plan | None:
+    load_format = launch.speculative_draft_load_format or launch.load_format
+    if head and load_format not in _READABLE_FORMATS:
+        raise NotUnderstood(f"the draft's load format is {shown(load_format)}")
+    # SGLang applies these to both models.
+    overrides = parse_config(launch.json_model_override_args, "--json-model-override-args").values
+    target_spec = read_target(open_source(target, launch.revision, launch.download_dir), overrides)
+    if not head:
+        found.error(
+            "no-head",
+            "EAGLE3 needs a draft head, and none was given",
+            remedy=f"add --speculative-draft-model-path: {USE_ANOTHER_HEAD}",
+        )
+        return None
+    source = open_source(head, launch.speculative_draft_model_revision, launch.download_dir)
+    head_spec = read_head(source, overrides)
+    if not check_kind(head_spec, target_spec, launch, found):
+        return None
+    return make_plan(head_spec, target_spec, launch, found)

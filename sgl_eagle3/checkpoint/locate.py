@@ -1,0 +1,44 @@
+"""From what the user typed to a folder, or to a repository on the Hub."""
+
+import os
+import re
+from pathlib import Path
+
+from sgl_eagle3.checkpoint.faults import CheckpointError, NotUnderstood
+from sgl_eagle3.checkpoint.hub import Repository
+from sgl_eagle3.checkpoint.source import Folder, Source
+from sgl_eagle3.errors import shown
+
+_REPOSITORY_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def open_source(name: str, revision: str | None = None, cache_dir: str | None = None) -> Source:
+    if folder := existing_folder(name):
+        return Folder(folder)
+    return Repository(name, revision, cache_dir)
+
+
+def local_folder(name_or_path: str | Path, revision: str | None = None) -> Path:
+    """The folder of a whole model (config, tokenizer, weights), downloaded first if need be."""
+    name = str(name_or_path)
+    if folder := existing_folder(name):
+        return folder
+    return Repository(name, revision, None).download_model()
+
+
+def existing_folder(name: str) -> Path | None:
+    """None for a name that can only be a repository on the Hub."""
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        return Path(path)
+    if "://" in name or name.endswith(".gguf"):
+        raise NotUnderstood(f"{shown(name)} is neither a folder nor a Hugging Face repository")
+    if os.path.exists(path):
+        remedy = f"give the folder that holds it: {shown(Path(path).parent)}"
+        raise CheckpointError("not-found", f"{shown(name)} is a file, not a folder", remedy)
+    if not _REPOSITORY_ID.fullmatch(name):
+        remedy = "give a folder that holds config.json, or a Hugging Face id such as owner/name"
+        raise CheckpointError("not-found", f"there is no folder {shown(name)}", remedy)
+    if os.environ.get("SGLANG_USE_MODELSCOPE", "").lower() in ("1", "true"):
+        raise NotUnderstood(f"{shown(name)} is on ModelScope (SGLANG_USE_MODELSCOPE is set)")
+    return None

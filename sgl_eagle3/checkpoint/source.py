@@ -1,0 +1,79 @@
+"""A model's files, wherever they lie."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Protocol
+
+from sgl_eagle3.checkpoint.config import Config, read_config
+from sgl_eagle3.checkpoint.faults import CheckpointError
+from sgl_eagle3.errors import shown
+
+CONFIG = "config.json"
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Source(Protocol):
+    name: str
+
+    def files(self) -> frozenset[str]:
+        """The names of the files at the top level."""
+
+    def open(self, file: str) -> IO[bytes]:
+        """A seekable stream that fetches only what is read."""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self._path = path
+
+    def files(self) -> frozenset[str]:
+        try:
+            return frozenset(os.listdir(self._path))
+        except OSError as error:
+            raise _unreadable(self.name, error) from error
+
+    def open(self, file: str) -> IO[bytes]:
+        path = self._path / file
+        # Opening a pipe would wait for ever.
+        if path.exists() and not path.is_file():
+            raise OSError("not a regular file")
+        return open(path, "rb")
+
+
+@contextmanager
+def reading(source: Source, file: str) -> Iterator[IO[bytes]]:
+    """`source.open`, with the faults that any kind of file can have put into words."""
+    try:
+        with source.open(file) as stream:
+            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise CheckpointError(
+                    "lfs-pointer",
+                    f"{shown(file)} is a Git LFS pointer, not the file itself",
+                    f"run `git lfs pull` in {shown(source.name)}, or give the Hugging Face id",
+                )
+            stream.seek(0)
+            yield stream
+    except OSError as error:
+        raise _unreadable(f"{source.name}/{file}", error) from error
+
+
+def read_json(source: Source, file: str) -> Config:
+    if file not in source.files():
+        raise CheckpointError(
+            "not-found",
+            f"{shown(source.name)} has no {file}",
+            f"give the folder that holds the model's {file}",
+        )
+    with reading(source, file) as stream:
+        return read_config(stream, shown(f"{source.name}/{file}"))
+
+
+def _unreadable(path: str, error: OSError) -> CheckpointError:
+    return CheckpointError(
+        "file-unreadable",
+        f"cannot read {shown(path)}\n{error.strerror or shown(error)}",
+        "check that it exists, that you may read it, and that no link to it is broken",
+    )

@@ -1,0 +1,134 @@
+"""The index of a `torch.save` archive, read without torch and without running its pickle."""
+
+import io
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from sgl_eagle3.checkpoint.faults import CheckpointError, NotUnderstood, damaged, too_large
+from sgl_eagle3.checkpoint.inert_pickle import Call, Global, UnknownOpcode, load_inert
+from sgl_eagle3.checkpoint.tensors import (
+    DTYPE_OF_TORCH_NAME,
+    StoredTensor,
+    is_count,
+    is_shape,
+    item_bytes,
+)
+from sgl_eagle3.errors import shown
+
+MAX_PICKLE_BYTES = 1 << 19
+MAX_READ_BYTES = 4 << 20
+
+_LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_STORAGES = {"Bool": "BOOL", "Byte": "U8", "Char": "I8", "Short": "I16", "Int": "I32"}
+_STORAGES |= {"Long": "I64", "Half": "F16", "BFloat16": "BF16", "Float": "F32", "Double": "F64"}
+_DTYPES = {f"torch.{kind}Storage": dtype for kind, dtype in _STORAGES.items()}
+_DTYPES |= {f"torch.{name}": dtype for name, dtype in DTYPE_OF_TORCH_NAME.items()}
+_ZIP_FAULTS = (
+    *(zipfile.BadZipFile, zlib.error, struct.error, EOFError),
+    *(ValueError, KeyError, OverflowError, RuntimeError),
+)
+
+
+def read_torch_index(stream: IO[bytes], file: str) -> list[StoredTensor]:
+    if _LEGACY_MAGIC in stream.read(32):
+        raise NotUnderstood(f"{shown(file)} is in the format of torch 1.5 and earlier")
+    with open_archive(stream, file) as archive:
+        sizes = {entry.filename: entry.file_size for entry in archive.infolist()}
+        index = next((name for name in sizes if name.endswith("/data.pkl")), None)
+        if index is None:
+            raise damaged(shown(file), "it is a zip archive, but torch.save did not write it")
+        with open_member(archive, index) as member:
+            pickled = member.read(MAX_PICKLE_BYTES + 1)
+        if len(pickled) > MAX_PICKLE_BYTES:
+            raise too_large(f"the index of {shown(file)}", "bytes", MAX_PICKLE_BYTES)
+        try:
+            state = load_inert(pickled)
+        except UnknownOpcode:
+            state = None
+    if not isinstance(state, dict):
+        raise _not_a_state_dict(file, "its top level")
+    folder = index.removesuffix(".pkl")
+    return [_tensor(name, value, file, folder, sizes) for name, value in state.items()]
+
+
+@contextmanager
+def open_archive(stream: IO[bytes], file: str) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(_SmallReads(stream, file)) as archive:
+            yield archive
+    except _ZIP_FAULTS as error:
+        cause = f"it is cut short, or torch.save did not write it ({shown(error)})"
+        raise damaged(shown(file), cause) from None
+
+
+def open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    entry = archive.getinfo(name)
+    # Python inflates the other methods without a bound, and torch reads none of them.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise zipfile.BadZipFile(f"compression method {entry.compress_type}")
+    if not 0 <= entry.header_offset < archive.start_dir:
+        raise zipfile.BadZipFile("an entry lies outside the archive")
+    return archive.open(entry)
+
+
+def _tensor(name: str, value: Any, file: str, folder: str, sizes: dict[str, int]) -> StoredTensor:
+    match value:
+        case Call("torch._utils._rebuild_parameter", (wrapped, *_)):
+            value = wrapped
+    match value:
+        case Call(
+            "torch._utils._rebuild_tensor_v2",
+            (("storage", Global(kind), str(key), _, _), start, shape, strides, *_),
+        ) | Call(
+            "torch._utils._rebuild_tensor_v3",
+            (("storage", _, str(key), _, _), start, shape, strides, _, _, Global(kind), *_),
+        ) if kind in _DTYPES:
+            dtype = _DTYPES[kind]
+        case _:
+            raise _not_a_state_dict(file, shown(name))
+    if not (is_count(start) and is_shape(shape) and is_shape(strides)) or len(shape) != len(
+        strides
+    ):
+        raise damaged(shown(file), f"{shown(name)} has no valid shape")
+    member, item = f"{folder}/{key[:100]}", item_bytes(dtype)
+    last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if 0 not in shape and (last + 1) * item > sizes.get(member, 0):
+        raise damaged(shown(file), f"the data of {shown(name)} is missing or cut short")
+    contiguous = all(
+        size == 1 or strides[axis] == math.prod(shape[axis + 1 :])
+        for axis, size in enumerate(shape)
+    )
+    return StoredTensor(name, dtype, tuple(shape), file, start * item, member, contiguous)
+
+
+def _not_a_state_dict(file: str, part: str) -> CheckpointError:
+    return CheckpointError(
+        "file-not-weights",
+        f"{shown(file)} holds more than named tensors\n{part} is something else, and was not run",
+        "save the head alone, with `save_pretrained` or `torch.save(model.state_dict(), ...)`",
+    )
+
+
+class _SmallReads(io.BytesIO):
+    """zipfile reads as much as the archive's directory claims to hold, which may be gigabytes."""
+
+    def __init__(self, stream: IO[bytes], file: str) -> None:
+        super().__init__()
+        self._stream = stream
+        self._file = file
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is not None and size > MAX_READ_BYTES:
+            raise too_large(f"the directory of {shown(self._file)}", "bytes", MAX_READ_BYTES)
+        return self._stream.read(MAX_READ_BYTES if size is None or size < 0 else size)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._stream.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._stream.tell()

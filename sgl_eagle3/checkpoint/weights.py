@@ -1,0 +1,119 @@
+"""Which files hold a model's weights, what they list, and the bytes of one tensor."""
+
+import fnmatch
+from collections.abc import Iterator
+from typing import IO
+
+from sgl_eagle3.checkpoint.faults import (
+    DOWNLOAD_AGAIN,
+    CheckpointError,
+    NotUnderstood,
+    damaged,
+    too_large,
+)
+from sgl_eagle3.checkpoint.safetensors_file import read_safetensors_index
+from sgl_eagle3.checkpoint.source import Source, read_json, reading
+from sgl_eagle3.checkpoint.tensors import StoredTensor
+from sgl_eagle3.checkpoint.torch_file import (
+    MAX_READ_BYTES,
+    open_archive,
+    open_member,
+    read_torch_index,
+)
+from sgl_eagle3.errors import shown
+
+MAX_FILES = 512
+MAX_TENSORS = 20_000
+INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+
+# In SGLang's order of preference: (index, files to take when there is none).
+_FORMATS = ((INDEXES[0], "*.safetensors"), (INDEXES[1], "*.bin"), (None, "*.pt"))
+# What trainers, and macOS, leave beside the weights.
+_NOT_WEIGHTS = ("training_*", "optimizer*", "scheduler*", "scaler*", "rng_state*", ".*")
+
+
+def weight_files(source: Source) -> list[str]:
+    present = source.files()
+    for index, pattern in _FORMATS:
+        if index is not None and index in present:
+            return _shards(source, index)
+        if files := [file for file in fnmatch.filter(present, pattern) if _holds_weights(file)]:
+            return sorted(files)
+    if fnmatch.filter(present, "*.gguf"):
+        raise NotUnderstood(f"{shown(source.name)} holds its weights as GGUF")
+    raise CheckpointError(
+        "weights-missing",
+        f"{shown(source.name)} has no weights\nit holds no *.safetensors, *.bin or *.pt file",
+        "finish the download, or give the folder that holds the weights",
+    )
+
+
+def read_index(source: Source) -> dict[str, StoredTensor]:
+    """Every tensor, by its stored name."""
+    files = weight_files(source)
+    if len(files) > MAX_FILES:
+        raise too_large(shown(source.name), "weight files", MAX_FILES)
+    tensors: dict[str, StoredTensor] = {}
+    for file in files:
+        read = read_safetensors_index if file.endswith(".safetensors") else read_torch_index
+        with reading(source, file) as stream:
+            tensors |= {tensor.name: tensor for tensor in read(stream, file)}
+        if len(tensors) > MAX_TENSORS:
+            raise too_large(shown(source.name), "tensors", MAX_TENSORS)
+    return tensors
+
+
+def read_chunks(source: Source, tensor: StoredTensor) -> Iterator[bytes]:
+    if not tensor.contiguous:
+        raise NotUnderstood(
+            f"{shown(tensor.name)} is stored as a strided view",
+            "save the head again as safetensors",
+        )
+    with reading(source, tensor.file) as stream:
+        if tensor.member is None:
+            yield from _chunks(stream, tensor)
+        else:
+            with (
+                open_archive(stream, tensor.file) as archive,
+                open_member(archive, tensor.member) as member,
+            ):
+                yield from _chunks(member, tensor)
+
+
+def _chunks(stream: IO[bytes], tensor: StoredTensor) -> Iterator[bytes]:
+    if tensor.member is None:
+        stream.seek(tensor.offset)
+    else:
+        # A zip member seeks by reading, in larger pieces than the archive allows.
+        for _ in _exactly(stream, tensor.offset, tensor):
+            pass
+    yield from _exactly(stream, tensor.size, tensor)
+
+
+def _exactly(stream: IO[bytes], size: int, tensor: StoredTensor) -> Iterator[bytes]:
+    while size:
+        chunk = stream.read(min(size, MAX_READ_BYTES))
+        if not chunk:
+            raise damaged(shown(tensor.file), f"it ends inside {shown(tensor.name)}")
+        size -= len(chunk)
+        yield chunk
+
+
+def _holds_weights(file: str) -> bool:
+    return not any(fnmatch.fnmatch(file, pattern) for pattern in _NOT_WEIGHTS)
+
+
+def _shards(source: Source, index: str) -> list[str]:
+    config = read_json(source, index)
+    files = list(config.section("weight_map").values.values())
+    if not files or not all(_is_plain_name(file) for file in files):
+        raise CheckpointError(
+            "config-invalid",
+            f"the weight_map of {config.file} does not name files in its own folder",
+            DOWNLOAD_AGAIN,
+        )
+    return sorted(set(files))
+
+
+def _is_plain_name(file: object) -> bool:
+    return isinstance(file, str) and file.isprintable() and not {"", ".."} & set(file.split("/"))
