@@ -1,0 +1,1 @@
+"""Measures EAGLE3 beside plain decoding, on two real servers reached over HTTP."""

@@ -1,0 +1,127 @@
+"""One `sglang.launch_server` on loopback, in a process group that ends with the `with` block."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import httpx
+
+from sgl_eagle3.bench.client import Client
+from sgl_eagle3.bench.launch_log import cause_of_exit
+from sgl_eagle3.errors import UserError
+
+LAUNCH_TIMEOUT_SECONDS = 1800
+_POLL_SECONDS = 0.1
+
+
+class Process(Protocol):
+    """The leader of a process group."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self) -> int: ...
+
+
+# Starts SGLang, given its flags, extra variables and the file for its output.
+Spawn = Callable[[Sequence[str], Mapping[str, str], Path], Process]
+
+
+def spawn_sglang(flags: Sequence[str], env: Mapping[str, str], log_path: Path) -> Process:
+    if importlib.util.find_spec("sglang") is None:
+        raise ModuleNotFoundError("No module named 'sglang'", name="sglang")
+    return spawn_group([sys.executable, "-m", "sglang.launch_server", *flags], env, log_path)
+
+
+def spawn_group(command: Sequence[str], env: Mapping[str, str], log_path: Path) -> Process:
+    with log_path.open("ab") as log:
+        return subprocess.Popen(
+            command,
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **env},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+
+
+def kill_group(leader: int) -> None:
+    # Nothing needs saving, and a graceful stop waits for the requests in flight.
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+class ServerFailed(UserError):
+    """A server exited or hung. `status` is None if it was still running."""
+
+    def __init__(self, server: "Server", what_happened: str) -> None:
+        self.status, self.log = server.process.poll(), server.log
+        remedy = f"correct the cause above; the whole log is {server.log_path}"
+        if "out of memory" in self.log.lower() or self.status == -signal.SIGKILL:
+            remedy += ". If memory ran out, cap the KV cache with --max-total-tokens"
+        cause = cause_of_exit(self.log)
+        super().__init__(f"the {server.name} server {what_happened}:\n{cause}", remedy)
+
+
+class Server(Client):
+    def __init__(self, name: str, port: int, process: Process, log_path: Path) -> None:
+        super().__init__(name, port)
+        self.process = process
+        self.log_path = log_path
+
+    @property
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def explain_silence(self, error: httpx.TransportError) -> UserError:
+        return ServerFailed(self, f"stopped answering ({error})")
+
+
+@contextlib.contextmanager
+def start_server(
+    name: str,
+    flags: Sequence[str],
+    log_path: Path,
+    env: Mapping[str, str] | None = None,
+    spawn: Spawn = spawn_sglang,
+) -> Iterator[Server]:
+    """Start a server without waiting for it, so that several can load at once."""
+    with contextlib.ExitStack() as cleanup:
+        port = cleanup.enter_context(_reserved_port())
+        log_path.write_bytes(b"")
+        process = spawn([*flags, "--host", "127.0.0.1", "--port", str(port)], env or {}, log_path)
+        cleanup.callback(process.wait)
+        cleanup.callback(kill_group, process.pid)
+        yield cleanup.enter_context(contextlib.closing(Server(name, port, process, log_path)))
+
+
+def wait_until_ready(*servers: Server, timeout: float = LAUNCH_TIMEOUT_SECONDS) -> None:
+    """Return once all have warmed up; raise as soon as any has exited."""
+    deadline = time.monotonic() + timeout
+    starting = list(servers)
+    while starting := [server for server in starting if not server.is_ready()]:
+        for server in servers:
+            if (status := server.process.poll()) is not None:
+                raise ServerFailed(server, f"exited with status {status} while starting")
+        if time.monotonic() > deadline:
+            raise ServerFailed(starting[0], f"was not ready after {timeout:g} s")
+        time.sleep(_POLL_SECONDS)
+
+
+@contextlib.contextmanager
+def _reserved_port() -> Iterator[int]:
+    # SGLang binds minutes later. A socket that is bound but not listening keeps the port from
+    # being handed out again, and SO_REUSEADDR lets the server bind beside it.
+    with socket.socket() as placeholder:
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        placeholder.bind(("127.0.0.1", 0))
+        yield placeholder.getsockname()[1]

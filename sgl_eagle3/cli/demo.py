@@ -1,0 +1,42 @@
+"""Serve a small chat model with the bundled head, and see the drafts and the speedup."""
+
+import argparse
+from pathlib import Path
+
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HEAD = Path(__file__).resolve().parent.parent / "heads" / "smollm2-135m-instruct"
+
+_MEASURED_PROMPTS = 6
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompt", metavar="TEXT", help="the question to answer on screen")
+    parser.add_argument(
+        "--print-head", action="store_true", help="print the bundled head's folder and exit"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.print_head:
+        print(HEAD)
+        return 0
+
+    from rich.console import Console
+
+    from sgl_eagle3.bench.display import print_report, wait_visibly
+    from sgl_eagle3.bench.pair import start_pair
+    from sgl_eagle3.bench.report import compare
+    from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS
+    from sgl_eagle3.bench.streaming import show_answer
+    from sgl_eagle3.checkpoint import local_folder
+    from sgl_eagle3.prompts import builtin_prompts
+
+    console = Console()
+    conversations = builtin_prompts()[:_MEASURED_PROMPTS]
+    question = args.prompt or conversations[0][-1]["content"]
+    with start_pair(str(local_folder(TARGET)), str(HEAD)) as pair:
+        wait_visibly(pair)
+        show_answer(pair.eagle3, question, MAX_NEW_TOKENS, console)
+        report = compare(pair, conversations, max_new_tokens=MAX_NEW_TOKENS)
+    print_report(report, console)
+    return 0
