@@ -1,0 +1,18 @@
+import pytest
+
+from support.fake_engine import FakeEngine
+from support.servers import Launcher
+
+
+@pytest.fixture(scope="session")
+def launch(tmp_path_factory):
+    """`with launch(*flags) as server:` gives a real SGLang server; see support/servers.py."""
+    # Tiny models gain nothing from threads, and several servers may be up at once.
+    with Launcher(tmp_path_factory.mktemp("logs"), env={"OMP_NUM_THREADS": "1"}) as launcher:
+        yield launcher
+
+
+@pytest.fixture
+def fake_engine(tmp_path, monkeypatch):
+    """Makes `python -m sglang.launch_server` start support/fake_sglang.py instead."""
+    return FakeEngine(tmp_path, monkeypatch)

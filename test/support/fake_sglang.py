@@ -1,0 +1,86 @@
+"""A stand-in for `sglang.launch_server` that starts at once, for testing whatever drives one.
+
+Tokens are code points, and the answer is the prompt repeated. A speculative step gives three
+tokens. The head's folder name selects a fault. Requests are appended to the file $JOURNAL.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+FINDING = {"code": "fc-width", "level": "error", "message": "too \x1b[2J wide", "remedy": "swap it"}
+CONTEXT_LENGTH = 100
+
+
+def record(**entry):
+    with open(os.environ["JOURNAL"], "a") as journal:
+        journal.write(json.dumps({"server": "eagle3" if head else "plain", **entry}) + "\n")
+
+
+def answer(prompt, length):
+    meta_info = {"spec_verify_ct": -(-(length - 1) // 3)} if head else {}
+    if head == "aborts":
+        meta_info["finish_reason"] = {"type": "abort", "message": "no room"}
+    tokens = list(itertools.islice(itertools.cycle(prompt), length))
+    return {"output_ids": tokens, "text": "".join(map(chr, tokens)), "meta_info": meta_info}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        state = {"mode": "graph", "findings": []}
+        if head == "unusable":
+            state = {"mode": "plain", "findings": [FINDING]}
+        self.reply({"internal_states": [{"eagle3": state}]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")
+        path = self.path.partition("?")[0]
+        record(path=path, body=body)
+        if path == "/tokenize":
+            self.reply({"tokens": list(map(ord, body["messages"][-1]["content"]))})
+        elif path == "/detokenize":
+            self.reply({"text": ["".join(map(chr, tokens)) for tokens in body["tokens"]]})
+        elif path == "/generate":
+            self.generate(body, body["input_ids"], body["sampling_params"]["max_new_tokens"])
+        else:
+            self.reply({})
+
+    def generate(self, body, prompts, length):
+        if head == "dies":
+            print("RuntimeError: bad kernel", flush=True)
+            os._exit(1)
+        if body.get("stream"):
+            updates = [answer(prompts, so_far) for so_far in range(1, length + 1, 3)]
+            events = [json.dumps(update, ensure_ascii=False) for update in updates] + ["[DONE]"]
+            self.reply("".join(f"data: {event}\n\n" for event in events))
+        elif max(map(len, prompts)) > CONTEXT_LENGTH:
+            self.reply({"error": {"message": "longer than the context"}}, status=400)
+        else:
+            time.sleep(0 if head else 0.05)
+            self.reply([answer(prompt, length) for prompt in prompts])
+
+    def reply(self, content, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--host")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--speculative-draft-model-path", default="")
+    args, _ = parser.parse_known_args()
+    head = os.path.basename(args.speculative_draft_model_path)
+    scheduler = subprocess.Popen(["sleep", "120"])
+    record(flags=sys.argv[1:], pids=[os.getpid(), scheduler.pid])
+    if head == "crashes":
+        raise ValueError("no such tensor")
+    if head == "hangs":
+        scheduler.wait()
+    HTTPServer((args.host, args.port), Handler).serve_forever()

@@ -1,0 +1,78 @@
+"""Real SGLang servers for tests, and for scripts that have `test/` on their path.
+
+with Launcher(log_folder) as launch:
+    with launch("--model-path", model) as server:
+        server.generate(input_ids=[1, 2], sampling_params={"max_new_tokens": 4})
+    failure = launch.failing("--model-path", model, "--no-such-flag")
+    assert failure.status == 2 and "--no-such-flag" in failure.log
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from sgl_eagle3.bench.server import (
+    Process,
+    Server,
+    ServerFailed,
+    spawn_sglang,
+    start_server,
+    wait_until_ready,
+)
+from support.fork_server import ForkServer
+
+_LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
+_LAUNCH_TIMEOUT_SECONDS = 600
+
+
+class Launcher:
+    """`env` applies to every launch, and is the place for variables that are read at import."""
+
+    def __init__(self, log_folder: str | Path, env: Mapping[str, str] | None = None) -> None:
+        self._log_folder = Path(log_folder)
+        self._log_folder.mkdir(parents=True, exist_ok=True)
+        self._env = {**_LOOPBACK_ONLY, **(env or {})}
+        self._numbers = itertools.count(1)
+        self._fork_server: ForkServer | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        if self._fork_server:
+            self._fork_server.close()
+
+    @contextlib.contextmanager
+    def __call__(
+        self, *flags: object, env: Mapping[str, str] | None = None, cold: bool = False
+    ) -> Iterator[Server]:
+        """A ready server. With `cold`, it is an ordinary subprocess that imports for itself."""
+        name = f"launch-{next(self._numbers)}"
+        with start_server(
+            name,
+            [str(flag) for flag in flags],
+            self._log_folder / f"{name}.log",
+            {**self._env, **(env or {})},
+            spawn_sglang if cold else self.fork,
+        ) as server:
+            wait_until_ready(server, timeout=_LAUNCH_TIMEOUT_SECONDS)
+            yield server
+
+    def failing(
+        self, *flags: object, env: Mapping[str, str] | None = None, cold: bool = False
+    ) -> ServerFailed:
+        """A launch that must exit before it is ready. The result has `status` and `log`."""
+        try:
+            with self(*flags, env=env, cold=cold) as server:
+                raise AssertionError(f"the launch succeeded; its log is {server.log_path}")
+        except ServerFailed as failure:
+            if failure.status is None:
+                raise
+            return failure
+
+    def fork(self, flags: Sequence[str], env: Mapping[str, str], log_path: Path) -> Process:
+        """A `Spawn` for the product's launchers."""
+        self._fork_server = self._fork_server or ForkServer(self._env)
+        return self._fork_server.spawn(flags, env, log_path)
