@@ -66,9 +66,9 @@ class ServerFailed(UserError):
     def __init__(self, server: "Server", what_happened: str) -> None:
         self.status, self.log = server.process.poll(), server.log
         remedy = f"correct the cause above; the whole log is {server.log_path}"
-        if "out of memory" in self.log.lower() or self.status == -signal.SIGKILL:
-            remedy += ". If memory ran out, cap the KV cache with --max-total-tokens"
         cause = cause_of_exit(self.log)
+        if "memory" in cause.lower():
+            remedy = f"cap the KV cache with --max-total-tokens, or {remedy}"
         super().__init__(f"the {server.name} server {what_happened}:\n{cause}", remedy)
 
 
