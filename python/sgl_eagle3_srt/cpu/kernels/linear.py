@@ -1,0 +1,78 @@
+"""Linear layers on packed weights, where a few rows cost about what one does."""
+
+import contextlib
+import mmap
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sgl_eagle3_srt.cpu.kernels.graph import launch, new_output
+from sgl_eagle3_srt.cpu.kernels.library import library
+
+_CHUNK_BYTES = 64 << 20
+
+
+class _HugePages:
+    """Hands out memory on huge pages: a pass over the weights otherwise misses the TLB all along."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def allocate(self, size: int) -> Tensor:
+        if size > len(self._rest):
+            memory = mmap.mmap(-1, max(size, _CHUNK_BYTES), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(OSError, AttributeError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = torch.frombuffer(memory, dtype=torch.uint8)
+        block, self._rest = self._rest[:size], self._rest[size:]
+        return block
+
+
+class _PackedWeight:
+    """The panels of csrc/linear.c: in bfloat16 where that loses nothing, else in float32."""
+
+    def __init__(self, weight: Tensor, lanes: int) -> None:
+        self._lanes = lanes
+        self._panels = torch.empty(0)
+        # Graphs hold this record's address, so they follow a repacked weight.
+        self.record = torch.zeros(2, dtype=torch.int64)
+        self.pack(weight)
+
+    def pack(self, weight: Tensor) -> None:
+        narrow = weight.detach().bfloat16()
+        is_bfloat16 = torch.equal(narrow.float(), weight)
+        rows = narrow if is_bfloat16 else weight.detach()
+        rows = F.pad(rows, (0, 0, 0, -len(rows) % (2 * self._lanes)))
+        halves = rows.view(-1, 2, self._lanes, rows.shape[1])  # [panel, half, lane, input]
+        panels = halves.permute(0, 3, 2, 1) if is_bfloat16 else halves.permute(0, 3, 1, 2)
+        if self._panels.shape != panels.shape:
+            self._panels = _pages.allocate(rows.nbytes).view(rows.dtype).view(panels.shape)
+        self._panels.copy_(panels)
+        self.record[0], self.record[1] = self._panels.data_ptr(), is_bfloat16
+
+
+_pages = _HugePages()
+_packed: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def repack_weights() -> None:
+    """Call after weights have changed in place."""
+    for weight, packed in _packed.items():
+        packed.pack(weight)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    kernels = library()
+    fits = x.ndim == 2 and x.numel() > 0 and x.shape[1] == weight.shape[1] and x.stride(1) == 1
+    if kernels is None or not fits or not x.dtype == weight.dtype == torch.float32:
+        return F.linear(x, weight, bias)  # which also words the error for a wrong width
+    packed = _packed.get(weight)
+    if packed is None:
+        packed = _packed[weight] = _PackedWeight(weight, kernels.lanes)
+    outputs, inputs = weight.shape
+    y = new_output(len(x), outputs)
+    bias = None if bias is None else bias.float()
+    launch("linear", x, x.stride(0), len(x), inputs, outputs, packed.record, bias, y)
+    return y

@@ -1,0 +1,45 @@
+"""The small fused operators. Their twins are SGLang's own `forward_native` methods."""
+
+import torch
+from torch import Tensor
+
+from sgl_eagle3_srt.cpu.kernels.graph import launch, new_output
+from sgl_eagle3_srt.cpu.kernels.library import library
+
+
+def accepts(*tensors: Tensor) -> bool:
+    """Whether the kernels can take these: float32, with contiguous rows."""
+    return library() is not None and all(
+        tensor.dtype == torch.float32 and tensor.numel() > 0 and tensor.stride(-1) == 1
+        for tensor in tensors
+    )
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows, width = x.numel() // len(weight), len(weight)
+    y = new_output(rows, width)
+    launch("rms_norm", x.contiguous(), None, weight, y, None, rows, width, float(eps))
+    return y.view(x.shape)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Returns the normed sum, and the sum."""
+    rows, width = x.numel() // len(weight), len(weight)
+    y, total = new_output(rows, width), new_output(rows, width)
+    x, residual = x.contiguous(), residual.contiguous()
+    launch("rms_norm", x, residual, weight, y, total, rows, width, float(eps))
+    return y.view(x.shape), total.view(x.shape)
+
+
+def silu_and_mul(gate_up: Tensor) -> Tensor:
+    width = gate_up.shape[-1] // 2
+    rows = gate_up.numel() // (2 * width)
+    y = new_output(rows, width)
+    launch("silu_and_mul", gate_up.contiguous(), y, rows, width)
+    return y.view(*gate_up.shape[:-1], width)
+
+
+def rotate_(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor, head_dim: int) -> None:
+    """NeoX-style RoPE, in place, on q and k of shape [tokens, heads x head dim]."""
+    shape = (q.stride(0), k.stride(0), q.shape[1], k.shape[1], len(q), head_dim)
+    launch("rotate", q, k, *shape, positions.long().contiguous(), cos_sin, *cos_sin.shape)
