@@ -1,1 +1,1 @@
-"""The SGLang side of sgl-eagle3: the only package that imports the engine."""
+"""The SGLang side of sgl-eagle3, and the only package that imports SGLang."""

@@ -1,0 +1,89 @@
+"""Slot bookkeeping for speculation, under SGLang's argument names.
+
+These run between graphs on a handful of numbers, where NumPy's calls cost far less than torch's.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def _ranges(rows: Tensor, starts: Tensor, stops: Tensor) -> zip:  # type: ignore[type-arg]
+    return zip(rows.tolist(), starts.tolist(), stops.tolist(), strict=False)
+
+
+def assign_slots(
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    start_offset: Tensor,
+    end_offset: Tensor,
+    out_cache_loc: Tensor,
+    batch_size: int,
+) -> None:
+    """Deals freshly allocated slots out to each request's positions."""
+    table, slots, used = req_to_token.numpy(), out_cache_loc.numpy(), 0
+    for row, start, stop in _ranges(req_pool_indices, start_offset, end_offset):
+        table[row, start:stop] = slots[used : used + stop - start]
+        used += stop - start
+
+
+def extend_slots(
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    start_offset: Tensor,
+    end_offset: Tensor,
+    batch_size: int,
+    draft_token_num: int,
+    **_: Any,
+) -> Tensor:
+    """The slots of each request's positions from start to end, packed."""
+    table = req_to_token.numpy()
+    spans = _ranges(req_pool_indices, start_offset, end_offset)
+    found = np.concatenate([table[row, start:stop] for row, start, stop in spans])
+    slots = np.zeros(batch_size * draft_token_num, np.int64)
+    slots[: len(found)] = found
+    return torch.from_numpy(slots)
+
+
+def draft_slots(
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    seq_lens: Tensor,
+    out_cache_loc: Tensor,
+    topk: int,
+    num_cols: int,
+    **_: Any,
+) -> None:
+    """The slots past each request's end that its draft branches write."""
+    columns = seq_lens.numpy()[:, None] + np.arange(topk * num_cols)
+    out_cache_loc.numpy()[:] = req_to_token.numpy()[req_pool_indices.numpy()[:, None], columns].flat
+
+
+def front_slots(num_front: Tensor, out_cache_loc: Tensor, front_out_cache_loc: Tensor) -> None:
+    """The first slots of each request's verify window, where its accepted path belongs."""
+    windows = out_cache_loc.numpy().reshape(len(num_front), -1)
+    front = windows[np.arange(windows.shape[1]) < num_front.numpy()[:, None]]
+    front_out_cache_loc.numpy()[: len(front)] = front
+
+
+def accepted_slots(
+    accept_index: Tensor, out_cache_loc: Tensor, accept_out_cache_loc: Tensor, size: int
+) -> None:
+    """The slots where the accepted nodes are now."""
+    nodes = accept_index.numpy()
+    accepted = out_cache_loc.numpy()[nodes[nodes >= 0]]
+    accept_out_cache_loc.numpy()[: len(accepted)] = accepted
+
+
+def bonus_tokens(
+    accept_tokens: Tensor,
+    accept_lens: Tensor,
+    bonus_tokens: Tensor,
+    accept_stride: int,
+    batch_size: int,
+) -> None:
+    """The last token of each accepted path, which is the target's own."""
+    paths = accept_tokens.numpy().reshape(batch_size, accept_stride)
+    bonus_tokens.numpy()[:] = paths[np.arange(batch_size), accept_lens.numpy() - 1]

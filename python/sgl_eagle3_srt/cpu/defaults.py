@@ -1,0 +1,61 @@
+"""Server arguments and process settings that suit a CPU. The user's own flags win."""
+
+import copy
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.runtime_context import get_parallel
+
+from sgl_eagle3_srt import plugin
+from sgl_eagle3_srt.cpu.activation import NAME
+
+# SGLang would fill the machine's memory with KV cache.
+_KV_TOKENS = 16384
+# Padding costs real arithmetic here, so the steps are small.
+_GRAPH_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_MAX_GRAPH_BATCH = 16
+
+
+def choose_dtype(server_args: Any, step: Callable[[Any], None]) -> None:
+    """Ahead of the other defaults, because the head's check needs it."""
+    step(server_args)
+    if resolving_view(server_args).dtype == "auto":
+        # These processors emulate 16-bit arithmetic. The weights are still read as 16 bits.
+        declare_resolution(server_args, NAME, dtype="float32")
+
+
+def apply_defaults(args: Any) -> None:
+    plugin.require_cpu_platform()
+    if args.max_total_tokens is None:
+        args.max_total_tokens = max(_KV_TOKENS, 2 * (args.context_length or 0))
+    if args.moe_runner_backend == "auto":
+        args.moe_runner_backend = "triton"  # the weight layout that torch's experts read
+    args.disable_overlap_schedule = True  # there is no device to overlap with
+
+    graphs = copy.deepcopy(args.cuda_graph_config)
+    graphs.prefill.backend = Backend.DISABLED
+    if graphs.decode.bs is None:
+        largest = graphs.decode.max_bs or _MAX_GRAPH_BATCH
+        graphs.decode.bs = [*(size for size in _GRAPH_BATCH_SIZES if size < largest), largest]
+    args.cuda_graph_config = graphs
+
+
+def choose_attention_backend(server_args: Any, step: Callable[[Any], None]) -> None:
+    """SGLang's pick for a CPU, intel_amx, has passed the models' lists of backends by now."""
+    if resolving_view(server_args).attention_backend == "intel_amx":
+        declare_resolution(server_args, NAME, attention_backend=NAME)
+    step(server_args)
+
+
+def set_up_process(*, numa_index: int, world_size: int) -> None:
+    """Shares the cores among this machine's ranks. SGLang would want a NUMA node for each."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        local_ranks = max(1, world_size // get_parallel().nnodes)
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+    # SGLang compiles a few helpers; that takes minutes here, and graphs already skip Python.
+    torch.compiler.set_stance("force_eager")

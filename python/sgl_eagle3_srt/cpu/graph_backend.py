@@ -1,0 +1,81 @@
+"""SGLang's graph backend interface over kernels/graph.py, and graphs for the target."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.model_executor.runner_backend.base_cuda_graph_backend import BaseCudaGraphBackend
+
+from sgl_eagle3_srt.cpu.kernels.graph import Graph, HostReadError
+
+logger = logging.getLogger(__name__)
+
+
+class CpuGraphBackend(BaseCudaGraphBackend):
+    def __init__(self, runner: Any, *, enable_memory_saver: bool = False) -> None:
+        self._graphs: dict[object, tuple[Graph, Any]] = {}
+
+    def capture_session(self, stream: object) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def capture_one(
+        self,
+        shape_key: object,
+        forward_fn: Callable[[], Any],
+        capture_inputs: object = None,
+        post_warmup_hook: Callable[[], None] | None = None,
+    ) -> None:
+        forward_fn()  # lazy set-up, such as packing weights, must stay out of the graph
+        if post_warmup_hook is not None:
+            post_warmup_hook()
+        graph = Graph()
+        self._graphs[shape_key] = graph, graph.record(forward_fn)
+
+    def can_run(self, forward_batch: object, shape_key: object) -> bool:
+        return shape_key in self._graphs
+
+    def replay_session(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def replay(self, shape_key: object, static_forward_batch: object, **_: Any) -> Any:
+        graph, output = self._graphs[shape_key]
+        graph.replay()
+        return output
+
+    def cleanup(self) -> None:
+        self._graphs.clear()
+
+
+class TargetGraphRunner(DecodeCudaGraphRunner):
+    def _record_in_graph_metadata_prep_done(self) -> None:
+        """A CPU has no streams to signal."""
+
+
+def capture_target(original: Callable[..., Any], *, model_runner: Any) -> Any:
+    """SGLang gives a CPU target graphs only through torch.compile."""
+    capture = original(model_runner=model_runner)
+    disabled = check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED)
+    if capture.runner is not None or disabled or not model_runner.is_generation:
+        return capture
+    try:
+        return msgspec.structs.replace(capture, runner=TargetGraphRunner(model_runner))
+    except Exception as error:
+        if not isinstance(error.__context__, HostReadError):
+            raise
+        logger.warning("sgl-eagle3: this model runs without graphs: %s", error.__context__)
+        return capture
+
+
+def current_stream() -> object:
+    """SGLang asks torch's default device, which in a CUDA build is CUDA even without a GPU."""
+    return torch.cpu.current_stream()
+
+
+def runs_in_graph(mode: Any) -> bool:
+    """Verification too, as on CUDA."""
+    return bool(mode.is_cuda_graph())

@@ -1,0 +1,90 @@
+"""Routes SGLang's layers to the kernels. What they cannot take goes on to SGLang's torch code."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.activation import SiluAndMul
+from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod
+from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
+from torch import Tensor
+
+from sgl_eagle3_srt.cpu.kernels import rowwise
+from sgl_eagle3_srt.cpu.kernels.graph import launch_python
+from sgl_eagle3_srt.cpu.kernels.linear import linear, repack_weights
+
+
+def apply_linear(_method: object, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return linear(x, layer.weight, bias)
+
+
+def apply_lm_head(
+    original: Callable[..., Tensor], processor: Any, x: Tensor, head: Any, *args: Any, **kwargs: Any
+) -> Tensor:
+    is_plain = type(getattr(head, "quant_method", None)) is UnquantizedEmbeddingMethod
+    if is_plain and x.dtype == head.weight.dtype == torch.float32:
+        return linear(x, head.weight)
+    return original(processor, x, head, *args, **kwargs)
+
+
+def apply_experts(original: Callable[..., Tensor], *args: Any) -> Tensor:
+    """SGLang's torch experts route on the host, so a graph must run them anew each time."""
+    return launch_python(original, *args)
+
+
+def after_weight_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
+    finally:
+        repack_weights()
+
+
+def _plain_linear(layer: torch.nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, layer.weight, layer.bias)
+
+
+def _rms_norm(
+    norm: Any,
+    x: Tensor,
+    residual: Tensor | None = None,
+    post_residual_addition: Tensor | None = None,
+    quant_linear: object = None,
+) -> Any:
+    is_plain = post_residual_addition is None and norm.variance_size_override is None
+    if is_plain and x.shape[-1] == norm.hidden_size and rowwise.accepts(x, norm.weight):
+        if residual is None:
+            return rowwise.rms_norm(x, norm.weight, norm.variance_epsilon)
+        if residual.shape == x.shape and rowwise.accepts(residual):
+            return rowwise.add_rms_norm(x, residual, norm.weight, norm.variance_epsilon)
+    return norm.forward_native(x, residual, post_residual_addition)
+
+
+def _silu_and_mul(activation: Any, x: Tensor) -> Any:
+    return rowwise.silu_and_mul(x) if rowwise.accepts(x) else activation.forward_native(x)
+
+
+def _rotate(rope: Any, positions: Tensor, q: Tensor, k: Tensor, *rest: Any, **named: Any) -> Any:
+    is_plain = rope.is_neox_style and all(extra is None for extra in (*rest, *named.values()))
+    if is_plain and q.ndim == k.ndim == 2 and rowwise.accepts(q, k, rope.cos_sin_cache):
+        rowwise.rotate_(q, k, positions, rope.cos_sin_cache, rope.head_size)
+        return q, k
+    return rope.forward_native(positions, q, k, *rest, **named)
+
+
+# By the method that a kernel stands in for, so a subclass that computes otherwise keeps its own.
+_KERNELS: dict[object, Callable[..., Any]] = {
+    RMSNorm.forward_native: _rms_norm,
+    SiluAndMul.forward_native: _silu_and_mul,
+    RotaryEmbedding.forward_native: _rotate,
+}
+
+
+def use_kernels(model: torch.nn.Module) -> None:
+    module: Any
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.forward = functools.partial(_plain_linear, module)
+        elif kernel := _KERNELS.get(getattr(type(module), "forward_native", None)):
+            module._forward_method = functools.partial(kernel, module)

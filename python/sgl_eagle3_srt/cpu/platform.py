@@ -1,0 +1,67 @@
+"""What SGLang asks a platform for. Imports are late because this loads during `import sglang`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
+
+from sgl_eagle3_srt.cpu.activation import NAME
+
+
+class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
+    _enum = PlatformEnum.OOT
+    capabilities = PlatformCapabilities(graph_capture=True)
+
+    def get_device(self, device_id: int | None = 0) -> str:
+        return "cpu"  # SGLang's arguments hold the device as text
+
+    def is_pin_memory_available(self, device: object = None) -> bool:
+        return False
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        from sgl_eagle3_srt.cpu.defaults import apply_defaults
+
+        apply_defaults(server_args)
+
+    def get_default_attention_backend(self) -> str:
+        return NAME
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm in ("EAGLE", "EAGLE3")
+
+    def post_load_model(self, model: torch.nn.Module) -> None:
+        from sgl_eagle3_srt.cpu.layers import use_kernels
+
+        use_kernels(model)
+
+    def get_kv_pool_cls(self, *, kind: str) -> type | None:
+        from sgl_eagle3_srt.cpu.kv_pool import CpuKVPool
+
+        return CpuKVPool if kind == "mha" else None
+
+    def get_speculative_cache_locs_fn(self) -> Callable[..., torch.Tensor]:
+        from sgl_eagle3_srt.cpu.cache_ops import extend_slots
+
+        return extend_slots
+
+    def get_full_graph_backend_cls(self) -> type:
+        from sgl_eagle3_srt.cpu.graph_backend import CpuGraphBackend
+
+        return CpuGraphBackend
+
+    def get_graph_runner_cls(self) -> type:
+        from sgl_eagle3_srt.cpu.graph_backend import TargetGraphRunner
+
+        return TargetGraphRunner
+
+    def get_speculative_graph_runner_cls(self, algorithm: str, phase: str) -> type:
+        from sglang.srt.speculative import eagle_worker_v2 as eagle
+
+        runners: dict[str, type] = {
+            "draft_decode": eagle.EAGLEDraftCudaGraphRunner,
+            "draft_extend": eagle.EAGLEDraftExtendCudaGraphRunner,
+        }
+        return runners[phase]

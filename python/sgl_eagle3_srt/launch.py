@@ -1,0 +1,107 @@
+"""Checks the head while SGLang resolves its arguments, before any weights load."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+
+from sgl_eagle3 import __version__
+from sgl_eagle3.check import Launch, Plan, Report, check
+from sgl_eagle3.check.launch import USUAL_KERNELS
+from sgl_eagle3.errors import UserError
+from sgl_eagle3_srt import flags, plugin
+from sgl_eagle3_srt.reporting import SERVING_PLAIN, log_findings, logger
+from sgl_eagle3_srt.status import NO_SPECULATION, Status, attach
+
+_SOURCE = "sgl_eagle3"
+
+
+def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
+    step(server_args)
+    args = resolving_view(server_args)
+    algorithm = (args.speculative_algorithm or "").upper()
+    might_be_eagle3 = algorithm == "EAGLE" and args.speculative_draft_model_path is not None
+    if algorithm != "EAGLE3" and not might_be_eagle3:
+        return
+    if feature := _feature_left_to_sglang(args):
+        if algorithm == "EAGLE3":
+            logger.warning("sgl-eagle3: EAGLE3 with %s is left to SGLang, unchecked", feature)
+        return
+    report = _check(server_args)
+    if might_be_eagle3 and not (report.plan and report.plan.algorithm == "EAGLE3"):
+        return
+
+    logger.info("sgl-eagle3 %s: all %d hooks applied", __version__, len(plugin.applied))
+    log_findings(report.findings)
+    status = Status(report.plan, list(report.findings), flags.stops_on_fault(server_args))
+    if report.verdict == "unusable":
+        if status.stops_on_fault:
+            _stop(server_args, report)
+        logger.error(SERVING_PLAIN)
+        status.plain = True
+        declare_resolution(server_args, _SOURCE, **NO_SPECULATION)
+    elif report.plan:
+        declare_resolution(server_args, _SOURCE, **_arguments(report.plan))
+    attach(server_args, status)
+
+
+def _feature_left_to_sglang(args: Any) -> str | None:
+    """Where peers that we cannot poll would have to fall back with us."""
+    features = {
+        "pipeline parallelism": args.pp_size > 1,
+        "DP attention": args.enable_dp_attention or (args.attn_dp_size or 1) > 1,
+        "disaggregation": args.disaggregation_mode != "null",
+        "multi-layer EAGLE": args.enable_multi_layer_eagle,
+        "an encrypted draft config": args.decrypted_draft_config_file,
+    }
+    return next((feature for feature, is_on in features.items() if is_on), None)
+
+
+def _check(server_args: Any) -> Report:
+    args = resolving_view(server_args)
+    launch = Launch.from_server_args(
+        args,
+        gpus=_local_gpus(args),
+        kernels=frozenset(name for name in USUAL_KERNELS if find_spec(name)),
+        # As typed: by now SGLang has copied --quantization over it.
+        speculative_draft_model_quantization=server_args.speculative_draft_model_quantization,
+    )
+    return check(args.model_path, args.speculative_draft_model_path, launch)
+
+
+def _local_gpus(args: Any) -> tuple[str, ...]:
+    if args.device != "cuda":
+        return ()
+    ranks = range(max(1, args.tp_size // args.nnodes) * args.dp_size)
+    ids = [args.base_gpu_id + rank * args.gpu_id_step for rank in ranks]
+    ids = [index for index in ids if index < torch.cuda.device_count()]
+    if torch.version.hip:
+        return tuple(torch.cuda.get_device_properties(i).gcnArchName.split(":")[0] for i in ids)
+    return tuple("{}.{}".format(*torch.cuda.get_device_capability(i)) for i in ids)
+
+
+def _arguments(plan: Plan) -> dict[str, Any]:
+    chosen: dict[str, Any] = {
+        "attention_backend": plan.attention_backend,
+        "prefill_attention_backend": plan.prefill_attention_backend,
+        "decode_attention_backend": plan.decode_attention_backend,
+        "speculative_draft_attention_backend": plan.draft_attention_backend,
+    }
+    if plan.tree:
+        chosen["speculative_num_steps"] = plan.tree.steps
+        chosen["speculative_eagle_topk"] = plan.tree.topk
+        chosen["speculative_num_draft_tokens"] = plan.tree.draft_tokens
+    return {name: value for name, value in chosen.items() if value is not None} | {
+        "speculative_algorithm": plan.algorithm,
+        "speculative_draft_model_quantization": plan.quantization,
+    }
+
+
+def _stop(server_args: Any, report: Report) -> None:
+    if flags.from_command_line(server_args):
+        raise SystemExit(1)  # the findings are in the log, and a traceback would bury them
+    first = next(finding for finding in report.findings if finding.level == "error")
+    raise UserError(first.message, first.remedy)

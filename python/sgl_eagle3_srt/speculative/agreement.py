@@ -1,0 +1,97 @@
+"""Nodes resolve their arguments apart, so the ranks compare them before any weights load."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from sglang.srt.runtime_context import (
+    attention_backends,
+    get_context,
+    get_exec,
+    get_schedule,
+    get_spec,
+)
+
+from sgl_eagle3.check import Finding, Plan
+from sgl_eagle3_srt.speculative import fallback
+from sgl_eagle3_srt.speculative.ranks import Ranks
+from sgl_eagle3_srt.status import Status
+
+# These may differ between ranks that serve the same head, or are compared on their own.
+_LOCAL = ("memory", "dialect", "unused_tensors", "recommended", "taps_from", "token_map")
+
+
+@dataclass(frozen=True)
+class _Resolved:
+    status: Status
+    target_backends: tuple[str, str]  # prefill, decode
+    draft_backend: str | None
+    page_size: int
+    # What speculation changes, and what ranks must share to batch and capture in step.
+    scheduling: dict[str, Any]
+
+
+def agree(scheduler: Any, status: Status, ranks: Ranks) -> None:
+    schedule = get_schedule()
+    scheduling = {
+        "max_running_requests": schedule.max_running_requests,
+        "enable_mixed_chunk": schedule.enable_mixed_chunk,
+        "disable_overlap_schedule": schedule.disable_overlap_schedule,
+        "cuda_graph_config": get_exec().graph.cuda_graph_config,
+    }
+    draft_backend = get_spec().speculative_draft_attention_backend
+    mine = _Resolved(status, attention_backends(), draft_backend, schedule.page_size, scheduling)
+    everyone = ranks.gather(mine)
+    if conflict := _backend_conflict(everyone):
+        ranks.stop(conflict.render())
+
+    plain = [rank for rank, resolved in enumerate(everyone) if resolved.status.plain]
+    if len(plain) == len(everyone):
+        return
+    if plain:
+        first = everyone[plain[0]]
+        get_context().override("sgl_eagle3.agreement", **first.scheduling)
+        scheduler.enable_overlap = not first.scheduling["disable_overlap_schedule"]
+        errors = [finding for finding in first.status.findings if finding.level == "error"]
+        where = f"\nfound on rank {', '.join(map(str, plain))}"
+        findings = [replace(error, message=error.message + where) for error in errors]
+        fallback.to_plain(scheduler, status, ranks, findings)
+    elif difference := _plan_difference([resolved.status.plan for resolved in everyone]):
+        fallback.to_plain(scheduler, status, ranks, [difference])
+
+
+def _backend_conflict(everyone: list[_Resolved]) -> Finding | None:
+    # A node that is already plain had no tree to choose for, so only its page size must match.
+    drafting = [resolved for resolved in everyone if not resolved.status.plain]
+    compared = drafting or everyone
+    targets = {resolved.target_backends for resolved in compared}
+    drafts = {resolved.draft_backend for resolved in compared}
+    pages = {resolved.page_size for resolved in everyone}
+    if len(targets) == len(drafts) == len(pages) == 1:
+        return None
+    lines = [
+        f"rank {rank}: prefill {r.target_backends[0]}, decode {r.target_backends[1]}, "
+        f"draft {r.draft_backend or 'the same'}, page size {r.page_size}"
+        for rank, r in enumerate(everyone)
+    ]
+    portable = fallback.portable_backend()
+    return Finding(
+        "backend-conflict",
+        "error",
+        "\n".join(["the nodes chose different attention backends", *lines]),
+        f"launch every node with --attention-backend {portable} "
+        f"--speculative-draft-attention-backend {portable} --page-size {min(pages)}",
+    )
+
+
+def _plan_difference(plans: list[Plan | None]) -> Finding | None:
+    names = [f.name for f in fields(Plan) if f.name not in _LOCAL and "backend" not in f.name]
+    for rank, plan in enumerate(plans):
+        pairs = {name: (getattr(plans[0], name, None), getattr(plan, name, None)) for name in names}
+        if lines := [
+            f"{name} is {first} on rank 0, and {other} on rank {rank}"
+            for name, (first, other) in pairs.items()
+            if first != other
+        ]:
+            message = "\n".join(["the nodes hold different heads, or different flags", *lines])
+            return Finding("plan-conflict", "error", message, "give every node the same of both")
+    return None

@@ -1,0 +1,14 @@
+"""The graphs of the draft steps, whose input is the head's own state."""
+
+from sglang.srt.speculative.eagle_draft_cuda_graph_runner import EAGLEDraftCudaGraphRunner
+
+from sgl_eagle3_srt.speculative.fit import Widths, hold_buffer
+from sgl_eagle3_srt.speculative.guarded_capture import GuardedCapture
+
+
+class Eagle3DraftGraphRunner(GuardedCapture, EAGLEDraftCudaGraphRunner):
+    phase = "draft"
+
+    def hold_buffers(self, widths: Widths) -> None:
+        dtype = self.model_runner.dtype
+        hold_buffer("hidden-state", self.buffers.hidden_states, widths.hidden, dtype)

@@ -1,0 +1,77 @@
+"""The ladder's steps down: graph to eager, and eager to plain. Every rank takes each one."""
+
+import gc
+from typing import Any
+
+from sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state import (
+    SpecAuxHiddenStateConfig,
+)
+from sglang.srt.platforms import current_platform
+from sglang.srt.runtime_context import get_context
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from sgl_eagle3.check import Finding
+from sgl_eagle3.check.backends import PORTABLE
+from sgl_eagle3_srt.reporting import SERVING_PLAIN, log_findings, logger
+from sgl_eagle3_srt.speculative.ranks import Outvoted, Ranks
+from sgl_eagle3_srt.speculative.taps import stop_tapping
+from sgl_eagle3_srt.status import NO_SPECULATION, Status
+
+_MORE_MEMORY = "lower --mem-fraction-static or --cuda-graph-max-bs-decode"
+_MORE_DETAIL = "--log-level debug shows the traceback"
+
+
+def _remedy(outvoted: Outvoted, otherwise: str) -> str:
+    return _MORE_MEMORY if any(fault.out_of_memory for fault in outvoted.faults) else otherwise
+
+
+def _report(status: Status, ranks: Ranks, findings: list[Finding]) -> None:
+    """Every rank keeps the findings, and one logs them."""
+    news = [finding for finding in findings if finding not in status.findings]
+    status.findings += news
+    if ranks.rank == 0:
+        log_findings(news)
+
+
+def to_eager(status: Status, ranks: Ranks, phase: str, outvoted: Outvoted) -> None:
+    message = "\n".join([f"the {phase} phase runs without graphs, more slowly", *outvoted.facts()])
+    remedy = _remedy(outvoted, _MORE_DETAIL)
+    _report(status, ranks, [Finding("capture-failed", "warning", message, remedy)])
+    status.graphs[phase] = False
+
+
+def draft_failed(outvoted: Outvoted) -> Finding:
+    message = "\n".join(["the head cannot be served", *outvoted.facts()])
+    remedy = _remedy(outvoted, f"fetch the head again, or use another; {_MORE_DETAIL}")
+    return Finding("draft-failed", "error", message, remedy)
+
+
+def to_plain(scheduler: Any, status: Status, ranks: Ranks, findings: list[Finding]) -> None:
+    """Undoes speculation in whatever the scheduler has built so far."""
+    _report(status, ranks, findings)
+    if any(ranks.gather(status.stops_on_fault)):
+        ranks.stop(findings[0].message.partition("\n")[0])
+    if ranks.rank == 0:
+        logger.error(SERVING_PLAIN)
+    status.plain, status.plan, status.graphs = True, None, {}
+
+    get_context().override("sgl_eagle3.fallback", **NO_SPECULATION)
+    scheduler.spec_algorithm = SpeculativeAlgorithm.NONE
+    scheduler.draft_worker = scheduler.external_corpus_manager = None
+    if target := getattr(scheduler, "tp_worker", None):
+        target.enable_spec = False
+        target.model_runner.spec_algorithm = SpeculativeAlgorithm.NONE
+        target.model_runner.spec_aux_config = SpecAuxHiddenStateConfig()
+        stop_tapping(target.model_runner.model)
+
+
+def portable_backend() -> str:
+    """The attention backend that every device of this kind can run."""
+    if current_platform.is_out_of_tree():
+        return str(current_platform.get_default_attention_backend())
+    return PORTABLE
+
+
+def free_memory() -> None:
+    gc.collect()
+    current_platform.empty_cache()

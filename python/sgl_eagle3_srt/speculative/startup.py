@@ -1,0 +1,73 @@
+"""The scheduler's start-up, stage by stage. A draft that fails in any leaves a plain server."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.runtime_context import get_device
+
+from sgl_eagle3_srt.reporting import announce
+from sgl_eagle3_srt.speculative import fallback
+from sgl_eagle3_srt.speculative.agreement import agree
+from sgl_eagle3_srt.speculative.ranks import Outvoted, Ranks
+from sgl_eagle3_srt.status import Status, status_of
+
+Stage = Callable[[Any], None]
+
+_current: tuple[Ranks, Status] | None = None  # a process has one scheduler
+
+
+def current() -> tuple[Ranks, Status]:
+    assert _current is not None, "the EAGLE3 worker is built only by a starting scheduler"
+    return _current
+
+
+def start(original: Stage, scheduler: Any) -> None:
+    global _current
+    status = status_of(scheduler.server_args)
+    if status is None:
+        original(scheduler)
+        return
+    ranks = Ranks(get_device().device)
+    _current = ranks, status
+    agree(scheduler, status, ranks)
+    original(scheduler)
+    ranks.vote()
+    ranks.lifeline.release()
+    if ranks.rank == 0:
+        announce(status)
+
+
+def _draft_survives(stage: Stage, scheduler: Any) -> bool:
+    try:
+        stage(scheduler)
+        return True
+    except Outvoted as outvoted:
+        finding = fallback.draft_failed(outvoted)
+    ranks, status = current()
+    fallback.to_plain(scheduler, status, ranks, [finding])
+    fallback.free_memory()
+    return False
+
+
+def load_draft(original: Stage, scheduler: Any) -> None:
+    _draft_survives(original, scheduler)
+
+
+def allocate_pools(original: Stage, scheduler: Any) -> None:
+    _draft_survives(original, scheduler)
+
+
+def build_backends(original: Stage, scheduler: Any) -> None:
+    if not _draft_survives(original, scheduler):
+        original(scheduler)  # the target's were built to verify
+
+
+def capture_graphs(original: Stage, scheduler: Any) -> None:
+    if _draft_survives(original, scheduler):
+        return
+    # The target's graphs were captured to verify, so it starts over from its backends.
+    target = scheduler.tp_worker.model_runner
+    target.decode_cuda_graph_runner = target.prefill_cuda_graph_runner = None
+    fallback.free_memory()
+    scheduler.init_all_attention_backends()
+    original(scheduler)

@@ -1,0 +1,63 @@
+"""Makes the target hand over exactly the Plan's taps, and stop when the draft is gone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.aux_hidden_states import AuxHiddenStateList
+from sglang.srt.models.llama import LlamaModel
+from sglang.srt.models.qwen2 import Qwen2Model
+from sglang.srt.models.qwen2_moe import Qwen2MoeModel
+from sglang.srt.runtime_context import get_server_args
+from torch import Tensor
+
+from sgl_eagle3_srt.status import plan_of
+
+# These drop, or trip over, a tap after their last layer. GPT-OSS takes it by itself.
+_NO_FINAL_TAP = (LlamaModel, Qwen2Model, Qwen2MoeModel)
+
+
+class _FinalTap:
+    """Takes the input of a decoder's final norm, and returns it as the last of its taps."""
+
+    def __init__(self, decoder: Any) -> None:
+        self.taken = AuxHiddenStateList()
+        self._hook = decoder.register_forward_hook(self._append)
+        decoder.norm.final_tap = self
+
+    def _append(self, _decoder: object, _inputs: object, output: Any) -> tuple[Tensor, Any]:
+        hidden, taps = output if isinstance(output, tuple) else (output, AuxHiddenStateList())
+        taps.append(self.taken.pop())
+        return hidden, taps
+
+    def remove(self) -> None:
+        self._hook.remove()
+
+
+def start_tapping(original: Callable[..., None], *, model: torch.nn.Module, **choice: Any) -> None:
+    plan = plan_of(get_server_args())
+    if plan and choice["eagle_use_aux_hidden_state"] and plan.taps[-1] == plan.target_layers:
+        for decoder in (part for part in model.modules() if isinstance(part, _NO_FINAL_TAP)):
+            _FinalTap(decoder)
+            choice["eagle_aux_hidden_state_layer_ids"] = [tap - 1 for tap in plan.taps[:-1]]
+    original(model=model, **choice)
+
+
+def final_norm(
+    original: Callable[..., Tensor], hidden: Tensor, batch: Any, norm: Any, *args: Any, **kw: Any
+) -> Tensor:
+    if tap := getattr(norm, "final_tap", None):
+        kw["capture"] = tap.taken.capture
+    return original(hidden, batch, norm, *args, **kw)
+
+
+def stop_tapping(model: torch.nn.Module) -> None:
+    part: Any
+    for part in model.modules():
+        if tap := vars(part).pop("final_tap", None):
+            tap.remove()
+        for name, off in (("capture_aux_hidden_states", False), ("_is_layer_to_capture", False)):
+            if hasattr(part, name):
+                setattr(part, name, off)
+        if hasattr(part, "layers_to_capture"):
+            part.layers_to_capture = []
