@@ -1,0 +1,1 @@
+"""Prompts in, servable head out."""

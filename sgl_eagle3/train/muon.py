@@ -1,0 +1,35 @@
+"""Muon: momentum whose singular values are all set to one. It needs fewer tokens than AdamW."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+_MOMENTUM = 0.9
+_ADAM_RMS = 0.2  # of a typical AdamW update, so that both take the same learning rate
+
+
+class Muon(torch.optim.Optimizer):
+    """torch's own iterates in bfloat16, which most CPUs emulate."""
+
+    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            for matrix in group["params"]:
+                momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
+                momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
+                update = orthogonalized(matrix.grad.lerp(momentum, _MOMENTUM))
+                matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                matrix.sub_(update, alpha=group["lr"] * _ADAM_RMS * max(matrix.shape) ** 0.5)
+
+
+def orthogonalized(x: Tensor) -> Tensor:
+    if x.shape[0] > x.shape[1]:
+        return orthogonalized(x.T).T
+    x = x / x.norm().clamp(min=1e-20)
+    squares, directions = torch.linalg.eigh(x @ x.T)
+    # The floor leaves directions that are mere rounding noise small.
+    return (directions * (squares.clamp(min=0) + 1e-6).rsqrt()) @ directions.T @ x

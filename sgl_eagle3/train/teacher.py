@@ -1,0 +1,111 @@
+"""The target answers prompts greedily, and its hidden states are kept on the way."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, Cache
+
+from sgl_eagle3.train.batch_decoding import reserved_cache, use_grouped_attention
+from sgl_eagle3.train.samples import Sample
+
+_PREFILL_TOKENS = 1024  # per pass, so that activations stay in the processor's cache
+_DROP_FINISHED_AT = 0.08  # dropping rows copies the KV cache, so wait for this share of them
+
+
+class Teacher:
+    def __init__(self, folder: Path, taps: Sequence[int], device: torch.device) -> None:
+        dtype = torch.float32 if device.type == "cpu" else "auto"
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, trust_remote_code=False
+        )
+        self._model = model.to(device).eval().requires_grad_(False)
+        use_grouped_attention(model)
+        self._device = device
+        stops = model.generation_config.eos_token_id
+        self._stops = torch.tensor([] if stops is None else stops, dtype=torch.long, device=device)
+        self._tapped: list[Tensor] = []
+        decoder = model.get_decoder()
+        boundaries = [*decoder.layers, decoder.norm]
+        for tap in taps:
+            boundaries[tap].register_forward_pre_hook(lambda _, args: self._tapped.append(args[0]))
+
+    @property
+    def embedding(self) -> Tensor:
+        weight: Tensor = self._model.get_input_embeddings().weight
+        return weight
+
+    @property
+    def lm_head(self) -> Tensor:
+        weight: Tensor = self._model.get_output_embeddings().weight
+        return weight
+
+    @torch.no_grad()
+    def answer(self, prompts: list[list[int]], max_new_tokens: int) -> list[Sample]:
+        batch, width = len(prompts), max(map(len, prompts))
+        total = width + max_new_tokens
+        cache = reserved_cache(self._model, total)
+        # Rows are [shared prefix, padding, rest]. A window would count that padding as text.
+        shared = 0 if any(cache.is_sliding) else _shared_prefix(prompts)
+        tokens = torch.zeros(batch, total, dtype=torch.long, device=self._device)
+        real = torch.ones_like(tokens, dtype=torch.bool)
+        for row, prompt in enumerate(prompts):
+            real[row, shared : shared + width - len(prompt)] = False
+            tokens[row, :width][real[row, :width]] = tokens.new_tensor(prompt)
+        states: Tensor | None = None  # [batch, total, (taps + 1) x hidden]
+
+        def advance(rows: Tensor, start: int, stop: int) -> Tensor:
+            nonlocal states
+            new, final = self._forward(tokens[rows, start:stop], real[rows, :stop], cache)
+            if states is None:
+                states = new.new_empty(batch, total, new.shape[-1])
+            states[rows, start:stop] = new
+            return final
+
+        rows = torch.arange(batch, device=self._device)
+        if shared:
+            advance(rows[:1], 0, shared)
+            assert states is not None
+            states[1:, :shared] = states[:1, :shared]
+            cache.batch_select_indices(torch.zeros_like(rows))
+        chunk = max(1, _PREFILL_TOKENS // batch)
+        for start in range(shared, width, chunk):
+            final = advance(rows, start, min(start + chunk, width))
+
+        ends = torch.full_like(rows, total)
+        for at in range(width, total):
+            tokens[rows, at] = (final @ self.lm_head.T).argmax(-1)
+            stopped = rows[torch.isin(tokens[rows, at], self._stops)]
+            ends[stopped] = ends[stopped].clamp(max=at + 1)
+            going = (ends[rows] > at + 1).nonzero()[:, 0]
+            if len(going) == 0:
+                break
+            if len(going) <= (1 - _DROP_FINISHED_AT) * len(rows):
+                rows = rows[going]
+                cache.batch_select_indices(going)
+            final = advance(rows, at, at + 1)
+
+        assert states is not None
+        real &= torch.arange(total, device=self._device) < ends[:, None]
+        return [
+            Sample(tokens[row, keep].cpu(), states[row, keep][:-1].cpu(), len(prompts[row]))
+            for row, keep in enumerate(real)
+        ]
+
+    def _forward(self, tokens: Tensor, real: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
+        """Returns the states to store, and each row's last state at full precision."""
+        self._tapped.clear()
+        positions = (real.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        final = self._model.get_decoder()(
+            tokens, attention_mask=real, position_ids=positions, past_key_values=cache
+        ).last_hidden_state
+        return torch.cat([*self._tapped, final], -1).bfloat16(), final[:, -1]
+
+
+def _shared_prefix(prompts: list[list[int]]) -> int:
+    """Tokens that all prompts start with (the system prompt), leaving each at least one."""
+    common = os.path.commonprefix(prompts)  # type: ignore[type-var]
+    return min(len(common), min(map(len, prompts)) - 1)
