@@ -1,6 +1,6 @@
 """Hold the stored tensors against those that the Plan calls for."""
 
-from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.findings import MEASURE, Findings
 from sgl_eagle3.check.precision import PACKED_SUFFIXES
 from sgl_eagle3.checkpoint import Plan, required_tensors
 from sgl_eagle3.checkpoint.head import HeadSpec
@@ -45,9 +45,9 @@ def check_inventory(head: HeadSpec, plan: Plan, found: Findings) -> tuple[str, .
     if strays := sorted([*strays, *head.shadowed]):
         found.warning(
             "tensor-unused",
-            "the head stores tensors that have no place in an EAGLE3 head",
+            "skipping tensors that have no place in an EAGLE3 head",
             *_few([shown(name) for name in strays]),
-            remedy="it guesses worse if it was trained with them; `sgl-eagle3 probe` tells",
+            remedy=MEASURE,
         )
     return tuple(sorted([*spare.values(), *head.shadowed]))
 

@@ -2,6 +2,7 @@
 
 from sgl_eagle3.check.findings import USE_ANOTHER_HEAD, Findings
 from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.check.token_map import same_vocabulary
 from sgl_eagle3.checkpoint.faults import NotUnderstood
 from sgl_eagle3.checkpoint.head import HeadSpec
 from sgl_eagle3.checkpoint.kinds import Kind
@@ -29,17 +30,22 @@ def check_kind(head: HeadSpec, target: TargetSpec, launch: Launch, found: Findin
                 remedy="launch with --speculative-algorithm EAGLE3",
             )
         return True
-    fc = head.matrix("fc")
-    if head.kind is Kind.EAGLE and fc and fc[0] != target.hidden_size:
-        found.error(
-            "head-kind",
-            f"this is {head.kind.value}, and for another target",
-            f"it is {fc[0]} wide; the target is {target.hidden_size} wide",
-            remedy=USE_ANOTHER_HEAD,
-        )
+    if head.kind is Kind.EAGLE and (misfit := _eagle_misfit(head, target, launch)):
+        headline = f"this is {head.kind.value}, and for another target"
+        found.error("head-kind", headline, misfit, remedy=USE_ANOTHER_HEAD)
     elif head.kind is Kind.EAGLE3_MLA or launch.algorithm == "EAGLE3":
         _refuse(head, found)
     return False
+
+
+def _eagle_misfit(head: HeadSpec, target: TargetSpec, launch: Launch) -> str | None:
+    fc, tokens = head.matrix("fc"), head.claims.sizes.get("vocab_size")
+    if fc and fc[0] != target.hidden_size:
+        return f"it is {fc[0]} wide; the target is {target.hidden_size} wide"
+    # Only a claim, so not enough to stop a launch as EAGLE; but enough not to suggest one.
+    if launch.algorithm == "EAGLE3" and tokens and not same_vocabulary(tokens, target.vocab_size):
+        return f"it knows {tokens} tokens; the target has {target.vocab_size}"
+    return None
 
 
 def _refuse(head: HeadSpec, found: Findings) -> None:

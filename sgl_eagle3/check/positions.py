@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sgl_eagle3.check.findings import PROBE, Findings
+from sgl_eagle3.check.findings import MEASURE, Findings
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint.export import PRODUCER
 from sgl_eagle3.checkpoint.head import HeadSpec
@@ -27,7 +27,7 @@ def check_positions(
             "rope",
             f"the config gives two RoPE bases; using the nested {rope.theta:g}, as SGLang does",
             f"its top-level rope_theta is {rope.overruled_theta:g}",
-            remedy=PROBE,
+            remedy=MEASURE,
         )
     window = _window(head, found)
     served = launch.context_length or target.context_length

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sgl_eagle3.check.findings import PROBE, Findings
+from sgl_eagle3.check.findings import MEASURE, Findings
 from sgl_eagle3.checkpoint.export import PRODUCER, STOCK_ARCHITECTURE
 from sgl_eagle3.checkpoint.head import HeadSpec
 from sgl_eagle3.errors import shown
@@ -56,7 +56,7 @@ def check_switches(head: HeadSpec, found: Findings) -> tuple[str, ...]:
         found.warning(
             "switch-guessed",
             "the config omits norm_before_residual; turning it on, as published heads have it",
-            remedy=PROBE,
+            remedy=MEASURE,
         )
     if claims.stock_builds_it and claims.dialect != PRODUCER:
         for switch in sorted(on & {"norm_before_residual", "qk_norm"}):

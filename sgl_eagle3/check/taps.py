@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from sgl_eagle3.check.findings import PROBE, USE_ANOTHER_HEAD, Findings
+from sgl_eagle3.check.findings import MEASURE, USE_ANOTHER_HEAD, Findings
 from sgl_eagle3.check.geometry import hidden_size
 from sgl_eagle3.checkpoint.dialects import IDS, TapIds
 from sgl_eagle3.checkpoint.export import PRODUCER
@@ -130,7 +130,7 @@ def _defaults(head: HeadSpec, target: TargetSpec, found: Findings) -> Taps | Non
             "taps-guessed",
             f"the config lists no layers, so the default taps {list(taps)} are a guess",
             "with the wrong layers, almost no draft is accepted",
-            remedy=PROBE,
+            remedy=MEASURE,
         )
     return Taps(taps, "default")
 
@@ -146,7 +146,7 @@ def _keep_defaults(
         "taps-guessed",
         f"keeping SGLang's default taps {list(defaults)}, though they may be a wrong guess",
         f"{listed.key} suggests {list(meant)}, but SGLang does not read that key",
-        remedy=f"to use those, set eagle_config.{IDS} to {[tap - 1 for tap in meant]}; {PROBE}",
+        remedy=f"to use those, set eagle_config.{IDS} to {[tap - 1 for tap in meant]}; {MEASURE}",
     )
     return Taps(defaults, "default")
 
@@ -168,7 +168,7 @@ def _listed(head: HeadSpec, listed: TapIds, target: TargetSpec, found: Findings)
         return None
     if list(listed.ids) != sorted(listed.ids):
         found.warning(
-            "tap-order", "feeding the taps in layer order, as trainers do", stated, remedy=PROBE
+            "tap-order", "feeding the taps in layer order, as trainers do", stated, remedy=MEASURE
         )
     for other in head.claims.tap_ids:
         if sorted(other.ids) != sorted(listed.ids) and _layer_inputs(other, target) != taps:
@@ -177,7 +177,7 @@ def _listed(head: HeadSpec, listed: TapIds, target: TargetSpec, found: Findings)
                 f"the config lists layers in two places, so the taps {list(taps)} are a guess",
                 f"{stated}, and is used",
                 f"{other.key} is {shown(list(other.ids))}",
-                remedy=PROBE,
+                remedy=MEASURE,
             )
     if taps[-1] == target.layers and not target.has_sinks and head.claims.dialect != PRODUCER:
         found.repaired(

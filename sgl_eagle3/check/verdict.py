@@ -63,7 +63,8 @@ def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Pl
     if head and load_format not in _READABLE_FORMATS:
         raise NotUnderstood(f"the draft's load format is {shown(load_format)}")
     # SGLang applies these to both models.
-    overrides = parse_config(launch.json_model_override_args, "--json-model-override-args").values
+    text = launch.json_model_override_args or "{}"
+    overrides = parse_config(text, "--json-model-override-args").values
     target_spec = read_target(open_source(target, launch.revision, launch.download_dir), overrides)
     if not head:
         found.error(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sgl_eagle3.check.findings import PROBE, USE_ANOTHER_HEAD, Findings
+from sgl_eagle3.check.findings import MEASURE, USE_ANOTHER_HEAD, Findings
 from sgl_eagle3.check.geometry import hidden_size
 from sgl_eagle3.check.token_map import check_token_map, same_vocabulary
 from sgl_eagle3.checkpoint.faults import NotUnderstood
@@ -74,7 +74,7 @@ def _embedding(head: HeadSpec, target: TargetSpec, found: Findings) -> Supplier 
             "embedding-unused",
             f"using the target's embedding, as SGLang does, and not the head's {EMBEDDING}",
             "a stored one is mostly a copy or untrained, but a few heads need theirs",
-            remedy=PROBE,
+            remedy=MEASURE,
         )
     if fits:
         return "target"

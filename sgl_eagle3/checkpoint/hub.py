@@ -75,7 +75,7 @@ class Repository:
         import huggingface_hub
 
         try:
-            info = huggingface_hub.model_info(
+            info = huggingface_hub.HfApi().model_info(
                 self.name, revision=self._revision, timeout=TIMEOUT_SECONDS
             )
         except Exception:

@@ -31,7 +31,7 @@ def head_kind(config: Config, tensors: Mapping[str, StoredTensor]) -> Kind:
         return Kind.DSPARK
     if "dflash" in labels or "dflash_config" in config:
         return Kind.DFLASH
-    if "peagle" in labels or "mask_hidden" in tensors:
+    if "peagle" in labels or "mask_hidden" in tensors or "ptd_token_id" in config:
         return Kind.P_EAGLE
     if stores("eh_proj", ".enorm.", "mtp.") or config.values.get("num_nextn_predict_layers"):
         return Kind.MTP

@@ -1,0 +1,82 @@
+"""Write a checked head anew, for an engine that runs without this plugin."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from sgl_eagle3.checkpoint.export import sglang_config, stock_gaps, write_folder
+from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.plan import Plan
+from sgl_eagle3.checkpoint.speculators import speculators_config, speculators_gaps, speculators_name
+from sgl_eagle3.checkpoint.target import TargetSpec
+from sgl_eagle3.checkpoint.tensors import TensorBytes
+from sgl_eagle3.checkpoint.token_map import map_tensors, planned_ids
+from sgl_eagle3.checkpoint.weights import read_chunks
+from sgl_eagle3.errors import UserError, shown
+
+Engine = Literal["sglang", "speculators"]
+
+
+def convert(plan: Plan, head: HeadSpec, target: TargetSpec, out: Path, to: Engine) -> None:
+    """Weights are copied in pieces, bit for bit. Only names, config and token map change."""
+    _require_new(out, head.source.name, target.name)
+    tensors = {
+        name: TensorBytes(tensor.dtype, tensor.shape, partial(read_chunks, head.source, tensor))
+        for name, tensor in head.tensors.items()
+        if tensor.name not in plan.unused_tensors and name not in ("d2t", "t2d")
+    }
+    if plan.embedding == "target":
+        tensors.pop("embed_tokens.weight", None)
+    if ids := planned_ids(plan, head):
+        tensors |= map_tensors(ids, plan.vocab_size)
+    elif plan.draft_vocab_size < plan.vocab_size:
+        # Loaders other than SGLang's expect a map whenever the two sizes differ.
+        tensors |= map_tensors(list(range(plan.draft_vocab_size)), plan.vocab_size)
+    if to == "sglang":
+        _require_stock_serves(plan, target)
+        write_folder(sglang_config(plan), tensors, out)
+    else:
+        if gaps := speculators_gaps(plan):
+            raise _inexpressible("the speculators format", gaps, "serve the head with this plugin")
+        renamed = {speculators_name(name): tensor for name, tensor in tensors.items()}
+        write_folder(speculators_config(plan, target), renamed, out)
+
+
+def with_target_embedding(plan: Plan, target: TargetSpec) -> Plan:
+    """For a head whose stored embedding the user knows to be a copy of the target's."""
+    if plan.hidden_size != target.hidden_size:
+        raise UserError(
+            f"the head is {plan.hidden_size} wide, and the target's embedding {target.hidden_size}",
+            "drop --target-embedding",
+        )
+    return replace(plan, embedding="target", vocab_size=target.vocab_size)
+
+
+def _require_stock_serves(plan: Plan, target: TargetSpec) -> None:
+    def gaps(plan: Plan) -> list[str]:
+        final = plan.target_layers in plan.taps and not target.has_sinks
+        return stock_gaps(plan) + (["a tap after the target's last layer"] if final else [])
+
+    if gaps(plan):
+        remedy = "serve the head with this plugin, or convert it with --to speculators"
+        if not gaps(replace(plan, embedding="target")):
+            remedy = f"if that is a copy of the target's, add --target-embedding; else {remedy}"
+        raise _inexpressible("SGLang without this plugin", gaps(plan), remedy)
+
+
+def _inexpressible(engine: str, gaps: list[str], remedy: str) -> UserError:
+    return UserError(f"{engine} cannot express this head: it has {'; '.join(gaps)}", remedy)
+
+
+def _require_new(out: Path, *inputs: str) -> None:
+    remedy = "give --out a new or empty folder, outside the head's and the target's"
+    for folder in map(Path, inputs):
+        if folder.is_dir() and out.resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"{shown(out)} lies in {shown(folder)}, which is an input", remedy)
+    try:
+        taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
+    except OSError as error:
+        raise UserError(f"cannot look into {shown(out)}: {error.strerror}", remedy) from error
+    if taken:
+        raise UserError(f"{shown(out)} already holds something", remedy)
