@@ -1,0 +1,114 @@
+"""The choice of attention backends, as a pure function of hardware and flags."""
+
+import itertools
+
+import pytest
+
+from sgl_eagle3.check import Launch
+from sgl_eagle3.check.backend_table import BACKENDS, Device, Needs, obstacle
+from sgl_eagle3.check.backends import Backends, choose_backends
+from sgl_eagle3.check.findings import Findings
+
+REPAIRED, WINDOW = "repaired[backend]", "warning[tree-window]"
+
+
+def choose(gpus="", *, sinks=True, topk=1, **flags):
+    found = Findings()
+    launch = Launch(gpus=tuple(gpus.split()), speculative_eagle_topk=topk, **flags)
+    backends = choose_backends(launch, sinks=sinks, topk=topk, found=found)
+    return backends, [f"{finding.level}[{finding.code}]" for finding in found]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "topk", "asked", "chosen", "expected"),
+    [
+        ("8.0", 1, None, "triton", []),
+        ("9.0", 1, None, "fa3", []),
+        ("10.0 10.3", 1, None, "trtllm_mha", []),
+        ("12.0", 1, None, "triton", []),
+        ("gfx942", 1, None, "aiter", []),
+        ("9.0 10.0", 1, None, "triton", [REPAIRED]),
+        ("9.0 10.0", 1, "trtllm_mha", "trtllm_mha", []),
+        ("9.0 10.0", 1, "fa3", "triton", [REPAIRED]),
+        ("9.0", 1, "flashinfer", "fa3", [REPAIRED]),
+        ("9.0", 1, "flex_attention", "fa3", [REPAIRED]),
+        ("8.0", 1, "fa3", "fa3", []),
+        ("8.0", 1, "trtllm_mha", "triton", [REPAIRED]),
+        ("10.0", 1, "fa3", "trtllm_mha", [REPAIRED]),
+        ("9.0", 4, None, "triton", [REPAIRED, WINDOW]),
+        ("9.0", 4, "fa3", "fa3", ["warning[tree-sinks]"]),
+        ("10.0", 4, "trtllm_mha", "triton", [REPAIRED, WINDOW]),
+        ("gfx942", 4, None, "triton", [REPAIRED, WINDOW]),
+        ("", 1, None, None, []),
+        ("", 1, "flashinfer", "triton", [REPAIRED]),
+        ("", 4, None, "triton", [REPAIRED, WINDOW]),
+    ],
+)
+def test_gpt_oss(gpus, topk, asked, chosen, expected):
+    backends, labels = choose(gpus, topk=topk, attention_backend=asked)
+    assert (backends, labels) == (Backends(chosen, None, None, chosen), expected)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "chosen"),
+    [
+        ("8.9", {}, "flashinfer"),
+        ("9.0", {}, "fa3"),
+        ("9.0", {"topk": 4}, "flashinfer"),
+        ("10.0", {}, "trtllm_mha"),
+        ("10.0", {"topk": 4}, "flashinfer"),
+        ("8.0", {"kernels": frozenset({"triton"})}, "triton"),
+        ("10.0", {"topk": 4, "attention_backend": "fa4"}, "fa4"),
+        ("10.0", {"topk": 4, "attention_backend": "fa4", "page_size": 16}, "flashinfer"),
+        ("9.0", {"attention_backend": "torch_native"}, "fa3"),
+        ("9.0", {"attention_backend": "one_we_do_not_know"}, "one_we_do_not_know"),
+        ("9.0", {"enable_deterministic_inference": True}, None),
+        ("9.0", {"device": "cpu", "attention_backend": "triton"}, None),
+    ],
+)
+def test_other_targets(gpus, flags, chosen):
+    assert choose(gpus, sinks=False, **flags)[0].attention_backend == chosen
+
+
+def test_the_draft_needs_no_sinks():
+    backends, labels = choose("9.0", speculative_draft_attention_backend="flashinfer")
+    assert (backends, labels) == (Backends("fa3", None, None, "flashinfer"), [])
+
+
+def test_the_draft_must_handle_the_tree_too():
+    flags = {"speculative_draft_attention_backend": "trtllm_mha"}
+    backends, labels = choose("10.0", sinks=False, topk=4, **flags)
+    assert (backends.draft_attention_backend, labels) == ("flashinfer", [REPAIRED])
+
+
+def test_one_split_flag_leaves_the_other_phase_a_backend():
+    assert choose("9.0", decode_attention_backend="triton")[0] == Backends("fa3", None, "triton")
+
+
+def test_trtllm_in_one_phase_gets_float32_sinks():
+    flags = {"prefill_attention_backend": "triton", "decode_attention_backend": "trtllm_mha"}
+    assert choose("10.0", **flags) == (
+        Backends("trtllm_mha", "triton", "trtllm_mha"),
+        ["repaired[backend-sinks]"],
+    )
+
+
+def test_the_corrected_window_needs_no_warning():
+    assert choose("12.0", topk=4, corrects_tree_window=True)[1] == []
+
+
+def test_no_installed_backend_is_an_error():
+    assert choose("12.0", kernels=frozenset())[1] == ["error[backend]"]
+
+
+def test_every_choice_runs_on_every_rank():
+    hardware = ["8.0", "8.9", "9.0", "10.0", "12.0", "rocm", "8.0 9.0", "9.0 10.0"]
+    for gpus, sinks, topk, pages, asked in itertools.product(
+        hardware, (False, True), (1, 4), (1, 64), (None, *BACKENDS)
+    ):
+        backends, _ = choose(gpus, sinks=sinks, topk=topk, page_size=pages, attention_backend=asked)
+        needs = Needs(sinks, sinks, topk > 1, pages)
+        devices = frozenset(map(Device.parse, gpus.split()))
+        assert obstacle(backends.attention_backend, needs, devices, Launch().kernels) is None
+        if asked and obstacle(asked, needs, devices, Launch().kernels) is None:
+            assert backends.attention_backend == asked

@@ -1,0 +1,95 @@
+"""Heads named by a Hugging Face id, through the real client and a hub on loopback."""
+
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+from sgl_eagle3.check import Launch, check
+from sgl_eagle3.checkpoint import local_folder
+from support.checkpoints import Pair, Tensor, labels, only
+from support.local_hub import TOKEN, LocalHub
+
+HEAD = "owner/head"
+
+
+@pytest.fixture
+def hub(pair, monkeypatch):
+    server = LocalHub({"main": pair.head})
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(pair.root / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_TOKEN", "another-token")
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def remote(pair, name=HEAD, **flags):
+    return check(pair.paths[0], name, Launch(**flags))
+
+
+@pytest.mark.parametrize("lists_files", [True, False])
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_only_the_index_and_the_token_map_are_fetched(pair, hub, file, lists_files):
+    hub.lists_files = lists_files
+    pair.tensors = {"embed_tokens.weight": Tensor((1000, 4000))} | pair.tensors
+    pair.write(file)
+    assert remote(pair) == pair.check()
+    assert remote(pair).plan.token_map == "d2t"
+    assert hub.bytes_sent < 1_000_000  # of 8 MB
+
+
+def test_the_revision_is_honoured(pair, hub):
+    hub.revisions["wide"] = Pair.sound(pair.root / "wide", fc_in=48).write().head
+    assert labels(remote(pair.write())) == []
+    only(remote(pair, speculative_draft_model_revision="wide"), "error[fc-width]")
+    report = remote(pair, speculative_draft_model_revision="v9")
+    assert "no revision v9" in only(report, "error[not-found]").message
+
+
+def test_a_missing_repository_is_named(pair, hub):
+    report = remote(pair.write(), "owner/typo")
+    assert "neither a folder nor a repository" in only(report, "error[not-found]").message
+
+
+def test_a_gated_repository_opens_to_its_token(pair, hub, monkeypatch):
+    hub.gated = True
+    assert "HF_TOKEN" in only(remote(pair.write()), "error[hub-gated]").remedy
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert remote(pair) == pair.check()
+
+
+def test_an_unreachable_hub_is_not_a_missing_repository(pair, hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # the client's pauses between its retries
+    hub.shutdown()
+    hub.server_close()
+    assert hub.url in only(remote(pair.write()), "error[hub-unreachable]").message
+
+
+def test_offline_mode_reads_only_the_cache(pair, hub, monkeypatch):
+    pair.write()
+    for fill_cache in (lambda: None, lambda: remote(pair), lambda: local_folder(HEAD)):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert "HF_HUB_OFFLINE" in only(remote(pair), "error[hub-unreachable]").message
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        fill_cache()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert remote(pair) == pair.check()
+    assert (local_folder(HEAD) / "model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("lists_files", [True, False])
+def test_a_whole_model_is_downloaded_without_its_spare_formats(pair, hub, lists_files):
+    hub.lists_files = lists_files
+    pair.write().write("pytorch_model.bin")
+    for file in ("tokenizer.json", "merges.txt", "modeling.py"):
+        (pair.head / file).write_text(file)
+    folder = local_folder(HEAD)
+    names = {"config.json", "model.safetensors", "tokenizer.json", "merges.txt"}
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == {
+        name: (pair.head / name).read_bytes() for name in names
+    }
