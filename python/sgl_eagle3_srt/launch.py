@@ -10,7 +10,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 
 from sgl_eagle3 import __version__
 from sgl_eagle3.check import Launch, Plan, Report, check
-from sgl_eagle3.check.launch import USUAL_KERNELS
+from sgl_eagle3.check.launch import USUAL_KERNELS, tree_window_switch
 from sgl_eagle3.errors import UserError
 from sgl_eagle3_srt import flags, plugin
 from sgl_eagle3_srt.reporting import SERVING_PLAIN, log_findings, logger
@@ -66,6 +66,7 @@ def _check(server_args: Any) -> Report:
         args,
         gpus=_local_gpus(args),
         kernels=frozenset(name for name in USUAL_KERNELS if find_spec(name)),
+        corrects_tree_window=tree_window_switch(args.device),
         # As typed: by now SGLang has copied --quantization over it.
         speculative_draft_model_quantization=server_args.speculative_draft_model_quantization,
     )

@@ -9,6 +9,8 @@ _EXTEND = "srt.speculative.eagle_draft_extend_cuda_graph_runner"
 _EAGLE_UTILS = "srt.speculative.eagle_utils"
 _OPS = "kernels.ops.speculative"
 _PARTS = "srt.model_executor.model_runner_components"
+_TRITON = "srt.layers.attention.triton_backend.TritonAttnBackend"
+_EXTEND_KERNELS = "kernels.ops.attention.extend_attention"
 
 # Kept under SGL_EAGLE3=0, so that the same command line still parses.
 FLAGS: list[Seam] = [
@@ -56,6 +58,10 @@ EAGLE3: list[Seam] = [
         "speculative.taps.final_norm",
         "layernorm capture",
     ),
+    Around(f"{_TRITON}.__init__", "layers.tree_window.correct_backend", "model_runner"),
+    Uses(f"{_TRITON}.forward_extend", "q k v layer forward_batch"),
+    Uses(f"{_EXTEND_KERNELS}.extend_attention_fwd", "sliding_window_size skip_prefix_custom_mask"),
+    Uses(f"{_EXTEND_KERNELS}.extend_attention_fwd_unified", "sliding_window_size"),
     Uses(f"{_WORKER}.EagleDraftWorker._capture_cuda_graphs"),
     Uses(f"{_WORKER}.EAGLEWorkerV2.alloc_memory_pool"),
     Uses(f"{_WORKER}.EAGLEWorkerV2.init_attention_backends"),

@@ -1,9 +1,19 @@
 """The launch flags that bear on a draft."""
 
+import os
 from dataclasses import dataclass, fields
 from typing import Any
 
 USUAL_KERNELS = frozenset({"flashinfer", "sgl_kernel", "triton", "aiter"})
+TREE_WINDOW = "SGL_EAGLE3_TREE_WINDOW"
+
+
+def tree_window_switch(device: str | None) -> bool:
+    """Whether to correct triton's window. CUDA and ROCm opt in, as it has never run there."""
+    value = os.environ.get(TREE_WINDOW, "").strip().lower()
+    if value in ("0", "false", "no", "off"):
+        return False
+    return value in ("1", "true", "yes", "on") or device not in (None, "cuda")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from types import ModuleType
 
 
 @contextlib.contextmanager
-def rebound(module: ModuleType, name: str, value: object) -> Iterator[None]:
-    original = getattr(module, name)
-    setattr(module, name, value)
+def rebound(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(module, name, original)
+        setattr(owner, name, original)

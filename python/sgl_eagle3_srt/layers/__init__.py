@@ -1,0 +1,1 @@
+"""Corrections to SGLang's own layers."""
