@@ -96,7 +96,9 @@ def fit(
 def _save(path: Path, parts: list[torch.nn.Module], update: int, spent: float) -> None:
     states = [part.state_dict() for part in parts]
     partial = path.with_suffix(".partial")
-    torch.save(dict(version=CHECKPOINT_VERSION, states=states, update=update, spent=spent), partial)
+    torch.save(
+        {"version": CHECKPOINT_VERSION, "states": states, "update": update, "spent": spent}, partial
+    )
     partial.replace(path)
 
 

@@ -137,7 +137,7 @@ def _answers(
             break
     if len(samples) < 2:
         raise UserError(
-            f"the prompts gave {len(samples)} answers of two tokens or more, and training needs two",
+            f"the prompts gave {len(samples)} usable answers, and training needs at least 2",
             f"add prompts, or raise --max-prompt-tokens from {settings.max_prompt_tokens}",
         )
     return samples

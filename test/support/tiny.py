@@ -17,41 +17,41 @@ from sgl_eagle3.model import Head, UnrolledAttention
 VOCAB, HIDDEN, LAYERS, CONTEXT = 256, 64, 8, 512
 GPT_OSS_WINDOW = 8
 
-_SIZES = dict(
-    vocab_size=VOCAB,
-    hidden_size=HIDDEN,
-    intermediate_size=96,
-    num_hidden_layers=LAYERS,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    head_dim=32,
-    max_position_embeddings=CONTEXT,
-    tie_word_embeddings=False,
-    bos_token_id=None,
-    eos_token_id=None,
-    pad_token_id=None,
-)
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": HIDDEN,
+    "intermediate_size": 96,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": CONTEXT,
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
 _FAMILIES = {
     "llama": {},
     "qwen2": {},
     "qwen3": {},
-    "qwen3_moe": dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32),
-    "gpt_oss": dict(
-        num_local_experts=4,
-        num_experts_per_tok=2,
-        experts_per_token=2,
-        swiglu_limit=7.0,
-        sliding_window=GPT_OSS_WINDOW,
-        rope_parameters=dict(
-            rope_type="yarn",
-            rope_theta=10000.0,
-            factor=4.0,
-            original_max_position_embeddings=CONTEXT // 4,
-            beta_fast=32.0,
-            beta_slow=1.0,
-            truncate=False,
-        ),
-    ),
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "experts_per_token": 2,
+        "swiglu_limit": 7.0,
+        "sliding_window": GPT_OSS_WINDOW,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": CONTEXT // 4,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "truncate": False,
+        },
+    },
 }
 PLAN = Plan(
     hidden_size=HIDDEN,
@@ -86,7 +86,7 @@ def _randomize(model):
         elif "bias" in name:
             values = 0.05 * noise
         else:
-            gains = {"o_proj": 0.2, "down_proj": 0.1, "lm_head": 3, "q_proj": 2}
+            gains = {"o_proj": 0.1, "down_proj": 0.06, "lm_head": 3, "q_proj": 2}
             gain = next((gain for part, gain in gains.items() if part in name), 1)
             values = gain * noise / HIDDEN**0.5
         # Half of the layers can be packed in 16 bits, and half cannot.
@@ -142,7 +142,7 @@ class Target:
 class TrainedHead:
     """A saved head of any Plan, and the same head in plain PyTorch as the oracle."""
 
-    def __init__(self, folder, target, updates=60, **changes):
+    def __init__(self, folder, target, updates=100, **changes):
         torch.manual_seed(1)
         self.folder, self.target = Path(folder), target
         plan = self.plan = dataclasses.replace(PLAN, **changes)
@@ -184,7 +184,7 @@ class TrainedHead:
         text = self.target.training_text
         states, logits = self.target.states(text, self.plan.taps)
         wanted = logits[..., self.ids].argmax(-1)
-        optimizer = torch.optim.Adam(self.head.parameters(), 1e-2)
+        optimizer = torch.optim.Adam(self.head.parameters(), 5e-3)
         for _ in range(updates):
             rows = torch.randint(len(text), (8,))
             guesses = self._unroll(states[rows], text[rows], 2)[:, :, :-2]

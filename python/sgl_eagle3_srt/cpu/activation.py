@@ -1,4 +1,4 @@
-"""Decides whether the CPU platform applies. Runs during `import sglang`, so it imports none of it."""
+"""Whether the CPU platform applies. This runs during `import sglang`, so it imports none of it."""
 
 import logging
 import os

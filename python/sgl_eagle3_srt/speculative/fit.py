@@ -61,10 +61,10 @@ def _hold_values(head: torch.nn.Module, plan: Plan | None) -> None:
     unloaded = tuple(name for name, by in zip(_BORROWED, suppliers, strict=True) if by == "target")
     for name, weight in head.named_parameters():
         is_plain = weight.is_floating_point() and weight.element_size() > 1 and weight.numel() > 0
+        is_loaded = name.endswith(("weight", "bias")) and not name.endswith(unloaded)
         # The extremes carry any NaN or infinity, and need no copy of the tensor.
-        if is_plain and name.endswith(("weight", "bias")) and not name.endswith(unloaded):
-            if not torch.stack(weight.detach().aminmax()).isfinite().all():
-                raise Misfit(f"{name} holds NaN or infinity in {weight.dtype}")
+        if is_plain and is_loaded and not torch.stack(weight.detach().aminmax()).isfinite().all():
+            raise Misfit(f"{name} holds NaN or infinity in {weight.dtype}")
 
 
 def hold_buffer(name: str, buffer: Tensor, width: int, dtype: torch.dtype) -> None:

@@ -134,8 +134,12 @@ class _RecordOperators(TorchDispatchMode):
             raise HostReadError(func)
         # Aliases keep today's shapes, whatever is done to the originals later.
         fixed_args, fixed_kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-        result = func(*args, **kwargs)
         call = functools.partial(func, *fixed_args, **fixed_kwargs)
+        if func.namespace == "c10d":
+            # As on CUDA, recording a collective does not run it, so no rank waits for another.
+            self._graph._add_step(lambda: call()[-1].wait())
+            return args[0], torch._C._distributed_c10d.FakeWork().boxed()
+        result = func(*args, **kwargs)
         if step := _replay_step(func, call, result):
             self._graph._add_step(step)
         return result
@@ -151,8 +155,6 @@ def _depends_on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 def _replay_step(func: Any, call: functools.partial[Any], result: Any) -> Callable[[], Any] | None:
     """None for an operator that only makes a view or reserves memory."""
-    if func.namespace == "c10d":
-        return lambda: tree_leaves(call())[-1].wait()
     if torch.Tag.inplace_view in func.tags or "empty" in func.__name__:
         return None
     if func._schema.is_mutable:

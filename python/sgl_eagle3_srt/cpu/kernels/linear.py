@@ -15,7 +15,7 @@ _CHUNK_BYTES = 64 << 20
 
 
 class _HugePages:
-    """Hands out memory on huge pages: a pass over the weights otherwise misses the TLB all along."""
+    """Memory on huge pages: a pass over the weights otherwise misses the TLB all along."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)

@@ -47,7 +47,7 @@ static void attend_tile(const Attention *a, i64 request, i64 kv_head, i64 first_
       for (i64 j = 0; j < a->tail; j++) position[lane] += mask[lane][j];
     }
   }
-  const ivec oldest = a->window < 0 ? (ivec){0} : position - (int32_t)a->window;
+  const ivec oldest = position - (int32_t)(a->window < 0 ? INT32_MAX : a->window);
   const i64 begin = a->window < 0 ? 0 : MAX(0, (a->mask ? prefix : position[0]) - a->window);
   const i64 end = MIN(a->table_width, a->mask ? prefix + a->tail : position[pairs - 1] + 1);
   ivec tail_position = (ivec){0} + (int32_t)prefix;

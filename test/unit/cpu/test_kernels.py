@@ -1,0 +1,93 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from sgl_eagle3_srt.cpu.kernels import library, rowwise
+from sgl_eagle3_srt.cpu.kernels.graph import Graph
+from sgl_eagle3_srt.cpu.kernels.linear import linear, repack_weights
+
+
+@pytest.mark.parametrize("stored_as", [torch.bfloat16, torch.float16, torch.float32])
+def test_linear_matches_torch_at_any_size(kernels, stored_as):
+    for inputs, outputs in [(1, 1), (64, 32), (70, 45), (2100, 100)]:
+        weight, bias = torch.randn(outputs, inputs).to(stored_as).float(), torch.randn(outputs)
+        for rows in [*range(1, 11), 17, 75]:
+            x = torch.randn(rows, inputs + 3)[:, 3:]
+            expected = F.linear(x.double(), weight.double(), bias.double()).float()
+            assert_close(linear(x, weight, bias), expected, atol=5e-4, rtol=1e-5)
+
+
+def test_a_row_gives_the_same_bits_alone_and_in_a_batch(c_kernels):
+    weight, x = torch.randn(96, 576).bfloat16().float(), torch.randn(13, 576)
+    assert torch.equal(linear(x, weight), torch.cat([linear(row[None], weight) for row in x]))
+
+
+def test_a_wrong_width_fails_in_the_words_that_cuda_users_meet(kernels):
+    with pytest.raises(RuntimeError, match=r"128x144 and 192x48"):
+        linear(torch.zeros(128, 144), torch.zeros(48, 192))
+
+
+def test_a_graph_follows_updated_weights_even_when_they_no_longer_fit_16_bits(kernels):
+    weight, x = torch.randn(40, 16).bfloat16().float(), torch.randn(3, 16)
+    linear(x, weight)
+    graph = Graph()
+    y = graph.record(lambda: linear(x, weight))
+    weight.copy_(torch.randn(40, 16))
+    repack_weights()
+    graph.replay()
+    assert_close(y, x @ weight.T)
+
+
+def test_norms_match_torch(c_kernels):
+    x, residual, weight = torch.randn(5, 3, 70) * 30, torch.randn(5, 3, 70), torch.randn(70)
+    assert_close(rowwise.rms_norm(x, weight, 1e-5), F.rms_norm(x, (70,), weight, 1e-5))
+    normed, total = rowwise.add_rms_norm(x, residual, weight, 0.5)
+    assert_close(total, x + residual)
+    assert_close(normed, F.rms_norm(x + residual, (70,), weight, 0.5))
+
+
+def test_silu_matches_torch_over_its_whole_range(c_kernels):
+    gate = torch.cat([torch.linspace(-200, 200, 401), torch.randn(602)])[None].repeat(3, 1)
+    up = torch.randn_like(gate)
+    found = rowwise.silu_and_mul(torch.cat([gate, up], 1))
+    assert_close(found, F.silu(gate) * up, atol=1e-30, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rotary_dim", [16, 8])
+def test_rotation_matches_complex_multiplication(c_kernels, rotary_dim):
+    half, positions = rotary_dim // 2, torch.tensor([0, 7, 3, 49])
+    angles = torch.rand(50, half) * 6
+    qkv = torch.randn(4, 7, 16)
+    expected = qkv.clone()
+    pairs = torch.complex(qkv[:, :5, :half], qkv[:, :5, half:rotary_dim])
+    turned = pairs * torch.polar(torch.ones(()), angles[positions, None])
+    expected[:, :5, :rotary_dim] = torch.cat([turned.real, turned.imag], -1)
+    q, k, _ = qkv.flatten(1).split([48, 32, 32], 1)
+    rowwise.rotate_(q, k, positions, torch.cat([angles.cos(), angles.sin()], 1), 16)
+    assert_close(qkv, expected)
+
+
+@pytest.fixture
+def fresh_library(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    library.library.cache_clear()
+    yield library.library
+    library.library.cache_clear()
+
+
+@pytest.mark.skipif(library.runnable() == ["torch"], reason="nothing is compiled here")
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_working_compiler_torch_serves(fresh_library, monkeypatch, caplog, compiler):
+    monkeypatch.setenv("CC", compiler)
+    assert fresh_library() is None
+    assert "remedy: install gcc" in caplog.text
+
+
+def test_another_processor_gets_torch_and_cannot_ask_for_more(fresh_library, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "SVE256")
+    monkeypatch.setenv(library.VARIABLE, "avx2")
+    with pytest.raises(ValueError, match="'avx2'; this processor runs torch"):
+        fresh_library()
+    monkeypatch.delenv(library.VARIABLE)
+    assert fresh_library() is None
