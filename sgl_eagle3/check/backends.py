@@ -162,5 +162,5 @@ def _warn_of_tree_faults(backends: Backends, needs: Needs, launch: Launch, found
             "tree-window",
             "triton places GPT-OSS's sliding window by a draft token's slot, not its depth",
             "with a tree, the output can differ from the target's",
-            remedy="launch with --speculative-eagle-topk 1, or correct it: --eagle3-tree-window on",
+            remedy="launch with --speculative-eagle-topk 1",
         )

@@ -32,10 +32,8 @@ def parse_launch_flags(flags: Sequence[str], gpus: tuple[str, ...] = ()) -> Laun
         if field.name not in _NOT_FLAGS:
             names = [f"--{field.name.replace('_', '-')}", *_ALIASES.get(field.name, ())]
             parser.add_argument(*names, dest=field.name, **_options(field.name, field.type))
-    parser.add_argument("--eagle3-tree-window", dest="tree_window")
-    given = vars(parser.parse_known_args(flags)[0])
-    corrected = given.pop("tree_window", None) == "on"
-    return Launch(**given, gpus=gpus, corrects_tree_window=corrected)
+    given, _ = parser.parse_known_args(flags)
+    return Launch(**vars(given), gpus=gpus)
 
 
 def _options(name: str, annotation: object) -> dict[str, Any]:

@@ -82,7 +82,7 @@ def _embedding(head: HeadSpec, target: TargetSpec, found: Findings) -> Supplier 
         "embedding-missing",
         f"the head has no {EMBEDDING}, and cannot borrow the target's",
         f"the head is {width} wide; the target's embedding is {target.hidden_size} wide",
-        remedy=f"export the head again with its embedding, or {USE_ANOTHER_HEAD}",
+        remedy="if the head is for this target, export it again with its embedding",
     )
     return None
 

@@ -94,6 +94,8 @@ def stock_gaps(plan: Plan) -> list[str]:
             plan.embedding == "head" and plan.hidden_size == plan.target_hidden_size
         ),
         "an fc that is as wide as its input": plan.fc_in == plan.hidden_size,
+        # transformers refuses such a Llama config, even with head_dim stated.
+        "a width that its number of heads does not divide": plan.hidden_size % plan.heads != 0,
     }
     return [gap for gap, present in gaps.items() if present]
 

@@ -94,6 +94,7 @@ def test_trtllm_in_one_phase_gets_float32_sinks():
 
 
 def test_the_corrected_window_needs_no_warning():
+    assert choose("12.0", topk=4)[1] == [WINDOW]
     assert choose("12.0", topk=4, corrects_tree_window=True)[1] == []
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from sgl_eagle3.check import Plan, Tree, check
 from sgl_eagle3.checkpoint import read_target_ids, required_tensors
-from sgl_eagle3.checkpoint.export import sglang_config, write_head
+from sgl_eagle3.checkpoint.export import sglang_config, stock_gaps, write_head
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.tensors import TensorBytes
 from sgl_eagle3.checkpoint.token_map import map_tensors
@@ -176,3 +176,28 @@ def test_convert_never_writes_over_anything(pair, out):
     before = {path: path.stat().st_mtime_ns for path in pair.root.rglob("*")}
     assert main(["convert", *pair.paths, "--out", str(pair.root / out)]) == 1
     assert {path: path.stat().st_mtime_ns for path in pair.root.rglob("*")} == before
+
+
+def test_a_width_that_the_heads_do_not_divide_needs_the_plugin():
+    assert stock_gaps(PLAN) == []
+    assert stock_gaps(replace(PLAN, heads=6)) == [
+        "a width that its number of heads does not divide"
+    ]
+
+
+def test_the_speculators_package_loads_a_converted_head(pair):
+    eagle3 = pytest.importorskip("speculators.models.eagle3")
+    import torch
+    from safetensors.torch import load_file
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    pair.tensors |= layer("layers.1", 32, 32)
+    pair.write()
+    sizes = {key: pair.target[key] for key in ("hidden_size", "num_hidden_layers", "vocab_size")}
+    config = LlamaConfig(**sizes, intermediate_size=32, num_attention_heads=4)
+    LlamaForCausalLM(config).bfloat16().save_pretrained(pair.paths[0])
+    assert convert(pair, "--to", "speculators") == 0
+    model = eagle3.Eagle3DraftModel.from_pretrained(pair.root / "out")
+    written, loaded = load_file(pair.root / "out/model.safetensors"), model.state_dict()
+    assert model.target_layer_ids == [2, 6, 9]
+    assert [name for name in written if not torch.equal(written[name], loaded[name])] == []
