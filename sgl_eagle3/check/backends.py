@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from sgl_eagle3.check.backend_table import Device, Needs, obstacle, upstream_default
 from sgl_eagle3.check.findings import Findings
-from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.check.launch import TREE_WINDOW, Launch
 from sgl_eagle3.errors import shown
 
 PORTABLE = "triton"
@@ -162,5 +162,5 @@ def _warn_of_tree_faults(backends: Backends, needs: Needs, launch: Launch, found
             "tree-window",
             "triton places GPT-OSS's sliding window by a draft token's slot, not its depth",
             "with a tree, the output can differ from the target's",
-            remedy="launch with --speculative-eagle-topk 1",
+            remedy=f"launch with --speculative-eagle-topk 1, or correct it with {TREE_WINDOW}=1",
         )

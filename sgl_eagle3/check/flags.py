@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.check.launch import Launch, tree_window_switch
 from sgl_eagle3.errors import UserError, shown
 
 _NOT_FLAGS = ("gpus", "kernels", "corrects_tree_window")
@@ -33,7 +33,8 @@ def parse_launch_flags(flags: Sequence[str], gpus: tuple[str, ...] = ()) -> Laun
             names = [f"--{field.name.replace('_', '-')}", *_ALIASES.get(field.name, ())]
             parser.add_argument(*names, dest=field.name, **_options(field.name, field.type))
     given, _ = parser.parse_known_args(flags)
-    return Launch(**vars(given), gpus=gpus)
+    corrected = tree_window_switch(getattr(given, "device", None))
+    return Launch(**vars(given), gpus=gpus, corrects_tree_window=corrected)
 
 
 def _options(name: str, annotation: object) -> dict[str, Any]:

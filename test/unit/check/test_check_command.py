@@ -8,6 +8,7 @@ import pytest
 
 from sgl_eagle3.check import Launch
 from sgl_eagle3.check.flags import parse_launch_flags
+from sgl_eagle3.check.launch import TREE_WINDOW
 from sgl_eagle3.cli.main import main
 
 
@@ -59,3 +60,12 @@ def test_checking_folders_imports_nothing_heavy(pair):
     )
     command = [sys.executable, "-c", script, "check", *pair.write().paths]
     assert subprocess.check_output(command, text=True).endswith("this target\nset()\n")
+
+
+def test_a_gpt_oss_tree_is_offered_the_correction_until_it_is_on(pair, capsys, monkeypatch):
+    pair.target["model_type"] = "gpt_oss"
+    command = ["check", *pair.write().paths, "--speculative-eagle-topk", "4"]
+    for value, offered in (("", True), ("1", False)):
+        monkeypatch.setenv(TREE_WINDOW, value)
+        main(command)
+        assert (f"topk 1, or correct it with {TREE_WINDOW}=1" in capsys.readouterr().out) is offered
