@@ -4,7 +4,6 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-import torch
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
@@ -13,6 +12,7 @@ from sgl_eagle3.check import Launch, Plan, Report, check
 from sgl_eagle3.check.launch import USUAL_KERNELS, tree_window_switch
 from sgl_eagle3.errors import UserError
 from sgl_eagle3_srt import flags, plugin
+from sgl_eagle3_srt.gpus import local_gpus
 from sgl_eagle3_srt.reporting import SERVING_PLAIN, log_findings, logger
 from sgl_eagle3_srt.status import NO_SPECULATION, Status, attach
 
@@ -64,24 +64,13 @@ def _check(server_args: Any) -> Report:
     args = resolving_view(server_args)
     launch = Launch.from_server_args(
         args,
-        gpus=_local_gpus(args),
+        gpus=local_gpus(args),
         kernels=frozenset(name for name in USUAL_KERNELS if find_spec(name)),
         corrects_tree_window=tree_window_switch(args.device),
         # As typed: by now SGLang has copied --quantization over it.
         speculative_draft_model_quantization=server_args.speculative_draft_model_quantization,
     )
     return check(args.model_path, args.speculative_draft_model_path, launch)
-
-
-def _local_gpus(args: Any) -> tuple[str, ...]:
-    if args.device != "cuda":
-        return ()
-    ranks = range(max(1, args.tp_size // args.nnodes) * args.dp_size)
-    ids = [args.base_gpu_id + rank * args.gpu_id_step for rank in ranks]
-    ids = [index for index in ids if index < torch.cuda.device_count()]
-    if torch.version.hip:
-        return tuple(torch.cuda.get_device_properties(i).gcnArchName.split(":")[0] for i in ids)
-    return tuple("{}.{}".format(*torch.cuda.get_device_capability(i)) for i in ids)
 
 
 def _arguments(plan: Plan) -> dict[str, Any]:
