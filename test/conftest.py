@@ -1,14 +1,19 @@
+from pathlib import Path
+
 import pytest
 
 from support.fake_engine import FakeEngine
 from support.servers import Launcher
+
+SABOTEUR = Path(__file__).parent / "support" / "saboteur"
 
 
 @pytest.fixture(scope="session")
 def launch(tmp_path_factory):
     """`with launch(*flags) as server:` gives a real SGLang server; see support/servers.py."""
     # Tiny models gain nothing from threads, and several servers may be up at once.
-    with Launcher(tmp_path_factory.mktemp("logs"), env={"OMP_NUM_THREADS": "1"}) as launcher:
+    env = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(SABOTEUR)}
+    with Launcher(tmp_path_factory.mktemp("logs"), env=env) as launcher:
         yield launcher
 
 

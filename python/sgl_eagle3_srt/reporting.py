@@ -46,3 +46,11 @@ def add_to_server_info(original: Callable[..., None], controller: Any, state: An
     original(controller, state)
     if status := status_of(get_server_args()):
         state["eagle3"] = status.to_json()
+
+
+def add_to_meta_info(
+    original: Callable[..., None], manager: Any, meta_info: Any, recv_obj: Any, i: int
+) -> None:
+    """The tokenizer's process never learns of a late fallback, after which no counts arrive."""
+    if getattr(recv_obj, "spec_verify_ct", None):
+        original(manager, meta_info, recv_obj, i)

@@ -62,6 +62,15 @@ EAGLE3: list[Seam] = [
     Uses(f"{_TRITON}.forward_extend", "q k v layer forward_batch"),
     Uses(f"{_EXTEND_KERNELS}.extend_attention_fwd", "sliding_window_size skip_prefix_custom_mask"),
     Uses(f"{_EXTEND_KERNELS}.extend_attention_fwd_unified", "sliding_window_size"),
+    Around(
+        "srt.mem_cache.allocation_sizing.get_req_to_token_extra_context_len",
+        "speculative.context_limit.spare_columns",
+    ),
+    Around(
+        "srt.managers.tokenizer_manager.TokenizerManager._calculate_spec_decoding_metrics",
+        "reporting.add_to_meta_info",
+        "recv_obj i",
+    ),
     Uses(f"{_WORKER}.EagleDraftWorker._capture_cuda_graphs"),
     Uses(f"{_WORKER}.EAGLEWorkerV2.alloc_memory_pool"),
     Uses(f"{_WORKER}.EAGLEWorkerV2.init_attention_backends"),
@@ -130,6 +139,7 @@ CPU_PLATFORM: list[Seam] = [
             "load_weights_from_distributed",
         )
     ),
+    Replace("srt.mem_cache.allocation.get_last_loc", "cpu.cache_ops.last_slots", "req_to_token"),
     Replace(
         "srt.mem_cache.allocation.assign_req_to_token_pool_func",
         "cpu.cache_ops.assign_slots",

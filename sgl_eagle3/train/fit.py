@@ -16,8 +16,8 @@ from sgl_eagle3.train.student import Student
 CHECKPOINT_VERSION = 1
 DRAFT_STEPS = 3
 
-_BATCH_TOKENS = 1536
-_LEARNING_RATE = 3e-3
+_BATCH_TOKENS = 1024
+_LEARNING_RATE = 7e-3
 _WEIGHT_DECAY = 0.1
 _WARM_UP_UPDATES = 15
 # One step costs a third of three and teaches most of what they do, so unrolling comes last.

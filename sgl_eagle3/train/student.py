@@ -15,7 +15,7 @@ _STATISTICS_SAMPLES = 256
 _LATER_STEP_WEIGHT = 0.6  # a step counts only when those before it were accepted
 # Acceptance needs the target's first choice; its other choices teach more from each token.
 _SHARP_SHARE, _SHARP_POWER = 0.5, 4.0
-_STATE_LOSS_WEIGHT = 2.0
+_STATE_LOSS_WEIGHT = 6.0
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from sgl_eagle3.bench.server import (
     Process,
@@ -44,28 +44,32 @@ class Launcher:
         if self._fork_server:
             self._fork_server.close()
 
-    @contextlib.contextmanager
-    def __call__(
+    def started(
         self, *flags: object, env: Mapping[str, str] | None = None, cold: bool = False
-    ) -> Iterator[Server]:
-        """A ready server. With `cold`, it is an ordinary subprocess that imports for itself."""
+    ) -> contextlib.AbstractContextManager[Server]:
+        """A server that may still be loading. With `cold`, it imports SGLang for itself."""
         name = f"launch-{next(self._numbers)}"
-        with start_server(
+        return start_server(
             name,
             [str(flag) for flag in flags],
             self._log_folder / f"{name}.log",
             {**self._env, **(env or {})},
             spawn_sglang if cold else self.fork,
-        ) as server:
-            wait_until_ready(server, timeout=_LAUNCH_TIMEOUT_SECONDS)
+        )
+
+    @contextlib.contextmanager
+    def __call__(
+        self, *flags: object, within: float = _LAUNCH_TIMEOUT_SECONDS, **how: Any
+    ) -> Iterator[Server]:
+        """A ready server."""
+        with self.started(*flags, **how) as server:
+            wait_until_ready(server, timeout=within)
             yield server
 
-    def failing(
-        self, *flags: object, env: Mapping[str, str] | None = None, cold: bool = False
-    ) -> ServerFailed:
+    def failing(self, *flags: object, **how: Any) -> ServerFailed:
         """A launch that must exit before it is ready. The result has `status` and `log`."""
         try:
-            with self(*flags, env=env, cold=cold) as server:
+            with self(*flags, **how) as server:
                 raise AssertionError(f"the launch succeeded; its log is {server.log_path}")
         except ServerFailed as failure:
             if failure.status is None:

@@ -105,8 +105,8 @@ def _byte_tokenizer():
 class Target:
     """A saved model, and the same model in transformers as the reference."""
 
-    def __init__(self, folder, family="llama"):
-        torch.manual_seed(0)
+    def __init__(self, folder, family="llama", seed=0):
+        torch.manual_seed(seed)
         config = AutoConfig.for_model(family, **_SIZES, **_FAMILIES[family])
         self.model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
         _randomize(self.model.requires_grad_(False))
@@ -166,7 +166,7 @@ class TrainedHead:
         self._fit(updates)
         write_head(plan, self.head.state_dict() | own, self.folder)
 
-    def _unroll(self, states, tokens, steps):
+    def unroll(self, states, tokens, steps):
         """Logits [steps, sequences, length, draft vocabulary], each step fed the true token."""
         sequences, length = tokens.shape
         attend = UnrolledAttention(*[[length] * sequences] * 2, self.plan.sliding_window)
@@ -187,7 +187,7 @@ class TrainedHead:
         optimizer = torch.optim.Adam(self.head.parameters(), 5e-3)
         for _ in range(updates):
             rows = torch.randint(len(text), (8,))
-            guesses = self._unroll(states[rows], text[rows], 2)[:, :, :-2]
+            guesses = self.unroll(states[rows], text[rows], 2)[:, :, :-2]
             labels = torch.stack([wanted[rows, 1:-1], wanted[rows, 2:]])
             torch.nn.functional.cross_entropy(guesses.flatten(0, 2), labels.flatten()).backward()
             optimizer.step()
@@ -198,7 +198,7 @@ class TrainedHead:
         """Drafts accepted in each round, for the rounds that end well within `answer`."""
         text = torch.tensor([prompt + answer])
         states, _ = self.target.states(text, self.plan.taps)
-        guesses = self.ids[self._unroll(states, text, steps)[:, 0].argmax(-1)].tolist()
+        guesses = self.ids[self.unroll(states, text, steps)[:, 0].argmax(-1)].tolist()
         tokens, at, rounds = prompt + answer, len(prompt) - 1, []
         while at + 2 + steps <= len(tokens):
             right = [guesses[step][at] == tokens[at + 2 + step] for step in range(steps)]

@@ -67,6 +67,8 @@ class CpuAttentionBackend(AttentionBackend):
             starts = torch.arange(requests + 1) * mask.shape[1]
         elif mode.is_decode():
             starts = torch.arange(requests + 1)
+        elif mode.is_draft_extend_v2():  # at capture, extend_seq_lens holds the draft runner's ones
+            starts = torch.arange(requests + 1) * forward_batch.spec_info.num_tokens_per_req
         else:
             starts = F.pad(forward_batch.extend_seq_lens.cumsum(0), (1, 0))
         rows, lengths = forward_batch.req_pool_indices.long(), forward_batch.seq_lens.long()

@@ -29,6 +29,11 @@ def assign_slots(
         used += stop - start
 
 
+def last_slots(req_to_token: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
+    """Each request's last slot, or -1 if it has none."""
+    return torch.where(lengths > 0, req_to_token[rows, lengths - 1], -1).to(lengths.dtype)
+
+
 def extend_slots(
     req_pool_indices: Tensor,
     req_to_token: Tensor,

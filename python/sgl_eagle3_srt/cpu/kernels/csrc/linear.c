@@ -8,9 +8,7 @@
 #define PANEL (2 * LANES)
 #define MAX_ROWS (LANES == 16 ? 8 : 6)  // what the registers hold
 #define BLOCK_BYTES (256 << 10)         // of x, kept in L2 while the panels pass
-#ifndef PREFETCH_BYTES
 #define PREFETCH_BYTES 4096
-#endif
 
 typedef struct {
   const char *panels;

@@ -1,0 +1,85 @@
+"""Greedy output is the target's: the same as plain decoding's, and as transformers'."""
+
+import pytest
+import torch
+
+from support import eagle, tiny
+from support.eagle import CHAIN, EAGER, GRAPHS, TREE, assert_lossless, flags
+
+CHUNKED = ("--chunked-prefill-size", 32)
+
+
+def workload(server, target):
+    [alone] = assert_lossless(server, target, tiny.prompts(12, seed=1), [40])
+    draining = assert_lossless(server, target, tiny.prompts(3, 17, 8, 1, 6), [33, 4, 25, 12, 18])
+    [long] = tiny.prompts(100, seed=2)
+    [chunked] = assert_lossless(server, target, [long], [15])
+    # The second of these shares generated tokens too, whose KV verification put in place.
+    shared = [long[:70] + [1, 2, 3], long + chunked["output_ids"][:12] + [4]]
+    hits = assert_lossless(server, target, shared, [20, 20])
+    cached = [hit["meta_info"]["cached_tokens"] for hit in hits]
+    assert cached[0] >= 64 and cached[1] > len(long)
+    return [alone, *draining, chunked, *hits]
+
+
+@pytest.fixture(scope="module")
+def plain_answers(launch, target):
+    with launch(*flags(target), *CHUNKED) as server:
+        assert "eagle3" not in server.info()["internal_states"][0]
+        assert "sgl-eagle3" not in server.log
+        return workload(server, target)
+
+
+@pytest.mark.parametrize("tree", [CHAIN, TREE], ids=["chain", "tree"])
+def test_graphs_and_eager_give_plain_decodings_output(launch, target, head, plain_answers, tree):
+    rounds = {}
+    for mode, graphs in {"graph": GRAPHS, "eager": EAGER}.items():
+        with launch(*flags(target, head, tree, graphs), *CHUNKED) as server:
+            answers = workload(server, target)
+            assert eagle.status(server)["mode"] == mode
+        for answer, plain in zip(answers, plain_answers, strict=True):
+            assert answer["output_ids"] == plain["output_ids"]
+            torch.testing.assert_close(eagle.logprobs(answer), eagle.logprobs(plain))
+        assert 1.3 < eagle.accept_length(answers) < tree[0] + 1
+        rounds[mode] = [answer["meta_info"]["spec_verify_ct"] for answer in answers]
+    # A stale or badly padded draft buffer costs acceptance only, so it would show only here.
+    assert rounds["graph"] == rounds["eager"]
+
+
+@pytest.mark.parametrize(
+    ("tree", "more", "env"),
+    [
+        pytest.param((1, 1, 2), (), {}, id="one step"),
+        pytest.param(CHAIN, ("--page-size", 4), {}, id="pages"),
+        pytest.param(TREE, (), {"SGL_EAGLE3_CPU_KERNELS": "torch"}, id="plain torch"),
+        pytest.param(TREE, (), {"TEST_OVERLAP": "1"}, id="overlap scheduler"),
+    ],
+)
+def test_other_settings(launch, target, head, tree, more, env):
+    with launch(*flags(target, head, tree), *more, env=env) as server:
+        assert eagle.accept_length(workload(server, target)) > 1.2
+        assert eagle.status(server)["mode"] == "graph"
+        assert server.info()["disable_overlap_schedule"] == ("TEST_OVERLAP" not in env)
+
+
+def test_a_request_may_run_to_the_end_of_the_context(launch, target, head):
+    [prompt] = tiny.prompts(tiny.CONTEXT - 60)
+    with launch(*flags(target, head, TREE)) as server:
+        settings = {"temperature": 0, "max_new_tokens": None}
+        answer = server.generate(input_ids=prompt, sampling_params=settings, return_logprob=True)
+    assert len(answer["output_ids"]) > 40
+    eagle.assert_is_targets(target, prompt, answer)
+
+
+def test_with_the_plugin_off_stock_eagle3_runs_on_the_platform(launch, target, head):
+    with launch(*flags(target, head), "--eagle3-on-fault=error", env={"SGL_EAGLE3": "0"}) as server:
+        assert eagle.accept_length(assert_lossless(server, target)) > 1.2
+        assert "eagle3" not in server.info()["internal_states"][0]
+
+
+def test_updated_weights_are_served(launch, target, tmp_path):
+    other = tiny.Target(tmp_path, seed=5)
+    with launch(*flags(target)) as server:
+        assert_lossless(server, target)
+        assert eagle.post(server, "update_weights_from_disk", model_path=str(tmp_path))["success"]
+        assert_lossless(server, other)

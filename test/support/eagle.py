@@ -1,0 +1,72 @@
+"""Launch flags for tiny models, and what it means for a server's answers to be right."""
+
+import httpx
+import torch
+
+from support import tiny
+
+CHAIN, TREE = (3, 1, 4), (3, 4, 8)
+EAGER = ("--cuda-graph-backend-decode", "disabled")
+# Leaving out 3 makes a batch of three pad, and one of five runs eagerly.
+GRAPHS = ("--cuda-graph-bs-decode", 1, 2, 4)
+TOLERANCE = 1e-4  # of a log-probability in float32
+
+
+def flags(target, head=None, tree=CHAIN, graphs=GRAPHS):
+    plain = ["--model-path", target.folder, "--max-total-tokens", 4096, "--sleep-on-idle", *graphs]
+    if head is None:
+        return plain
+    steps, topk, draft_tokens = tree
+    return [
+        *plain,
+        *("--speculative-algorithm", "EAGLE3"),
+        *("--speculative-draft-model-path", getattr(head, "folder", head)),
+        *("--speculative-num-steps", steps),
+        *("--speculative-eagle-topk", topk),
+        *("--speculative-num-draft-tokens", draft_tokens),
+    ]
+
+
+def status(server):
+    return server.info()["internal_states"][0]["eagle3"]
+
+
+def codes(server):
+    return [finding["code"] for finding in status(server)["findings"]]
+
+
+def greedy(server, prompts, lengths):
+    settings = [{"temperature": 0, "max_new_tokens": n, "ignore_eos": True} for n in lengths]
+    return server.generate(input_ids=prompts, sampling_params=settings, return_logprob=True)
+
+
+def logprobs(answer):
+    return torch.tensor([entry[0] for entry in answer["meta_info"]["output_token_logprobs"]])
+
+
+def assert_is_targets(target, prompt, answer, tolerance=TOLERANCE):
+    """Each token is transformers' first choice, or ties with it, at the same log-probability."""
+    tokens = answer["output_ids"]
+    reference = target.logprobs(prompt + tokens)[len(prompt) - 1 : -1]
+    chosen = reference[range(len(tokens)), tokens]
+    torch.testing.assert_close(chosen, reference.max(-1).values, atol=tolerance, rtol=0)
+    torch.testing.assert_close(logprobs(answer), chosen, atol=tolerance, rtol=0)
+
+
+def assert_lossless(server, target, prompts=None, lengths=(30, 9, 20)):
+    """Answers a batch that drains unevenly, holds it to transformers, and returns the answers."""
+    prompts = prompts or tiny.prompts(5, 21, 9)
+    answers = greedy(server, prompts, lengths)
+    assert [len(answer["output_ids"]) for answer in answers] == list(lengths)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_is_targets(target, prompt, answer)
+    return answers
+
+
+def accept_length(answers):
+    rounds = sum(answer["meta_info"]["spec_verify_ct"] for answer in answers)
+    return sum(len(answer["output_ids"]) - 1 for answer in answers) / rounds
+
+
+def post(server, route, **body):
+    return httpx.post(f"{server.url}/{route}", json=body, timeout=60).raise_for_status().json()

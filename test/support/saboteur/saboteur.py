@@ -1,0 +1,135 @@
+"""An SGLang plugin for tests, which is idle unless one of its variables is set.
+
+TEST_FAULT=NAME:RANK  one rank fails as `FAULTS[NAME]` says
+TEST_SPY=FOLDER       each eager forward of the head is saved there
+TEST_OVERLAP=1        the overlap scheduler runs, as it does on CUDA
+"""
+
+import itertools
+import os
+import signal
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+HEAD = "sglang.srt.models.llama_eagle3.LlamaForCausalLMEagle3"
+WORKER = "sglang.srt.speculative.eagle_worker_v2.EagleDraftWorker"
+SHARE_BUFFERS = "sglang.srt.model_executor.input_buffers.ForwardInputBuffers.share_buffers"
+CAPTURE_ONE = "sgl_eagle3_srt.cpu.graph_backend.CpuGraphBackend.capture_one"
+
+
+def fail(original, *args, **kwargs):
+    raise RuntimeError("sabotaged")
+
+
+def die(original, *args, **kwargs):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def poison_device(original, *args, **kwargs):
+    torch.cpu.synchronize = lambda device=None: fail(None)
+    fail(None)
+
+
+def load_nan(original, head, weights):
+    original(head, weights)
+    head.model.layers[0].mlp.down_proj.weight.data[3, 5] = torch.nan
+
+
+def load_other_fc(original, head, weights):
+    original(head, weights)
+    head.model.fc = torch.nn.Linear(100, head.model.fc.out_features, bias=False)
+
+
+def draft_buffers_out_of_memory(original, buffers, **kwargs):
+    if type(buffers).__name__ == "EagleDraftInputBuffers":
+        raise torch.OutOfMemoryError("sabotaged")
+    original(buffers, **kwargs)
+
+
+def narrow_extend_buffer(original, buffers, **kwargs):
+    original(buffers, **kwargs)
+    if type(buffers).__name__ == "EagleDraftExtendInputBuffers":
+        buffers.hidden_states = buffers.hidden_states[:, :144].contiguous()
+
+
+def failing_recording(runner_module):
+    """Warm-up passes, and the recording of the last batch size breaks off at its end."""
+
+    def capture_one(original, backend, key, forward, **options):
+        calls = itertools.count()
+
+        def forward_then_fail():
+            result = forward()
+            return fail(None) if next(calls) == 1 else result
+
+        is_chosen = forward.__module__.endswith(runner_module) and key.size == 1
+        original(backend, key, forward_then_fail if is_chosen else forward, **options)
+
+    return capture_one
+
+
+FAULTS = {
+    "construct": (f"{HEAD}.__init__", fail),
+    "load": (f"{HEAD}.load_weights", fail),
+    "nan": (f"{HEAD}.load_weights", load_nan),
+    "other-fc": (f"{HEAD}.load_weights", load_other_fc),
+    "pool": (f"{WORKER}.init_lm_head", fail),
+    "backends": (f"{WORKER}.init_attention_backend", fail),
+    "buffers": (SHARE_BUFFERS, draft_buffers_out_of_memory),
+    "narrow-buffer": (SHARE_BUFFERS, narrow_extend_buffer),
+    "warm-up": (f"{WORKER}.draft_forward", fail),
+    "draft-capture": (CAPTURE_ONE, failing_recording("eagle_draft_cuda_graph_runner")),
+    "extend-capture": (CAPTURE_ONE, failing_recording("eagle_draft_extend_cuda_graph_runner")),
+    "death": (f"{WORKER}.draft_forward", die),
+    "sticky": (f"{WORKER}.draft_forward", poison_device),
+}
+
+
+def inject(name, rank):
+    target, fault = FAULTS[name]
+
+    def on_one_rank(original, *args, **kwargs):
+        if dist.get_rank() == rank:
+            return fault(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    HookRegistry.register(target, on_one_rank, HookType.AROUND)
+
+
+def spy(folder):
+    numbers = itertools.count()
+
+    def forward(original, head, input_ids, positions, batch, *args, **kwargs):
+        seen = {"tokens": input_ids.clone(), "states": batch.spec_info.hidden_states.clone()}
+        output = original(head, input_ids, positions, batch, *args, **kwargs)
+        torch.save(seen | {"logits": output.next_token_logits}, folder / f"{next(numbers):05}.pt")
+        return output
+
+    HookRegistry.register(f"{HEAD}.forward", forward, HookType.AROUND)
+
+
+def overlap(server_args, step):
+    step(server_args)
+    declare_resolution(server_args, "saboteur", disable_overlap_schedule=False)
+
+
+def gather_rows(indices, *buffers):
+    """The one Triton kernel that only the overlap scheduler launches."""
+    return tuple(buffer[indices] for buffer in buffers)
+
+
+def install():
+    if fault := os.environ.get("TEST_FAULT"):
+        name, rank = fault.split(":")
+        inject(name, int(rank))
+    if folder := os.environ.get("TEST_SPY"):
+        spy(Path(folder))
+    if os.environ.get("TEST_OVERLAP"):
+        register_resolution_hook("handle_speculative_decoding")(overlap)
+        gather = "sglang.kernels.ops.speculative.gather_spec_extras.gather_spec_extras"
+        HookRegistry.register(gather, gather_rows, HookType.REPLACE)
