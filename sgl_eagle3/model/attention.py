@@ -28,7 +28,7 @@ class UnrolledAttention:
             for queries, (keys, values) in zip(q.split(counts), texts, strict=True)
         ]
         out, total = (torch.cat(part) for part in zip(*parts, strict=True))
-        for key, value in own[1 - self._window :] if self._window else own:
+        for key, value in own[-self._window :] if self._window else own:
             score = (q * key[:, :, None]).sum(-1, keepdim=True)
             out = torch.lerp(out, value[:, :, None], (score - total).sigmoid())
             total = torch.logaddexp(total, score)

@@ -1,5 +1,6 @@
 """The training loop. It saves its place, so the same call resumes it."""
 
+import itertools
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -33,11 +34,15 @@ class Progress:
     acceptance: list[float]  # on held-out answers, at each position, given those before it
 
 
+def _answer_tokens(samples: Sequence[Sample]) -> int:
+    return sum(len(sample.answer) for sample in samples)
+
+
 def _batches(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
     batch: list[Sample] = []
     for sample in samples:
         batch.append(sample)
-        if sum(len(member.answer) for member in batch) >= _BATCH_TOKENS:
+        if _answer_tokens(batch) >= _BATCH_TOKENS:
             yield batch
             batch = []
     if batch:
@@ -45,8 +50,8 @@ def _batches(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
 
 
 def acceptance(student: Student, samples: Sequence[Sample]) -> list[float]:
-    counts = sum(student.accepted(batch, DRAFT_STEPS) for batch in _batches(samples))
-    return [accepted / max(reached, 1) for accepted, reached in counts.tolist()]  # type: ignore[union-attr]
+    counts = torch.stack([student.accepted(batch, DRAFT_STEPS) for batch in _batches(samples)])
+    return [accepted / max(reached, 1) for accepted, reached in counts.sum(0).tolist()]
 
 
 def fit(
@@ -61,7 +66,8 @@ def fit(
 ) -> None:
     """Ends after `epochs` or `seconds`, and the learning rate falls to zero at the earlier."""
     rng = random.Random(0)
-    batches = [b for _ in range(epochs) for b in _batches(rng.sample(samples, len(samples)))]
+    rounds = (_batches(rng.sample(samples, len(samples))) for _ in range(epochs))
+    total = epochs * _answer_tokens(samples)
     weights = list(student.parameters())
     optimizers = [
         Muon([w for w in weights if w.ndim == 2], _LEARNING_RATE, _WEIGHT_DECAY),
@@ -69,17 +75,20 @@ def fit(
     ]
     parts = [student, *optimizers]
     update, spent = _restore(checkpoint, parts) if checkpoint.exists() else (0, 0.0)
+    batches = itertools.chain.from_iterable(rounds)
+    seen = sum(map(_answer_tokens, itertools.islice(batches, update)))
     started, saved = time.monotonic() - spent, time.monotonic()
 
     def done() -> float:
         in_time = (time.monotonic() - started) / seconds if update else 0
-        return min(1, max(update / len(batches), in_time))
+        return min(1, max(seen / total, in_time))
 
     while (before := done()) < 1:
-        loss = student.loss(batches[update], DRAFT_STEPS if before >= _UNROLL_FROM else 1)
+        batch = next(batches)
+        loss = student.loss(batch, DRAFT_STEPS if before >= _UNROLL_FROM else 1)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        update += 1
+        update, seen = update + 1, seen + _answer_tokens(batch)
         rate = _LEARNING_RATE * min(update / _WARM_UP_UPDATES, 1 - before)
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = rate
