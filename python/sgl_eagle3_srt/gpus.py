@@ -1,4 +1,4 @@
-"""Which GPUs this node's ranks will take, in the terms of `Launch.gpus`."""
+"""The GPUs that this node's backends must suit, in the terms of `Launch.gpus`."""
 
 from typing import Any
 
@@ -9,8 +9,9 @@ def local_gpus(args: Any) -> tuple[str, ...]:
     if args.device != "cuda":
         return ()
     ranks = range(max(1, args.tp_size // args.nnodes) * args.dp_size)
-    ids = [args.base_gpu_id + rank * args.gpu_id_step for rank in ranks]
-    ids = [index for index in ids if index < torch.cuda.device_count()]
+    taken = {args.base_gpu_id + rank * args.gpu_id_step for rank in ranks}
+    # SGLang's gates ask the first GPU, whether or not a rank takes it.
+    ids = [index for index in sorted(taken | {0}) if index < torch.cuda.device_count()]
     if torch.version.hip:
         return tuple(torch.cuda.get_device_properties(i).gcnArchName.split(":")[0] for i in ids)
     # NVML spares the launcher from initialising CUDA, but numbers unlike GPUs in another order.

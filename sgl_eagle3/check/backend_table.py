@@ -30,6 +30,9 @@ class Needs:
     window: bool = False
     tree: bool = False
     page_size: int = 1
+    deterministic: bool = False
+    kv_dtype: str = "auto"
+    prefill: bool = True  # false for a backend that only decodes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,20 +45,29 @@ class Backend:
     drafts: bool = True  # verify, draft decode and draft extend
     trees: bool = True
     paged_trees: bool = False  # trees with pages of more than one token
+    deterministic: bool = True
+    refused_kv_dtypes: tuple[str, ...] = ()
 
 
+_PLAIN_ONLY = Backend(
+    vendors=("cuda", "rocm", "cpu"), sinks=False, window=False, drafts=False, trees=False
+)
 BACKENDS = {
     "triton": Backend(vendors=("cuda", "rocm"), kernel="triton", paged_trees=True),
-    "fa3": Backend(generations=(8, 9), kernel="sgl_kernel", paged_trees=True),
+    "fa3": Backend(
+        generations=(8, 9), kernel="sgl_kernel", paged_trees=True, refused_kv_dtypes=("fp8_e5m2",)
+    ),
     "fa4": Backend(),
     # SGLang moves the page size to one that this backend takes.
-    "trtllm_mha": Backend(generations=(9, 10, 12), kernel="flashinfer", trees=False),
-    "flashinfer": Backend(kernel="flashinfer", sinks=False, paged_trees=True),
-    "aiter": Backend(vendors=("rocm",), kernel="aiter", trees=False),
-    "intel_amx": Backend(vendors=("cpu",), kernel="sgl_kernel"),
-    "torch_native": Backend(
-        vendors=("cuda", "rocm", "cpu"), sinks=False, window=False, drafts=False, trees=False
+    "trtllm_mha": Backend(
+        generations=(9, 10, 12), kernel="flashinfer", trees=False, deterministic=False
     ),
+    "flashinfer": Backend(kernel="flashinfer", sinks=False, paged_trees=True),
+    "aiter": Backend(vendors=("rocm",), kernel="aiter", trees=False, deterministic=False),
+    "intel_amx": Backend(vendors=("cpu",), kernel="sgl_kernel", deterministic=False),
+    "torch_native": _PLAIN_ONLY,
+    "flex_attention": _PLAIN_ONLY,
+    "hpc_ops": _PLAIN_ONLY,
 }
 # Outside the table, SGLang lets only these serve GPT-OSS.
 _OTHERS_WITH_SINKS = ("ascend", "intel_xpu")
@@ -84,12 +96,21 @@ def obstacle(
         f"cannot verify a tree with page size {needs.page_size}": (
             needs.tree and needs.page_size > 1 and not backend.paged_trees
         ),
+        "is not deterministic": needs.deterministic and not backend.deterministic,
+        f"cannot read an {needs.kv_dtype} KV cache": needs.kv_dtype in backend.refused_kv_dtypes,
+        "cannot prefill with an fp8_e4m3 KV cache on SM 12.x": (
+            (name, needs.kv_dtype) == ("trtllm_mha", "fp8_e4m3")
+            and needs.prefill
+            and Device("cuda", 12) in devices
+        ),
     }
     return next((fault for fault, present in faults.items() if present), None)
 
 
 def upstream_default(device: Device, needs: Needs, plain_chain: bool, topk_given: bool) -> str:
     """What SGLang picks. It looks at the flags, before it has filled in a default tree."""
+    if needs.deterministic and not needs.sinks:
+        return "flashinfer" if device.generation in (10, 12) else "fa3"
     if device.vendor == "rocm":
         return "aiter"
     if needs.sinks:

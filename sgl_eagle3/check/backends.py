@@ -25,26 +25,37 @@ class Backends:
 
 def choose_backends(launch: Launch, *, sinks: bool, topk: int, found: Findings) -> Backends:
     """The user's choice if it works, else SGLang's default if that works, else triton."""
+    needs = Needs(
+        sinks=sinks,
+        window=sinks,
+        tree=topk > 1,
+        page_size=launch.page_size or 1,
+        deterministic=launch.enable_deterministic_inference,
+        kv_dtype=launch.kv_cache_dtype,
+    )
     if launch.device not in (None, "cuda"):
+        if sinks:
+            split = launch.prefill_attention_backend, launch.decode_attention_backend
+            _warn_of_verify_faults(Backends(launch.attention_backend, *split), needs, launch, found)
         return Backends()
-    needs = Needs(sinks=sinks, window=sinks, tree=topk > 1, page_size=launch.page_size or 1)
     chooser = _Chooser(launch, needs, found)
+    decoding = replace(needs, prefill=False)
     prefill = chooser.vet("--prefill-attention-backend", launch.prefill_attention_backend, needs)
-    decode = chooser.vet("--decode-attention-backend", launch.decode_attention_backend, needs)
+    decode = chooser.vet("--decode-attention-backend", launch.decode_attention_backend, decoding)
     if prefill and decode:
         # Neither phase uses it, but SGLang's gate for paged trees reads only this flag.
         shared = decode if launch.attention_backend or needs.tree else None
     else:
-        shared = chooser.vet("--attention-backend", launch.attention_backend, needs)
+        unsplit = decoding if prefill else needs
+        shared = chooser.vet("--attention-backend", launch.attention_backend, unsplit)
         shared = shared or chooser.default()
     backends = Backends(shared, prefill, decode)
     if sinks:
         backends = _match_sink_dtype(backends, found)
-        _warn_of_tree_faults(backends, needs, launch, found)
+        _warn_of_verify_faults(backends, needs, launch, found)
     asked = launch.speculative_draft_attention_backend
-    draft = chooser.vet(
-        "--speculative-draft-attention-backend", asked, replace(needs, sinks=False, window=False)
-    )
+    drafting = replace(needs, sinks=False, window=False, deterministic=False)
+    draft = chooser.vet("--speculative-draft-attention-backend", asked, drafting)
     # With split flags, SGLang gives each phase of the draft that phase's backend.
     return replace(
         backends, draft_attention_backend=draft or (None if prefill or decode else shared)
@@ -68,15 +79,11 @@ class _Chooser:
     def default(self) -> str | None:
         if not self._devices:
             return self._for_unknown_hardware()
-        launch = self._launch
-        special = launch.enable_deterministic_inference or (
-            launch.kv_cache_dtype not in _USUAL_KV_DTYPES
-        )
         choice, reason = self._best()
         if reason or self._obstacle(choice, self._needs):
             remedy = f"none needed; --attention-backend {choice} does the same"
             self._settle(choice, reason or "it is the default here", remedy)
-        elif special and not self._needs.sinks:
+        elif self._needs.kv_dtype not in _USUAL_KV_DTYPES and not self._needs.sinks:
             return None
         return choice
 
@@ -146,18 +153,27 @@ def _match_sink_dtype(backends: Backends, found: Findings) -> Backends:
     return backends
 
 
-def _warn_of_tree_faults(backends: Backends, needs: Needs, launch: Launch, found: Findings) -> None:
-    if not needs.tree:
-        return
+def _warn_of_verify_faults(
+    backends: Backends, needs: Needs, launch: Launch, found: Findings
+) -> None:
     used = set(_phases(backends))
-    if used.intersection(_FLASH):
+    if needs.tree and used.intersection(_FLASH):
         found.warning(
             "tree-sinks",
             "FlashAttention may count GPT-OSS's attention sinks twice when it verifies a tree",
             "that would change the output",
             remedy=f"launch with --speculative-eagle-topk 1, or --attention-backend {PORTABLE}",
         )
-    if PORTABLE in used and not launch.corrects_tree_window:
+    if PORTABLE not in used or launch.corrects_tree_window:
+        return
+    if needs.deterministic:
+        found.warning(
+            "tree-window",
+            "triton's deterministic kernel misreads the draft's mask in GPT-OSS's sliding window",
+            "once a request outgrows the window, the output can differ from the target's",
+            remedy=f"drop --enable-deterministic-inference, or correct it with {TREE_WINDOW}=1",
+        )
+    elif needs.tree:
         found.warning(
             "tree-window",
             "triton places GPT-OSS's sliding window by a draft token's slot, not its depth",

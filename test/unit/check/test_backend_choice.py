@@ -62,7 +62,12 @@ def test_gpt_oss(gpus, topk, asked, chosen, expected):
         ("10.0", {"topk": 4, "attention_backend": "fa4", "page_size": 16}, "flashinfer"),
         ("9.0", {"attention_backend": "torch_native"}, "fa3"),
         ("9.0", {"attention_backend": "one_we_do_not_know"}, "one_we_do_not_know"),
-        ("9.0", {"enable_deterministic_inference": True}, None),
+        ("9.0", {"enable_deterministic_inference": True}, "fa3"),
+        ("10.0", {"enable_deterministic_inference": True}, "flashinfer"),
+        ("gfx942", {"enable_deterministic_inference": True}, "triton"),
+        ("9.0", {"kv_cache_dtype": "fp8_e5m2"}, "triton"),
+        ("10.0", {"kv_cache_dtype": "nvfp4"}, None),
+        ("9.0", {"attention_backend": "flex_attention"}, "fa3"),
         ("9.0", {"device": "cpu", "attention_backend": "triton"}, None),
     ],
 )
@@ -96,6 +101,22 @@ def test_trtllm_in_one_phase_gets_float32_sinks():
 def test_the_corrected_window_needs_no_warning():
     assert choose("12.0", topk=4)[1] == [WINDOW]
     assert choose("12.0", topk=4, corrects_tree_window=True)[1] == []
+
+
+def test_the_window_warning_applies_off_cuda_too():
+    assert choose(topk=4, device="cpu", attention_backend="triton") == (Backends(), [WINDOW])
+
+
+def test_deterministic_inference_misreads_even_a_chain():
+    backends, labels = choose("10.0", enable_deterministic_inference=True)
+    assert (backends.attention_backend, labels) == ("triton", [REPAIRED, WINDOW])
+
+
+def test_on_sm120_trtllm_may_only_decode_from_an_fp8_cache():
+    flags = {"attention_backend": "trtllm_mha", "kv_cache_dtype": "fp8_e4m3"}
+    assert choose("12.0", **flags)[0].attention_backend == "triton"
+    split, _ = choose("12.0", prefill_attention_backend="triton", **flags)
+    assert split == Backends("trtllm_mha", "triton")
 
 
 def test_no_installed_backend_is_an_error():
