@@ -1,0 +1,69 @@
+"""Servers that run SGLang's real Triton kernels on the CPU. The fork server imports this too."""
+
+import dataclasses
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+from support.fork_server import SGLANG_MODULES, ForkServer
+from support.servers import Launcher
+
+FLAGS = (
+    *("--attention-backend", "triton", "--triton-attention-num-kv-splits", 1),
+    "--skip-server-warmup",  # it would take longer than the test
+)
+
+
+class InterpreterLauncher(Launcher):
+    def __init__(self, log_folder):
+        paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]
+        env = {
+            "TRITON_INTERPRET": "1",
+            "OMP_NUM_THREADS": "1",
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            # For GPT-OSS, SGLang would try to download OpenAI's vocabulary.
+            "TIKTOKEN_ENCODINGS_BASE": str(log_folder),
+        }
+        super().__init__(log_folder, env)
+        self._fork_server = ForkServer(self._env, preload=(*SGLANG_MODULES, __name__))
+
+
+def _skip_bookkeeping():
+    """No result changes: this drops overflow checks, and set-up that every nested call repeats."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder, set_up = interpreter.interpreter_builder, interpreter._patch_lang
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    sees_everything = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+    interpreter._patch_lang = lambda kernel: set_up(sees_everything)
+    interpreter.InterpretedFunction.__call__ = lambda self, *a, **kw: self.rewrite()(*a, **kw)
+
+
+def _record_kernels():
+    """A CPU graph then replays a kernel as CUDA's would: with the arguments that it captured."""
+    import torch
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run = InterpretedFunction.run
+
+    def launch(*args, **kwargs):
+        def kernel():
+            run(*args, **kwargs)
+            return torch.empty(0)
+
+        # Late, because importing the CPU platform's modules would fix them for every launch.
+        from sgl_eagle3_srt.cpu.kernels.graph import launch_python
+
+        launch_python(kernel)
+
+    InterpretedFunction.run = launch
+
+
+if os.environ.get("TRITON_INTERPRET"):
+    from sglang.srt import batch_invariant_ops
+
+    _skip_bookkeeping()
+    _record_kernels()
+    # Deterministic inference swaps in GPU matrix products. Its attention kernel is what we want.
+    batch_invariant_ops.enable_batch_invariant_mode = lambda: None
