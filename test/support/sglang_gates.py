@@ -1,0 +1,182 @@
+"""Jobs for support/fake_gpus.py, which put launches to the installed SGLang's own gates."""
+
+import argparse
+import contextlib
+import functools
+import os
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+# Building a backend needs a device. The gates before that are in SGLang's factories.
+_BACKEND_MODULES = [
+    f"sglang.srt.layers.attention.{name}_backend"
+    for name in (
+        *("aiter", "flashattention", "flashinfer", "intel_amx"),
+        *("torch_native", "triton", "trtllm_mha", "xpu"),
+    )
+] + ["sglang.srt.hardware_backend.npu.attention.ascend_backend"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    shared: str | None  # --attention-backend, as far as resolution got
+    refusal: str | None = None
+    prefill: str | None = None
+    decode: str | None = None
+    draft: str | None = None
+    topk: int | None = None
+    page_size: int | None = None
+    findings: tuple[str, ...] = ()  # their codes
+
+
+def backend_names():
+    from sglang.srt.server_args import ATTENTION_BACKEND_CHOICES
+
+    return ATTENTION_BACKEND_CHOICES
+
+
+def outcomes(launches):
+    """For each list of flags: what SGLang resolves them to, or why it refuses them."""
+    return [_outcome(_parse(flags)) for flags in launches]
+
+
+def _outcome(server_args):
+    from sglang.srt.arg_groups.overrides import attention_backends_of, resolved_view
+
+    from sgl_eagle3_srt.status import status_of
+
+    try:
+        with mock.patch.dict(os.environ):  # resolution sets variables
+            server_args.resolve_once()
+        args, status = resolved_view(server_args), status_of(server_args)
+        prefill, decode = attention_backends_of(args)
+        draft, topk = args.speculative_draft_attention_backend, args.speculative_eagle_topk
+        _build_backends(prefill, decode, draft, topk)
+    except (AssertionError, NotImplementedError, ValueError) as error:
+        return Outcome(resolved_view(server_args).attention_backend, refusal=repr(error))
+    findings = tuple(finding.code for finding in status.findings) if status else ()
+    backends = prefill, decode, draft or decode
+    return Outcome(args.attention_backend, None, *backends, topk, args.page_size, findings)
+
+
+def _parse(flags):
+    from sglang.srt.server_args import ServerArgs
+
+    return ServerArgs.from_cli_args(_parser().parse_args([str(flag) for flag in flags]))
+
+
+@functools.cache
+def _parser():
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return parser
+
+
+@functools.cache
+def _build_backends(prefill, decode, draft, topk):
+    """The gates that a launch meets after its weights have loaded, on every rank."""
+    import torch
+    from sglang.srt.layers.attention import attention_registry as registry
+    from sglang.srt.speculative import draft_utils
+
+    runner = mock.MagicMock(use_mla_backend=False, draft_attention_backend=draft)
+    runner.model_config.is_encoder_decoder = False
+    spec = SimpleNamespace(speculative_algorithm="EAGLE3", speculative_attention_mode="prefill")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in _BACKEND_MODULES:
+            patch.setitem(sys.modules, name, mock.MagicMock())
+        patch.setattr(draft_utils, "attention_backends", lambda: (prefill, decode))
+        for module in (registry, draft_utils):
+            patch.setattr(module, "get_spec", lambda: spec)
+        for rank in range(torch.cuda.device_count()):
+            capability = functools.partial(torch.cuda.get_device_capability, rank)
+            patch.setattr(registry, "get_device_capability", capability)
+            for name in {prefill, decode, draft} - {None}:
+                registry.ATTENTION_BACKENDS[name](runner)
+        if topk:
+            factory = draft_utils.DraftBackendFactory(runner, topk, speculative_num_steps=3)
+            factory.create_decode_backend()
+            factory.create_draft_extend_backend()
+    if topk and (draft or prefill) == "aiter":
+        from sglang.srt.layers.attention.aiter_backend import AiterAttnBackend
+
+        AiterAttnBackend._ensure_spec_v2_topk_supported(SimpleNamespace(topk=topk))
+
+
+def gpus_without_cuda():
+    import torch
+
+    from sgl_eagle3_srt.gpus import local_gpus
+
+    placement = {"tp_size": 2, "dp_size": 1, "nnodes": 1, "base_gpu_id": 0, "gpu_id_step": 1}
+    with mock.patch.object(torch.cuda, "get_device_properties", side_effect=AssertionError):
+        return local_gpus(SimpleNamespace(device="cuda", **placement))
+
+
+def tree_window(flags, switch):
+    """The launch's findings, and whether its triton backend is corrected."""
+    from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+
+    from sgl_eagle3_srt.layers.tree_window import correct_backend
+
+    os.environ["SGL_EAGLE3_TREE_WINDOW"] = switch
+    server_args = _parse(flags)
+    outcome = _outcome(server_args)
+    backend = mock.MagicMock(topk=outcome.topk, sliding_window_size=127)
+    stock = backend.forward_extend = TritonAttnBackend.forward_extend
+    runner = SimpleNamespace(server_args=server_args, device="cuda", is_draft_worker=False)
+    correct_backend(lambda *_: None, backend, runner)
+    return outcome.findings, backend.forward_extend is not stock
+
+
+def classes_built(flags):
+    """The platform, workers and graph runners of a launch. Nothing is loaded or captured."""
+    import torch
+    from sglang.srt.platforms import current_platform
+    from sglang.srt.runtime_context import publish
+    from sglang.srt.speculative import eagle_worker_v2 as eagle
+
+    from sgl_eagle3_srt.speculative import startup
+    from sgl_eagle3_srt.status import status_of
+
+    server_args = _parse(flags)
+    server_args.resolve_once()
+    publish(server_args, role="scheduler")
+
+    def load_nothing(worker, *_):
+        worker.target_worker = mock.MagicMock(device="cuda")
+        worker.draft_runner = mock.MagicMock()
+        worker.draft_attn_backend = None
+        worker.draft_extend_attn_backend = object.__new__(eagle.TritonAttnBackend)
+        worker.device, worker.gpu_id, worker.topk = "cuda", 0, 4
+        worker.speculative_num_steps, worker.speculative_num_draft_tokens = 3, 4
+        eagle.EagleDraftWorkerBase.__init__(worker)
+
+    ranks = mock.MagicMock(together=lambda stage: contextlib.nullcontext())
+    stand_ins = [
+        (eagle.EagleDraftWorker, "__init__", load_nothing),
+        (eagle.EAGLEDraftCudaGraphRunner, "__init__", lambda *_: None),
+        (eagle.EAGLEDraftExtendCudaGraphRunner, "__init__", lambda *_: None),
+        (eagle, "get_parallel", mock.MagicMock()),
+        (eagle, "get_batch_sizes_to_capture", lambda _: ([1], [])),
+        (eagle, "get_available_gpu_memory", lambda *_: 80.0),
+        (startup, "current", lambda: (ranks, status_of(server_args))),
+    ]
+    for owner, name, value in stand_ins:
+        setattr(owner, name, value)  # the process ends with this job
+    with (
+        mock.patch("sgl_eagle3_srt.speculative.fit.hold_head"),
+        mock.patch.object(torch, "empty"),
+    ):
+        worker_cls = eagle.SpeculativeAlgorithm.EAGLE3.create_worker(server_args)
+        worker = worker_cls(server_args, 0, 0, target_worker=None)
+    draft = worker.draft_worker
+    draft._capture_cuda_graphs()
+    runners = draft.cuda_graph_runner, draft.cuda_graph_runner_for_draft_extend
+    return [type(built).__name__ for built in (current_platform, worker, draft, *runners)]
