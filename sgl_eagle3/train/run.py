@@ -73,7 +73,7 @@ def train(settings: Settings, say: Callable[[str], None]) -> None:
         held_out,
         epochs=settings.epochs,
         seconds=max(1, started + seconds - time.monotonic()),
-        checkpoint=work / f"fit-{_digest(plan, len(samples), settings.epochs)}.pt",
+        checkpoint=work / f"fit-{_digest(plan.draft_vocab_size, len(samples), settings.epochs)}.pt",
         report=report,
     )
     write_head(plan, student.export(), settings.out)
