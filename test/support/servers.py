@@ -33,7 +33,9 @@ class Launcher:
     def __init__(self, log_folder: str | Path, env: Mapping[str, str] | None = None) -> None:
         self._log_folder = Path(log_folder)
         self._log_folder.mkdir(parents=True, exist_ok=True)
-        self._env = {**_LOOPBACK_ONLY, **(env or {})}
+        # For GPT-OSS, SGLang would try to download OpenAI's vocabulary.
+        no_download = {"TIKTOKEN_ENCODINGS_BASE": str(log_folder)}
+        self._env = {**_LOOPBACK_ONLY, **no_download, **(env or {})}
         self._numbers = itertools.count(1)
         self._fork_server: ForkServer | None = None
 

@@ -21,8 +21,6 @@ class InterpreterLauncher(Launcher):
             "TRITON_INTERPRET": "1",
             "OMP_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            # For GPT-OSS, SGLang would try to download OpenAI's vocabulary.
-            "TIKTOKEN_ENCODINGS_BASE": str(log_folder),
         }
         super().__init__(log_folder, env)
         self._fork_server = ForkServer(self._env, preload=(*SGLANG_MODULES, __name__))
