@@ -11,7 +11,7 @@ from sgl_eagle3 import __version__
 from sgl_eagle3.check import Launch, Plan, Report, check
 from sgl_eagle3.check.launch import USUAL_KERNELS, tree_window_switch
 from sgl_eagle3.errors import UserError
-from sgl_eagle3_srt import flags, plugin
+from sgl_eagle3_srt import flags
 from sgl_eagle3_srt.gpus import local_gpus
 from sgl_eagle3_srt.reporting import SERVING_PLAIN, log_findings, logger
 from sgl_eagle3_srt.status import NO_SPECULATION, Status, attach
@@ -23,7 +23,7 @@ def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
     step(server_args)
     args = resolving_view(server_args)
     algorithm = (args.speculative_algorithm or "").upper()
-    might_be_eagle3 = algorithm == "EAGLE" and args.speculative_draft_model_path is not None
+    might_be_eagle3 = algorithm in ("EAGLE", "NEXTN") and args.speculative_draft_model_path
     if algorithm != "EAGLE3" and not might_be_eagle3:
         return
     if feature := _feature_left_to_sglang(args):
@@ -34,7 +34,7 @@ def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
     if might_be_eagle3 and not (report.plan and report.plan.algorithm == "EAGLE3"):
         return
 
-    logger.info("sgl-eagle3 %s: all %d hooks applied", __version__, len(plugin.applied))
+    logger.info("sgl-eagle3 %s: all hooks applied", __version__)
     log_findings(report.findings)
     status = Status(report.plan, list(report.findings), flags.stops_on_fault(server_args))
     if report.verdict == "unusable":

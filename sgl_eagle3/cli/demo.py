@@ -7,6 +7,8 @@ TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD = Path(__file__).resolve().parent.parent / "heads" / "smollm2-135m-instruct"
 
 _MEASURED_PROMPTS = 6
+# Both share one device, and answer one request at a time.
+_SMALL_SERVERS = ("--max-total-tokens", "8192", "--cuda-graph-bs-decode", "1")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
     from rich.console import Console
 
     from sgl_eagle3.bench.display import print_report, wait_visibly
+    from sgl_eagle3.bench.fork_server import quickest_spawn
     from sgl_eagle3.bench.pair import start_pair
     from sgl_eagle3.bench.report import compare
     from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS
@@ -34,7 +37,11 @@ def run(args: argparse.Namespace) -> int:
     console = Console()
     conversations = builtin_prompts()[:_MEASURED_PROMPTS]
     question = args.prompt or conversations[0][-1]["content"]
-    with start_pair(str(local_folder(TARGET)), str(HEAD)) as pair:
+    console.print(f"Loading SGLang and {TARGET}.")
+    with (
+        quickest_spawn() as spawn,
+        start_pair(str(local_folder(TARGET)), str(HEAD), _SMALL_SERVERS, spawn) as pair,
+    ):
         wait_visibly(pair)
         show_answer(pair.eagle3, question, MAX_NEW_TOKENS, console)
         report = compare(pair, conversations, max_new_tokens=MAX_NEW_TOKENS)

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from sgl_eagle3.bench.fork_server import ForkServer
 from sgl_eagle3.bench.server import (
     Process,
     Server,
@@ -21,7 +22,6 @@ from sgl_eagle3.bench.server import (
     start_server,
     wait_until_ready,
 )
-from support.fork_server import ForkServer
 
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
 _LAUNCH_TIMEOUT_SECONDS = 600

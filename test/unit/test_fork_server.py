@@ -1,12 +1,12 @@
-"""The tests' own launcher, which must not leave servers behind or hide their failures."""
+"""The launcher of the demo and the tests, which must not leave servers behind or hide their failures."""
 
 import contextlib
 
 import pytest
 
+from sgl_eagle3.bench.fork_server import ForkServer
 from sgl_eagle3.bench.server import ServerFailed, start_server, wait_until_ready
 from support.fake_engine import eventually
-from support.fork_server import ForkServer
 from support.servers import Launcher
 
 HEAD = "--speculative-draft-model-path"

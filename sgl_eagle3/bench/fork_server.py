@@ -5,6 +5,7 @@ the platform and its modules) is fixed for the fork server's life. And SGLang's 
 forked too, so a plugin that cannot load or be pickled in a fresh process goes unnoticed.
 """
 
+import contextlib
 import gc
 import importlib
 import multiprocessing
@@ -13,12 +14,12 @@ import runpy
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle3.bench.server import kill_group
+from sgl_eagle3.bench.server import Process, Spawn, kill_group, spawn_sglang
 
 SGLANG_MODULES = (
     "sglang.srt.entrypoints.http_server",
@@ -35,6 +36,29 @@ _NO_THREADS_ON_IMPORT = {
     "OPENBLAS_NUM_THREADS": "1",
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
 }
+# An accelerator's driver, once touched by an import, does not survive a fork either.
+_ACCELERATORS = ("nvidiactl", "kfd", "dri", "dxg", "accel", "davinci0", "mtgpu.0")
+
+
+class ForkServerEnded(RuntimeError):
+    pass
+
+
+@contextlib.contextmanager
+def quickest_spawn() -> Iterator[Spawn]:
+    """Forks where that is safe, which spares two servers five of their six imports of SGLang."""
+    if sys.platform != "linux" or any(Path("/dev", node).exists() for node in _ACCELERATORS):
+        yield spawn_sglang
+        return
+    with contextlib.closing(ForkServer({}, output=subprocess.DEVNULL)) as forks:
+
+        def spawn(flags: Sequence[str], env: Mapping[str, str], log_path: Path) -> Process:
+            try:
+                return forks.spawn(flags, env, log_path)
+            except ForkServerEnded:  # an ordinary launch works, or its log says why not
+                return spawn_sglang(flags, env, log_path)
+
+        yield spawn
 
 
 class ForkServer:
@@ -45,6 +69,7 @@ class ForkServer:
         env: Mapping[str, str],
         main_module: str = "sglang.launch_server",
         preload: Sequence[str] = SGLANG_MODULES,
+        output: int | None = None,
     ) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
@@ -52,6 +77,8 @@ class ForkServer:
                 [sys.executable, "-P", __file__, str(theirs.fileno()), main_module, *preload],
                 env={**os.environ, "PYTHONUNBUFFERED": "1", **_NO_THREADS_ON_IMPORT, **env},
                 stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # outlives a Ctrl-C, to end the launches
             )
@@ -66,7 +93,7 @@ class ForkServer:
             answer = self._connection.recv()
         except (EOFError, ConnectionError):
             status = self._process.wait()
-            raise RuntimeError(f"the fork server exited with {status}; see its output") from None
+            raise ForkServerEnded(f"the fork server exited with {status}") from None
         self._has_answered = True
         return answer
 
