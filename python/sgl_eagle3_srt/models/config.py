@@ -13,7 +13,7 @@ from sgl_eagle3.check import Plan
 from sgl_eagle3.checkpoint.export import sglang_config
 from sgl_eagle3_srt.status import plan_of
 
-# Set only while SGLang works on the draft, since get_config is told nothing but a path.
+# The draft that SGLang is working on, since get_config is told nothing but a path.
 _draft: ContextVar[tuple[str, Plan] | None] = ContextVar("draft", default=None)
 
 
@@ -25,10 +25,14 @@ class _HeadConfig(LlamaConfig):
         """The check has judged these values."""
 
 
+def _draft_of(server_args: Any) -> tuple[str, Plan] | None:
+    plan = plan_of(server_args)
+    return (resolving_view(server_args).speculative_draft_model_path, plan) if plan else None
+
+
 @contextlib.contextmanager
 def _planned(server_args: Any) -> Iterator[None]:
-    plan, path = plan_of(server_args), resolving_view(server_args).speculative_draft_model_path
-    token = _draft.set((path, plan) if plan else None)
+    token = _draft.set(_draft_of(server_args))
     try:
         yield
     finally:
@@ -36,8 +40,9 @@ def _planned(server_args: Any) -> Iterator[None]:
 
 
 def resolve_draft(server_args: Any, step: Callable[[Any], None]) -> None:
-    with _planned(server_args):
-        step(server_args)
+    # Stays set until the next launch: a later step of the resolution reads the config again.
+    _draft.set(_draft_of(server_args))
+    step(server_args)
 
 
 def build_model_config(
