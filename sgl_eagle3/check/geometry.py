@@ -7,7 +7,8 @@ from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint.head import HeadSpec
 
-_LAYER = re.compile(r"layers\.(\d{1,4})\.")
+# Only a projection makes a layer: a buffer left over from a deeper model does not.
+_LAYER = re.compile(r"layers\.(\d{1,4})\.\w+\.\w+_proj\.")
 
 
 @dataclass(frozen=True)

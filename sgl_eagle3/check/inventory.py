@@ -9,8 +9,8 @@ from sgl_eagle3.checkpoint.tensors import PLAIN_FLOATS
 from sgl_eagle3.errors import shown
 
 MAX_LISTED = 8
-# Other rules speak for these, or they are buffers that every loader computes for itself.
-_EXPECTED_SPARES = ("d2t", "t2d", "embed_tokens.weight", "rotary_emb.inv_freq", "_cached")
+_JUDGED_ELSEWHERE = ("d2t", "t2d", "embed_tokens.weight")
+_RECOMPUTED_BUFFERS = ("rotary_emb.inv_freq", "_cached")
 _EXPORT_AGAIN = "export the head again with all its weights, from one training run"
 
 
@@ -41,7 +41,11 @@ def check_inventory(head: HeadSpec, plan: Plan, found: Findings) -> tuple[str, .
         for name, tensor in head.tensors.items()
         if name not in required and not _belongs(name, plan, required)
     }
-    strays = [stored for name, stored in spare.items() if not name.endswith(_EXPECTED_SPARES)]
+    strays = [
+        stored
+        for name, stored in spare.items()
+        if name not in _JUDGED_ELSEWHERE and not name.endswith(_RECOMPUTED_BUFFERS)
+    ]
     if strays := sorted([*strays, *head.shadowed]):
         found.warning(
             "tensor-unused",

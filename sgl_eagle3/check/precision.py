@@ -92,6 +92,8 @@ def _for_plain_weights(head: HeadSpec, launch: Launch, found: Findings) -> str |
 
 
 def _is_quantized(name: str, tensor: StoredTensor) -> bool:
+    if not name.startswith(("layers.", "fc.", "lm_head.")):
+        return False  # a stray, which is never loaded
     return name.endswith(PACKED_SUFFIXES) or (
         name.endswith("_proj.weight") and tensor.dtype not in PLAIN_FLOATS
     )

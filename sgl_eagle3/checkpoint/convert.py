@@ -21,6 +21,9 @@ Engine = Literal["sglang", "speculators"]
 def convert(plan: Plan, head: HeadSpec, target: TargetSpec, out: Path, to: Engine) -> None:
     """Weights are copied in pieces, bit for bit. Only names, config and token map change."""
     _require_new(out, head.source.name, target.name)
+    if target.dtype == "float32":
+        # The Plan has SGLang's choice, float16, to which other loaders would round the weights.
+        plan = replace(plan, dtype="float32")
     tensors = {
         name: TensorBytes(tensor.dtype, tensor.shape, partial(read_chunks, head.source, tensor))
         for name, tensor in head.tensors.items()

@@ -53,6 +53,10 @@ def speculators_gaps(plan: Plan) -> list[str]:
         "biases on only some attention projections": plan.qkv_bias != plan.o_bias,
         "both fc_norm and norm_before_fc": {"fc_norm", "norm_before_fc"} <= set(plan.switches),
         "q_norm with biases in the MLP": "qk_norm" in plan.switches and plan.mlp_bias,
+        # transformers refuses such a Llama config, but not such a Qwen3 one.
+        "a width that its number of heads does not divide": (
+            plan.hidden_size % plan.heads != 0 and "qk_norm" not in plan.switches
+        ),
         "quantized weights": plan.quantization is not None,
     }
     return [gap for gap, present in gaps.items() if present]
