@@ -174,6 +174,7 @@ CPU_PLATFORM: list[Seam] = [
         "cpu.sampling_ops.murmur_hash32",
         "seed positions col_indices",
     ),
+    Replace("kernels.ops.speculative.row_argmax.row_argmax", "cpu.sampling_ops.row_argmax"),
     Supply(f"{_EAGLE_UTILS}.tree_speculative_sampling_target_only", "cpu.sampling_ops.sample_tree"),
     Supply(f"{_EAGLE_UTILS}.chain_speculative_sampling_triton", "cpu.sampling_ops.sample_chain"),
     Supply(f"{_EAGLE_UTILS}.top_k_renorm_prob", "cpu.sampling_ops.keep_top_k"),

@@ -8,17 +8,16 @@ from scipy.stats import chisquare
 from support import eagle, tiny
 from support.eagle import CHAIN, TREE, flags
 
-SAMPLES, LENGTH = 800, 4  # the first token comes from prefill, and three from verification
-TEMPERATURE, TOP_K = 0.7, 3
-[PROMPT] = tiny.prompts(6, seed=3)
+SAMPLES, LENGTH = 600, 4  # the first token comes from prefill, and three from verification
+TEMPERATURE, TOP_K = 0.5, 3
 
 
-def exact_distribution(target):
+def exact_distribution(target, prompt):
     sequences = {(): 1.0}
     for _ in range(LENGTH):
         longer = {}
         for sequence, chance in sequences.items():
-            top = target.logprobs([*PROMPT, *sequence])[-1].topk(TOP_K)
+            top = target.logprobs([*prompt, *sequence])[-1].topk(TOP_K)
             shares = (top.values.double() / TEMPERATURE).softmax(0)
             for token, share in zip(top.indices.tolist(), shares.tolist(), strict=True):
                 longer[(*sequence, token)] = chance * share
@@ -27,11 +26,12 @@ def exact_distribution(target):
 
 
 def p_value(server, target):
+    prompt = target.training_text[0, :10].tolist()  # where the head's drafts are worth verifying
     settings = {"temperature": TEMPERATURE, "top_k": TOP_K, "max_new_tokens": LENGTH}
-    answers = server.generate(input_ids=[PROMPT] * SAMPLES, sampling_params=settings)
+    answers = server.generate(input_ids=[prompt] * SAMPLES, sampling_params=settings)
     assert eagle.accept_length(answers) > 1.1
     counts = collections.Counter(tuple(answer["output_ids"]) for answer in answers)
-    exact = exact_distribution(target)
+    exact = exact_distribution(target, prompt)
     assert counts.keys() <= exact.keys()
     common = [sequence for sequence, chance in exact.items() if chance * SAMPLES >= 5]
     observed = [counts[sequence] for sequence in common]

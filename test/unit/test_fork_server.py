@@ -1,4 +1,4 @@
-"""The launcher of the demo and the tests, which must not leave servers behind or hide their failures."""
+"""The fork server must not leave servers behind or hide their failures."""
 
 import contextlib
 

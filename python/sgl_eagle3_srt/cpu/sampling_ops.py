@@ -78,6 +78,10 @@ def sample_chain(
     _walk(choose, arguments)
 
 
+def row_argmax(scores: Tensor) -> Tensor:
+    return scores.argmax(-1)
+
+
 def _keep_from(probs: Tensor, ranked: Tensor, last_rank: Tensor) -> Tensor:
     """Ties with the last kept token stay too, as they do on CUDA."""
     floor = ranked.gather(1, last_rank.clamp(0, probs.shape[1] - 1).long().view(-1, 1))
