@@ -15,14 +15,13 @@ from sgl_eagle3.train.samples import Sample
 from sgl_eagle3.train.student import Student
 
 CHECKPOINT_VERSION = 1
-DRAFT_STEPS = 3
 
 _BATCH_TOKENS = 1024
 _LEARNING_RATE = 7e-3
 _WEIGHT_DECAY = 0.1
 _WARM_UP_UPDATES = 15
-# One step costs a third of three and teaches most of what they do, so unrolling comes last.
-_UNROLL_FROM = 0.6
+# Each draft step costs as much as the first and teaches less, so it joins later in the run.
+_STEPS_JOIN_AT = (0.0, 0.6, 0.9)
 _SAVE_SECONDS = 60
 _REPORTS = 10
 
@@ -50,7 +49,8 @@ def _batches(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
 
 
 def acceptance(student: Student, samples: Sequence[Sample]) -> list[float]:
-    counts = torch.stack([student.accepted(batch, DRAFT_STEPS) for batch in _batches(samples)])
+    steps = len(_STEPS_JOIN_AT)
+    counts = torch.stack([student.accepted(batch, steps) for batch in _batches(samples)])
     return [accepted / max(reached, 1) for accepted, reached in counts.sum(0).tolist()]
 
 
@@ -85,7 +85,7 @@ def fit(
 
     while (before := done()) < 1:
         batch = next(batches)
-        loss = student.loss(batch, DRAFT_STEPS if before >= _UNROLL_FROM else 1)
+        loss = student.loss(batch, steps=sum(before >= share for share in _STEPS_JOIN_AT))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         update, seen = update + 1, seen + _answer_tokens(batch)
