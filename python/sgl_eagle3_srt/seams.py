@@ -23,11 +23,6 @@ EAGLE3: list[Seam] = [
     Resolution(
         "srt.arg_groups.speculative_hook.handle_speculative_decoding", "models.config.resolve_draft"
     ),
-    Around(
-        "srt.configs.model_config.ModelConfig.from_server_args",
-        "models.config.build_model_config",
-        "server_args is_draft_model",
-    ),
     Around("srt.utils.hf_transformers.config.get_config", "models.config.read_config", "model"),
     Around(
         "srt.model_loader.utils.get_model_architecture", "models.head.choose_class", "model_config"
