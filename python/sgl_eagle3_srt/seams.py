@@ -66,6 +66,8 @@ EAGLE3: list[Seam] = [
         "reporting.add_to_meta_info",
         "recv_obj i",
     ),
+    Uses("srt.model_executor.model_runner.ModelRunner.init_prefill_cuda_graph"),
+    Uses(f"{_PARTS}.cuda_graph_setup.drop_elastic_cuda_graph_state", "decode_runner eager_runner"),
     Uses(f"{_WORKER}.EagleDraftWorker._capture_cuda_graphs"),
     Uses(f"{_WORKER}.EAGLEWorkerV2.alloc_memory_pool"),
     Uses(f"{_WORKER}.EAGLEWorkerV2.init_attention_backends"),

@@ -127,6 +127,7 @@ def _preload(modules: Sequence[str]) -> None:
     if len(threads) > 1:
         sys.exit(f"preloading started threads, so forking is unsafe: {threads}")
     gc.freeze()  # a collection in a child would copy every preloaded page
+    gc.unfreeze = lambda: None  # which SGLang calls after each graph capture
 
 
 def _serve(connection: Connection) -> list[Any] | None:

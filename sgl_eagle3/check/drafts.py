@@ -23,7 +23,7 @@ def choose_tree(
         launch.speculative_num_draft_tokens,
     )
     if topk is None:
-        topk = default.topk if _trees_are_possible(launch) else 1
+        topk = default.topk if _trees_are_possible(target, launch) else 1
     if steps is None:
         steps = tokens - 1 if tokens and topk == 1 else default.steps
     most = 1 + topk + (steps - 1) * topk**2  # the root, and every candidate that gets scored
@@ -75,8 +75,11 @@ def check_verification(plan: Plan, launch: Launch, found: Findings) -> None:
         )
 
 
-def _trees_are_possible(launch: Launch) -> bool:
-    """A default must not overrule what the user did ask for."""
+def _trees_are_possible(target: TargetSpec, launch: Launch) -> bool:
+    """A default must not overrule what the user did ask for, nor risk a change of output."""
+    paged, on_cpu = (launch.page_size or 1) > 1, launch.device == "cpu"
+    if paged if on_cpu else target.has_sinks and not launch.corrects_tree_window:
+        return False
     asked = (
         launch.attention_backend,
         launch.prefill_attention_backend,
@@ -84,7 +87,6 @@ def _trees_are_possible(launch: Launch) -> bool:
         launch.speculative_draft_attention_backend,
     )
     backends = [BACKENDS[name] for name in asked if name in BACKENDS]
-    paged = (launch.page_size or 1) > 1
     chains_only = any(
         backend.drafts and not (backend.paged_trees if paged else backend.trees)
         for backend in backends

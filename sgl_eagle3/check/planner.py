@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 
-from sgl_eagle3.check.backends import choose_backends
+from sgl_eagle3.check.backends import Backends, choose_backends
 from sgl_eagle3.check.drafts import check_verification, choose_tree
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.geometry import check_geometry, check_sharding
@@ -36,6 +36,8 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     tree = choose_tree(claims.recommended, target, launch, found)
     topk = tree.topk if tree else 1
     backends = choose_backends(launch, sinks=target.has_sinks, topk=topk, found=found)
+    if target.vision and not any(finding.code == "backend" for finding in found):
+        backends = Backends()  # SGLang tunes these per phase, but only while none is named
     if not (taps and geometry and vocabulary):
         return None
     plan = Plan(

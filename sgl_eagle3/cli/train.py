@@ -1,6 +1,7 @@
 """Train a head: the target answers the prompts, and the head learns from its hidden states."""
 
 import argparse
+import contextlib
 from dataclasses import fields
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def _count(text: str) -> int:
 
 
 def _minutes(text: str) -> float:
-    if not float(text) > 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero")
-    return float(text)
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero")

@@ -18,6 +18,7 @@ OUTCOMES = {
     "warm-up": ("warm-up", None),
     "buffers": ("draft buffers", {"draft": False, "extend": True}),
     "narrow-buffer": ("extend buffers", {"draft": True, "extend": False}),
+    "prefill-capture": ("prefill capture", {"prefill": False, "draft": True, "extend": True}),
     "draft-capture": ("draft capture", {"draft": False, "extend": True}),
     "extend-capture": ("extend capture", {"draft": True, "extend": False}),
 }
@@ -56,7 +57,7 @@ def test_one_ranks_unusable_head_leaves_both_plain(launch, target, head, fault):
         assert_recovered(server, target, fault, 1)
 
 
-@pytest.mark.parametrize("fault", ["construct", "other-fc", "narrow-buffer"])
+@pytest.mark.parametrize("fault", ["construct", "other-fc", "narrow-buffer", "prefill-capture"])
 def test_a_single_rank_recovers(launch, target, head, fault):
     with launch(*flags(target, head), env={"TEST_FAULT": f"{fault}:0"}) as server:
         assert_recovered(server, target, fault, 0)
@@ -79,7 +80,8 @@ def test_the_latest_fallback_works_under_the_overlap_scheduler_and_shows_in_metr
     [
         ("warm-up:0", "rank 0 failed in warm-up: RuntimeError: sabotaged; its peers are stuck"),
         ("warm-up:1", "rank 1 failed in warm-up: RuntimeError: sabotaged; its peers are stuck"),
-        ("sticky:1", "rank 1 failed in warm-up: RuntimeError: sabotaged; its device stays in"),
+        ("sticky:1", "warm-up: RuntimeError: sabotaged; the device of rank 1 stays"),
+        ("queued:all", "RuntimeError: sabotaged; the device of rank 0 does not answer"),
         ("death:1", "rank 1 died while starting"),
     ],
 )

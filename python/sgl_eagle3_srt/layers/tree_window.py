@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sgl_eagle3.check.launch import tree_window_switch
-from sgl_eagle3_srt.speculative.rebinding import rebound
+from sgl_eagle3_srt.rebinding import rebound
 from sgl_eagle3_srt.status import status_of
 
 _NO_WINDOW = -1

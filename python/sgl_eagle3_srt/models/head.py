@@ -18,6 +18,7 @@ from torch import Tensor
 
 from sgl_eagle3.check import Plan
 from sgl_eagle3.checkpoint import canonical_name, required_tensors
+from sgl_eagle3_srt.rebinding import rebound
 from sgl_eagle3_srt.status import plan_of
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -44,7 +45,7 @@ class Eagle3Head(LlamaForCausalLMEagle3):
         if not plan.taps:
             self.model.fc = None
         elif plan.fc_in == plan.hidden_size:
-            self.model.register_forward_pre_hook(_project_taps)
+            _always_project_taps(self.model)
 
     def set_embed(self, embed: Tensor) -> None:
         if self.plan.embedding == "target":
@@ -132,18 +133,24 @@ def _norm_the_residual(_norm: object, inputs: tuple[Tensor, ...], normed: Tensor
     inputs[0].copy_(normed)
 
 
-def _project_taps(model: Any, inputs: tuple[Any, ...]) -> None:
+def _always_project_taps(model: Any) -> None:
     """Stock tells taps from its own state by width, and would skip an fc that keeps the width."""
-    forward_batch = inputs[2]
-    if forward_batch.forward_mode.is_decode_or_idle():
-        return
-    taps = forward_batch.spec_info.hidden_states
-    if model.input_norm is not None:
-        taps = model.input_norm(taps)
-    if model.fc_norm is not None:
-        parts = zip(model.fc_norm, taps.chunk(len(model.fc_norm), -1), strict=True)
-        taps = torch.cat([norm(part) for norm, part in parts], -1)
-    forward_batch.spec_info.hidden_states = model.fc(taps)
+    stock_forward = model.forward
+
+    @functools.wraps(stock_forward)
+    def forward(input_ids: Tensor, positions: Tensor, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        state = batch.spec_info.hidden_states
+        if not batch.forward_mode.is_decode_or_idle():
+            if model.input_norm is not None:
+                state = model.input_norm(state)
+            if model.fc_norm is not None:
+                parts = zip(model.fc_norm, state.chunk(len(model.fc_norm), -1), strict=True)
+                state = torch.cat([norm(part) for norm, part in parts], -1)
+            state = model.fc(state)
+        with rebound(batch.spec_info, "hidden_states", state):
+            return stock_forward(input_ids, positions, batch, *args, **kwargs)
+
+    model.forward = forward  # not a module hook, which prefill graphs would skip
 
 
 def choose_class(original: Callable[[Any], Any], model_config: Any) -> tuple[type, str]:

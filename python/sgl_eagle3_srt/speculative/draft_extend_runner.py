@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from sglang.srt.speculative import eagle_draft_extend_cuda_graph_runner as stock
 
+from sgl_eagle3_srt.rebinding import rebound
 from sgl_eagle3_srt.speculative.fit import Widths, hold_buffer
 from sgl_eagle3_srt.speculative.guarded_capture import GuardedCapture
-from sgl_eagle3_srt.speculative.rebinding import rebound
 
 
 class Eagle3DraftExtendGraphRunner(GuardedCapture, stock.EAGLEDraftExtendCudaGraphRunner):

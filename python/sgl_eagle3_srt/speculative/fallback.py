@@ -3,11 +3,14 @@
 import gc
 from typing import Any
 
+from sglang.srt.model_executor.model_runner_components.cuda_graph_setup import (
+    drop_elastic_cuda_graph_state,
+)
 from sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state import (
     SpecAuxHiddenStateConfig,
 )
 from sglang.srt.platforms import current_platform
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sgl_eagle3.check import Finding
@@ -70,6 +73,20 @@ def portable_backend() -> str:
     if current_platform.is_out_of_tree():
         return str(current_platform.get_default_attention_backend())
     return PORTABLE
+
+
+def forget_graph_inputs() -> None:
+    """The custom all-reduce keeps a failed capture's addresses, to register with the next."""
+    all_reduce = getattr(get_parallel().tp_group, "ca_comm", None)
+    getattr(all_reduce, "_graph_inputs", []).clear()
+
+
+def drop_target_graphs(target: Any) -> None:
+    """With their memory pool, which cannot be captured into again once its graphs are gone."""
+    prefill, decode = target.prefill_cuda_graph_runner, target.decode_cuda_graph_runner
+    target.prefill_cuda_graph_runner = target.decode_cuda_graph_runner = None
+    for runner in (prefill, decode):
+        drop_elastic_cuda_graph_state(decode_runner=runner, eager_runner=target.eager_runner)
 
 
 def free_memory() -> None:

@@ -92,7 +92,11 @@ class Ranks:
                 lost = f"rank {self.rank} lost its peers in a vote: {shown(error)}"
                 self.lifeline.abort(f"{fault}; its peers are stuck in that step" if fault else lost)
         if failures:
-            raise Outvoted([found for found in self.gather(fault) if found])
+            faults = [found for found in self.gather(fault) if found]
+            # On a GPU a healthy rank has only queued its half of the step, and that may never end.
+            self._settle_device(faults[0])
+            self.vote()  # no rank steps down until all are known to be able to
+            raise Outvoted(faults)
 
     def stop(self, reason: str) -> NoReturn:
         """Every rank calls this, and the first one speaks for all."""
@@ -109,9 +113,13 @@ class Ranks:
             f"{type(cause).__name__}: {shown(cause)}",
             isinstance(cause, torch.OutOfMemoryError | MemoryError),
         )
-        with self.lifeline.deadline(_TIMEOUT_AFTER_FAULT, f"{fault}; its device does not answer"):
+        self._settle_device(fault)
+        return fault
+
+    def _settle_device(self, fault: Fault) -> None:
+        device = f"{fault}; the device of rank {self.rank}"
+        with self.lifeline.deadline(_TIMEOUT_AFTER_FAULT, f"{device} does not answer"):
             try:
                 self._device.synchronize()
             except Exception:
-                self.lifeline.abort(f"{fault}; its device stays in an error state")
-        return fault
+                self.lifeline.abort(f"{device} stays in an error state")

@@ -66,8 +66,6 @@ def capture_graphs(original: Stage, scheduler: Any) -> None:
     if _draft_survives(original, scheduler):
         return
     # The target's graphs were captured to verify, so it starts over from its backends.
-    target = scheduler.tp_worker.model_runner
-    target.decode_cuda_graph_runner = target.prefill_cuda_graph_runner = None
-    fallback.free_memory()
+    fallback.drop_target_graphs(scheduler.tp_worker.model_runner)
     scheduler.init_all_attention_backends()
     original(scheduler)

@@ -1,5 +1,6 @@
 """Makes the target hand over exactly the Plan's taps, and stop when the draft is gone."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,16 +23,21 @@ class _FinalTap:
 
     def __init__(self, decoder: Any) -> None:
         self.taken = AuxHiddenStateList()
-        self._hook = decoder.register_forward_hook(self._append)
+        self._decoder, self._forward = decoder, decoder.forward
+
+        @functools.wraps(self._forward)
+        def forward(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+            output = self._forward(*args, **kwargs)
+            hidden, taps = output if isinstance(output, tuple) else (output, AuxHiddenStateList())
+            taps.append(self.taken.pop())
+            return hidden, taps
+
+        # Not a module hook: prefill graphs capture `forward` itself, and replace it to replay.
+        decoder.forward = forward
         decoder.norm.final_tap = self
 
-    def _append(self, _decoder: object, _inputs: object, output: Any) -> tuple[Tensor, Any]:
-        hidden, taps = output if isinstance(output, tuple) else (output, AuxHiddenStateList())
-        taps.append(self.taken.pop())
-        return hidden, taps
-
     def remove(self) -> None:
-        self._hook.remove()
+        self._decoder.forward = self._forward
 
 
 def start_tapping(original: Callable[..., None], *, model: torch.nn.Module, **choice: Any) -> None:
@@ -56,8 +62,8 @@ def stop_tapping(model: torch.nn.Module) -> None:
     for part in model.modules():
         if tap := vars(part).pop("final_tap", None):
             tap.remove()
-        for name, off in (("capture_aux_hidden_states", False), ("_is_layer_to_capture", False)):
+        for name in ("capture_aux_hidden_states", "_is_layer_to_capture"):
             if hasattr(part, name):
-                setattr(part, name, off)
+                setattr(part, name, False)
         if hasattr(part, "layers_to_capture"):
             part.layers_to_capture = []

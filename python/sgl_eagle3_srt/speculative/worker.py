@@ -6,12 +6,12 @@ from typing import Any
 
 from sglang.srt.speculative import eagle_worker_v2 as stock
 
+from sgl_eagle3_srt.rebinding import rebound
 from sgl_eagle3_srt.speculative import fallback, fit, startup
 from sgl_eagle3_srt.speculative.draft_extend_runner import Eagle3DraftExtendGraphRunner
 from sgl_eagle3_srt.speculative.draft_runner import Eagle3DraftGraphRunner
 from sgl_eagle3_srt.speculative.guarded_capture import eager_would_fail_too
 from sgl_eagle3_srt.speculative.ranks import Outvoted
-from sgl_eagle3_srt.speculative.rebinding import rebound
 from sgl_eagle3_srt.status import status_of
 
 _RUNNERS = {
@@ -27,33 +27,45 @@ class Eagle3DraftWorker(stock.EagleDraftWorker):
         target_runner = self.target_worker.model_runner
         self.widths = fit.hold_head(self.draft_runner, target_runner, self.status.plan)
 
+    def init_cuda_graphs(self) -> None:
+        # SGLang's own prefill runner, where the device has one, takes the same step down.
+        capture = self.draft_runner.init_prefill_cuda_graph
+        guarded = functools.partial(self._or_eager, "prefill", "capture", capture)
+        with rebound(self.draft_runner, "init_prefill_cuda_graph", guarded):
+            super().init_cuda_graphs()
+
     def _capture_cuda_graphs(self) -> None:
         select = stock._select_spec_graph_runner_cls
 
         def select_ours(**choices: Any) -> Any:
             runner = select(**choices)
-            return runner and functools.partial(self._capture_or_eager, runner)
+            return runner and functools.partial(self._build_runner, runner)
 
         with rebound(stock, "_select_spec_graph_runner_cls", select_ours):
             super()._capture_cuda_graphs()
 
-    def _capture_or_eager(self, stock_runner: type, worker: Any) -> Any:
+    def _build_runner(self, stock_cls: type, worker: Any) -> Any:
+        if cls := _RUNNERS.get(stock_cls):
+            runner, phase = self._or_eager(cls.phase, "buffers", cls, worker), cls.phase
+        else:  # another device's own runner
+            runner, phase = stock_cls(worker), stock_cls.__name__
+        self.status.graphs.setdefault(phase, True)
+        return runner
+
+    def _or_eager(
+        self, phase: str, step: str, capture: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         """SGLang runs a phase eagerly when its runner is None."""
-        runner_cls = _RUNNERS.get(stock_runner)
-        if runner_cls is None:  # another device's own runner
-            self.status.graphs[stock_runner.__name__] = True
-            return stock_runner(worker)
-        phase = runner_cls.phase
         try:
-            with self.ranks.together(f"{phase} buffers"):
-                runner = runner_cls(worker)
+            with self.ranks.together(f"{phase} {step}"):
+                return capture(*args, **kwargs)
         except Outvoted as outvoted:
+            fallback.forget_graph_inputs()
             if eager_would_fail_too(outvoted):
                 raise
             fallback.to_eager(self.status, self.ranks, phase, outvoted)
-        else:
-            self.status.graphs.setdefault(phase, True)
-            return runner
+        if phase == "prefill":  # this rank may have captured where a peer failed
+            self.draft_runner.prefill_cuda_graph_runner = None
         fallback.free_memory()
         return None
 

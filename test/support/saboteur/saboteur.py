@@ -1,6 +1,6 @@
 """An SGLang plugin for tests, which is idle unless one of its variables is set.
 
-TEST_FAULT=NAME:RANK  one rank fails as `FAULTS[NAME]` says
+TEST_FAULT=NAME:RANK  that rank, or `all`, fails as `FAULTS[NAME]` says
 TEST_SPY=FOLDER       each eager forward of the head is saved there
 TEST_OVERLAP=1        the overlap scheduler runs, as it does on CUDA
 """
@@ -8,13 +8,16 @@ TEST_OVERLAP=1        the overlap scheduler runs, as it does on CUDA
 import itertools
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.models import llama, llama_eagle3
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.speculative import eagle_worker_v2
 
 HEAD = "sglang.srt.models.llama_eagle3.LlamaForCausalLMEagle3"
 WORKER = "sglang.srt.speculative.eagle_worker_v2.EagleDraftWorker"
@@ -73,7 +76,28 @@ def failing_recording(runner_module):
     return capture_one
 
 
+def failing_prefill_capture(original, worker):
+    """A CPU has no prefill graphs, so SGLang is told that they are on."""
+    is_on = eagle_worker_v2.check_cuda_graph_backend
+    eagle_worker_v2.check_cuda_graph_backend = lambda phase, backend: (
+        phase == "prefill" or is_on(phase, backend)
+    )
+    worker.draft_runner.init_prefill_cuda_graph = lambda **_: fail(None)
+    original(worker)
+
+
+def queue_endless_collective(original, *args, **kwargs):
+    """As on a GPU, the healthy rank goes on, and only its device waits for the one that failed."""
+    original(*args, **kwargs)
+    if dist.get_rank() == 0:
+        torch.cpu.synchronize = lambda device=None: time.sleep(600)
+    else:
+        fail(None)
+
+
 FAULTS = {
+    "prefill-capture": (f"{WORKER}.init_attention_backend", failing_prefill_capture),
+    "queued": (f"{WORKER}.init_attention_backend", queue_endless_collective),
     "construct": (f"{HEAD}.__init__", fail),
     "load": (f"{HEAD}.load_weights", fail),
     "nan": (f"{HEAD}.load_weights", load_nan),
@@ -94,7 +118,7 @@ def inject(name, rank):
     target, fault = FAULTS[name]
 
     def on_one_rank(original, *args, **kwargs):
-        if dist.get_rank() == rank:
+        if rank in ("all", str(dist.get_rank())):
             return fault(original, *args, **kwargs)
         return original(*args, **kwargs)
 
@@ -111,6 +135,9 @@ def spy(folder):
         return output
 
     HookRegistry.register(f"{HEAD}.forward", forward, HookType.AROUND)
+    # CUDA's prefill graphs call a decoder's `forward` directly, past any module hook.
+    for decoder in (llama.LlamaModel, llama_eagle3.LlamaModel):
+        decoder.__call__ = lambda self, *args, **kwargs: self.forward(*args, **kwargs)
 
 
 def overlap(server_args, step):
@@ -126,7 +153,7 @@ def gather_rows(indices, *buffers):
 def install():
     if fault := os.environ.get("TEST_FAULT"):
         name, rank = fault.split(":")
-        inject(name, int(rank))
+        inject(name, rank)
     if folder := os.environ.get("TEST_SPY"):
         spy(Path(folder))
     if os.environ.get("TEST_OVERLAP"):

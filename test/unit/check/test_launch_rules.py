@@ -146,6 +146,21 @@ def test_a_default_tree_gives_way_to_a_backend_that_verifies_only_chains(pair):
     assert (plan.tree, plan.attention_backend) == (Tree(5, 1, 6), "trtllm_mha")
 
 
+@pytest.mark.parametrize(
+    ("family", "flags", "topk"),
+    [
+        ("llama", {"device": "cpu"}, 2),
+        ("llama", {"device": "cpu", "page_size": 16}, 1),
+        ("gpt_oss", {"gpus": ("9.0",)}, 1),
+        ("gpt_oss", {"gpus": ("9.0",), "corrects_tree_window": True}, 2),
+    ],
+)
+def test_a_recommended_tree_is_used_only_where_it_runs_and_is_exact(pair, family, flags, topk):
+    pair.target["model_type"] = family
+    pair.config["eagle_config"] = {"recommended": {"steps": 4, "topk": 2, "draft_tokens": 6}}
+    assert pair.plan(**flags).tree.topk == topk
+
+
 def test_speculators_recommends_a_depth(pair):
     pair.as_speculators(speculators_config={"proposal_methods": [{"speculative_tokens": 5}]})
     assert pair.plan().tree == Tree(5, 1, 6)

@@ -141,4 +141,5 @@ def test_a_vision_target_is_measured_by_its_text_part(pair):
         "vision_config": {"hidden_size": 8, "num_hidden_layers": 3},
     }
     only(pair.report(), "warning[vision-target]")
+    assert pair.plan(gpus=("9.0",)).attention_backend is None
     assert (pair.plan().fc_in, pair.plan().taps) == (96, (2, 6, 9))
