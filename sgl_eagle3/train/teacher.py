@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, Cache
 
 from sgl_eagle3.train.batch_decoding import reserved_cache, use_grouped_attention
+from sgl_eagle3.train.precision import matmul_dtype
 from sgl_eagle3.train.samples import Sample
 
 _PREFILL_TOKENS = 1024  # per pass, so that activations stay in the processor's cache
@@ -18,7 +19,7 @@ _DROP_FINISHED_AT = 0.08  # dropping rows copies the KV cache, so wait for this 
 
 class Teacher:
     def __init__(self, folder: Path, taps: Sequence[int], device: torch.device) -> None:
-        dtype = torch.float32 if device.type == "cpu" else "auto"
+        dtype = matmul_dtype(device) if device.type == "cpu" else "auto"
         model: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, trust_remote_code=False
         )
@@ -77,7 +78,7 @@ class Teacher:
 
         ends = torch.full_like(rows, total)
         for at in range(width, total):
-            tokens[rows, at] = (final @ self.lm_head.T).argmax(-1)
+            tokens[rows, at] = (final @ self.lm_head.T).max(-1).indices  # argmax is slower
             stopped = rows[torch.isin(tokens[rows, at], self._stops)]
             ends[stopped] = ends[stopped].clamp(max=at + 1)
             going = (ends[rows] > at + 1).nonzero()[:, 0]

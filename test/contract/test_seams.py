@@ -24,6 +24,7 @@ def renamed():
 def other_parameters():
     sys.modules["sglang.srt.model_loader.utils"].get_model_architecture = lambda config: None
 
+os.environ["SGLANG_PLUGINS"] = "sgl_eagle3"  # one of SGLang's dependencies brings hooks too
 hooks.broken(seams.EAGLE3 + seams.CPU_PLATFORM)
 for change in (intact, renamed, other_parameters):
     if os.fork() == 0:

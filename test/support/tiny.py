@@ -14,6 +14,9 @@ from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.checkpoint.export import write_head
 from sgl_eagle3.model import Head, UnrolledAttention
 
+# At these sizes threads only wait for each other, and on a busy machine they wait for minutes.
+torch.set_num_threads(1)
+
 VOCAB, HIDDEN, LAYERS, CONTEXT = 256, 64, 8, 512
 GPT_OSS_WINDOW = 8
 
