@@ -21,8 +21,8 @@ setup(
     install_requires=["httpx", "huggingface_hub", "numpy", "rich", "safetensors"],
     extras_require={
         "serve": ["sglang==0.5.23"],
-        "train": ["torch>=2.9", "transformers>=5"],
-        "dev": ["hypothesis", "import-linter", "mypy", "psutil", "pytest", "ruff", "scipy"],
+        "train": ["jinja2", "psutil", "pyarrow", "torch>=2.9", "transformers>=5"],
+        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "ruff", "scipy"],
     },
     entry_points={
         "console_scripts": ["sgl-eagle3 = sgl_eagle3.cli.main:main"],

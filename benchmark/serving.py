@@ -36,8 +36,8 @@ from sgl_eagle3.bench.rounds import (
 )
 from sgl_eagle3.bench.server import Server
 from sgl_eagle3.checkpoint import local_folder
-from sgl_eagle3.cli.bench import positive
 from sgl_eagle3.cli.demo import HEAD, TARGET
+from sgl_eagle3.cli.numbers import positive
 from sgl_eagle3.prompts import read_prompts
 
 GIB = 1 << 30

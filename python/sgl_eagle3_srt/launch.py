@@ -9,19 +9,30 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 
 from sgl_eagle3 import __version__
 from sgl_eagle3.check import Launch, Plan, Report, check
+from sgl_eagle3.check.backends import choose_backends
+from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import USUAL_KERNELS, tree_window_switch
+from sgl_eagle3.checkpoint.locate import open_source
+from sgl_eagle3.checkpoint.target import read_target
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.teacher.capture import Capture
 from sgl_eagle3_srt import flags
 from sgl_eagle3_srt.gpus import local_gpus
 from sgl_eagle3_srt.reporting import SERVING_PLAIN, log_findings, logger
+from sgl_eagle3_srt.speculative.recorder import end_with_trainer
 from sgl_eagle3_srt.status import NO_SPECULATION, Status, attach
 
 _SOURCE = "sgl_eagle3"
+_TARGET_BACKENDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 
 
 def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
     step(server_args)
     args = resolving_view(server_args)
+    if capture := Capture.requested():
+        end_with_trainer(capture)
+        _choose_plain_backends(server_args)
+        return
     algorithm = (args.speculative_algorithm or "").upper()
     might_be_eagle3 = algorithm in ("EAGLE", "NEXTN") and args.speculative_draft_model_path
     if algorithm != "EAGLE3" and not might_be_eagle3:
@@ -60,9 +71,24 @@ def _feature_left_to_sglang(args: Any) -> str | None:
     return next((feature for feature, is_on in features.items() if is_on), None)
 
 
+def _choose_plain_backends(server_args: Any) -> None:
+    """For the trainer's server, which has no head to check."""
+    found = Findings()
+    target = read_target(open_source(resolving_view(server_args).model_path))
+    backends = choose_backends(_launch(server_args), sinks=target.has_sinks, topk=1, found=found)
+    log_findings(tuple(found))
+    chosen = {name: getattr(backends, name) for name in _TARGET_BACKENDS}
+    declare_resolution(server_args, _SOURCE, **{k: v for k, v in chosen.items() if v is not None})
+
+
 def _check(server_args: Any) -> Report:
     args = resolving_view(server_args)
-    launch = Launch.from_server_args(
+    return check(args.model_path, args.speculative_draft_model_path, _launch(server_args))
+
+
+def _launch(server_args: Any) -> Launch:
+    args = resolving_view(server_args)
+    return Launch.from_server_args(
         args,
         gpus=local_gpus(args),
         kernels=frozenset(name for name in USUAL_KERNELS if find_spec(name)),
@@ -70,16 +96,11 @@ def _check(server_args: Any) -> Report:
         # As typed: by now SGLang has copied --quantization over it.
         speculative_draft_model_quantization=server_args.speculative_draft_model_quantization,
     )
-    return check(args.model_path, args.speculative_draft_model_path, launch)
 
 
 def _arguments(plan: Plan) -> dict[str, Any]:
-    chosen: dict[str, Any] = {
-        "attention_backend": plan.attention_backend,
-        "prefill_attention_backend": plan.prefill_attention_backend,
-        "decode_attention_backend": plan.decode_attention_backend,
-        "speculative_draft_attention_backend": plan.draft_attention_backend,
-    }
+    chosen = {name: getattr(plan, name) for name in _TARGET_BACKENDS}
+    chosen["speculative_draft_attention_backend"] = plan.draft_attention_backend
     if plan.tree:
         chosen["speculative_num_steps"] = plan.tree.steps
         chosen["speculative_eagle_topk"] = plan.tree.topk

@@ -53,6 +53,10 @@ EAGLE3: list[Seam] = [
         "speculative.taps.final_norm",
         "layernorm capture",
     ),
+    Uses(
+        "srt.layers.logits_processor.LogitsProcessor.forward",
+        "input_ids hidden_states lm_head logits_metadata aux_hidden_states",
+    ),
     Around(f"{_TRITON}.__init__", "layers.tree_window.correct_backend", "model_runner"),
     Uses(f"{_TRITON}.forward_extend", "q k v layer forward_batch"),
     Uses(f"{_EXTEND_KERNELS}.extend_attention_fwd", "sliding_window_size skip_prefix_custom_mask"),

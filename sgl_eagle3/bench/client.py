@@ -31,7 +31,7 @@ class Completion:
 
 class Client:
     def __init__(self, name: str, port: int) -> None:
-        self.name = name
+        self.name, self.port = name, port
         self.url = f"http://127.0.0.1:{port}"
         self._http = httpx.Client(
             base_url=self.url,
@@ -66,9 +66,11 @@ class Client:
     def detokenize(self, sequences: list[TokenIds]) -> list[str]:
         return self._request("POST", "/detokenize", json={"tokens": sequences}).json()["text"]
 
-    def complete(self, prompts: list[TokenIds], max_new_tokens: int) -> list[Completion]:
+    def complete(
+        self, prompts: list[TokenIds], max_new_tokens: int, **more: Any
+    ) -> list[Completion]:
         """Greedy answers to prompts that are all in flight at once."""
-        replies = self.generate(input_ids=prompts, sampling_params=_greedy(max_new_tokens))
+        replies = self.generate(input_ids=prompts, sampling_params=_greedy(max_new_tokens), **more)
         for reply in replies:
             self._refuse_if_aborted(reply)
         return [Completion.from_reply(reply) for reply in replies]

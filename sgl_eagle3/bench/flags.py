@@ -11,8 +11,8 @@ _RESERVED = {
     "--model-path": "TARGET names the model",
     "--speculative-draft-model": "HEAD names the head",
     "--speculative-draft-model-path": "HEAD names the head",
-    "--host": "both servers listen on loopback",
-    "--api-key": "both servers listen on loopback",
+    "--host": "servers listen on loopback only",
+    "--api-key": "servers listen on loopback only",
     "--port": "each server gets free ports",
     "--nccl-port": "each server gets free ports",
 }
@@ -25,6 +25,11 @@ def revisions(launch_flags: Sequence[str]) -> tuple[str | None, str | None]:
     parser.add_argument("--speculative-draft-model-revision")
     given, _ = parser.parse_known_args(launch_flags)
     return given.revision, given.speculative_draft_model_revision
+
+
+def target_flags(target: str, launch_flags: Sequence[str]) -> list[str]:
+    """The flags of a server that does not speculate."""
+    return server_flags(target, "", launch_flags)[0]
 
 
 def server_flags(

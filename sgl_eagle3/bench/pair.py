@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import signal
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -14,6 +13,7 @@ from sgl_eagle3.bench.server import (
     Server,
     ServerFailed,
     Spawn,
+    signals_unwind,
     spawn_sglang,
     start_server,
     wait_until_ready,
@@ -58,26 +58,12 @@ def start_pair(
     """Start both servers at once; `Pair.wait_until_ready` waits for them."""
     plain_flags, eagle3_flags = server_flags(target, head, launch_flags)
     with (
-        _signals_unwind(),
+        signals_unwind(),
         _log_folder() as logs,
         start_server("plain", plain_flags, logs / "plain.log", spawn=spawn) as plain,
         start_server("EAGLE3", eagle3_flags, logs / "eagle3.log", spawn=spawn) as eagle3,
     ):
         yield Pair(plain, eagle3)
-
-
-@contextlib.contextmanager
-def _signals_unwind() -> Iterator[None]:
-    """By default these signals end Python on the spot, which would leave both servers running."""
-
-    def unwind(number: int, _frame: object) -> None:
-        raise SystemExit(128 + number)
-
-    with contextlib.ExitStack() as restore:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) == signal.SIG_DFL:  # leaves `nohup` in force
-                restore.callback(signal.signal, number, signal.signal(number, unwind))
-        yield
 
 
 @contextlib.contextmanager

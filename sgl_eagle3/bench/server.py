@@ -118,6 +118,20 @@ def wait_until_ready(*servers: Server, timeout: float = LAUNCH_TIMEOUT_SECONDS) 
 
 
 @contextlib.contextmanager
+def signals_unwind() -> Iterator[None]:
+    """By default these signals end Python on the spot, which would leave servers running."""
+
+    def unwind(number: int, _frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    with contextlib.ExitStack() as restore:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:  # leaves `nohup` in force
+                restore.callback(signal.signal, number, signal.signal(number, unwind))
+        yield
+
+
+@contextlib.contextmanager
 def _reserved_port() -> Iterator[int]:
     # SGLang binds minutes later. A socket that is bound but not listening keeps the port from
     # being handed out again, and SO_REUSEADDR lets the server bind beside it.

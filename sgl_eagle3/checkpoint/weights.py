@@ -55,12 +55,22 @@ def read_index(source: Source) -> dict[str, StoredTensor]:
         raise too_large(shown(source.name), "weight files", MAX_FILES)
     tensors: dict[str, StoredTensor] = {}
     for file in files:
-        read = read_safetensors_index if file.endswith(".safetensors") else read_torch_index
-        with reading(source, file) as stream:
-            tensors |= {tensor.name: tensor for tensor in read(stream, file)}
+        tensors |= {tensor.name: tensor for tensor in _listed(source, file)}
         if len(tensors) > MAX_TENSORS:
             raise too_large(shown(source.name), "tensors", MAX_TENSORS)
     return tensors
+
+
+def find_tensor(source: Source, ending: str) -> StoredTensor | None:
+    """For a target, which may list far more tensors than `read_index` takes."""
+    tensors = (tensor for file in weight_files(source) for tensor in _listed(source, file))
+    return next((tensor for tensor in tensors if tensor.name.endswith(ending)), None)
+
+
+def _listed(source: Source, file: str) -> list[StoredTensor]:
+    read = read_safetensors_index if file.endswith(".safetensors") else read_torch_index
+    with reading(source, file) as stream:
+        return list(read(stream, file))
 
 
 def read_chunks(source: Source, tensor: StoredTensor) -> Iterator[bytes]:

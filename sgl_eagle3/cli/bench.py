@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 import json
 
+from sgl_eagle3.cli.numbers import positive, positives
+
 TAKES_LAUNCH_FLAGS = True
 
 
@@ -11,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", help="the model: a folder or Hugging Face id")
     parser.add_argument("head", metavar="HEAD", help="its EAGLE3 head: a folder or Hugging Face id")
     parser.add_argument(
-        "--prompts", metavar="FILE", help="JSON Lines, JSON, CSV or text (default: a built-in set)"
+        "--prompts", metavar="FILE", help="a file or a Hub dataset (default: a built-in set)"
     )
     parser.add_argument("--limit", type=positive, metavar="N", help="use the first N prompts only")
     parser.add_argument(
@@ -66,13 +68,3 @@ def run(args: argparse.Namespace) -> int:
     else:
         print_report(report, Console())
     return 0
-
-
-def positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, found {text!r}")
-    return int(text)
-
-
-def positives(text: str) -> list[int]:
-    return [positive(each) for each in text.split(",")]

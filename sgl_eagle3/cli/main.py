@@ -11,7 +11,9 @@ from sgl_eagle3 import __version__
 from sgl_eagle3.errors import UserError
 
 COMMANDS = ("demo", "check", "convert", "train", "bench")
-_EXTRA_WITH_MODULE = {"sglang": "serve", "torch": "train", "transformers": "train"}
+_EXTRA_WITH_MODULE = {"sglang": "serve"} | dict.fromkeys(
+    ("jinja2", "psutil", "pyarrow", "torch", "transformers"), "train"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,46 +1,89 @@
 """Train a head: the target answers the prompts, and the head learns from its hidden states."""
 
 import argparse
-import contextlib
+import functools
 from dataclasses import fields
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sgl_eagle3.cli.numbers import amount, positive, positive_amount, positives
+from sgl_eagle3.errors import UserError, shown
+
+if TYPE_CHECKING:
+    from sgl_eagle3.train.settings import Settings
+
+TAKES_LAUNCH_FLAGS = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="TARGET", help="the model: a folder or Hugging Face id")
-    parser.add_argument(
-        "--prompts", dest="prompt_files", type=Path, nargs="+", required=True, metavar="FILE"
+    add = parser.add_argument
+    add("target", metavar="TARGET", help="the model: a folder or Hugging Face id")
+    add("--prompts", nargs="+", required=True, metavar="FILE", help="files or Hub datasets")
+    add("--out", type=Path, required=True, metavar="DIR", help="where the head goes")
+    add("--minutes", type=positive_amount, metavar="N", help="end after about this long")
+    add("--from", dest="start_from", metavar="HEAD", help="fine-tune this head")
+    add("--keep-answers", action="store_true", help="learn from the answers in the data")
+    add(
+        "--engine",
+        choices=("transformers", "sglang"),
+        default="transformers",
+        help="what runs the target; sglang takes launch flags, such as --tp-size",
     )
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="where the head goes"
+    add(
+        "--disk-gib",
+        type=amount,
+        default=64,
+        metavar="N",
+        help="store hidden states up to this size, and stream the rest (default: %(default)s)",
     )
-    parser.add_argument("--minutes", type=_minutes, metavar="N", help="end after about this long")
     for flag, default, meaning in (
-        ("--answer-tokens", 1_000_000, "stop answering once the target has written this many"),
+        ("--answer-tokens", 1_000_000, "stop answering once there are this many"),
         ("--max-prompt-tokens", 512, "skip longer prompts"),
         ("--max-new-tokens", 256, "cut each answer here"),
-        ("--draft-vocab-size", 8192, "how many of the target's tokens the head can draft"),
-        ("--epochs", 6, "passes over the answers"),
+        ("--epochs", 4, "passes over the answers"),
+        ("--steps", 3, "drafts in a row to train and to measure"),
     ):
-        help_text = f"{meaning} (default: {default})"
-        parser.add_argument(flag, type=_count, default=default, metavar="N", help=help_text)
+        add(
+            flag,
+            type=positive,
+            default=default,
+            metavar="N",
+            help=f"{meaning} (default: {default})",
+        )
+    add("--learning-rate", type=positive_amount, metavar="X", help="default: by the head's width")
+    add(
+        "--draft-vocab-size",
+        type=positive,
+        metavar="N",
+        help="tokens that the head can draft (default: 32000, or 8192 for a narrow target)",
+    )
+    add(
+        "--taps",
+        type=positives,
+        metavar="N,...",
+        help="the layers whose inputs the head reads (default: 2, the middle, and 3 from the end)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    from sgl_eagle3.train.run import Settings, train
+    if args.launch_flags and args.engine != "sglang":
+        raise UserError(
+            f"{shown(args.launch_flags[0])} is not an option of train",
+            "see `sgl-eagle3 train --help`; for a launch flag, add --engine sglang",
+        )
+    if args.start_from and (args.taps or args.draft_vocab_size):
+        raise UserError(
+            "a head keeps its taps and its vocabulary when it is fine-tuned",
+            "with --from, leave out --taps and --draft-vocab-size",
+        )
+    from sgl_eagle3.train.run import train
 
-    train(Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)}), print)
+    train(settings_from(args), functools.partial(print, flush=True))
     return 0
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
+def settings_from(args: argparse.Namespace) -> "Settings":
+    from sgl_eagle3.train.settings import Settings
 
-
-def _minutes(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero")
+    values = {field.name: getattr(args, field.name) for field in fields(Settings)}
+    return Settings(**values | {"out": args.out.expanduser()})

@@ -1,4 +1,4 @@
-"""Turns one row of a data set, in any of the usual shapes, into the chat to be answered."""
+"""Turns one row of a data set, in any of the usual shapes, into a chat."""
 
 from typing import Any, TypedDict
 
@@ -15,6 +15,8 @@ LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
 PROMPT_FIELDS = (*LIST_FIELDS, "instruction", "question", "prompt")
 _EXTRA_FIELDS = ("input", "context")
 _SYSTEM_FIELDS = ("system", "system_prompt")
+_ANSWER_FIELDS = ("output", "response", "answer", "completion")
+KNOWN_FIELDS = (*PROMPT_FIELDS, *_EXTRA_FIELDS, *_SYSTEM_FIELDS, *_ANSWER_FIELDS)
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
 
 
@@ -26,10 +28,10 @@ def field_name(spelling: str) -> str:
     return spelling.strip().lower()
 
 
-def to_conversation(row: Any) -> Conversation:
-    """The row's messages, up to and including the first from the user."""
+def to_conversation(row: Any, whole: bool = False) -> Conversation:
+    """The row's messages, up to and including the first from the user unless `whole`."""
     if not isinstance(row, dict):
-        return _opening(row)
+        return _messages(row, whole)
     fields = {field_name(key): value for key, value in row.items() if not _is_blank(value)}
     name = next((name for name in PROMPT_FIELDS if name in fields), None)
     if name is None:
@@ -37,7 +39,7 @@ def to_conversation(row: Any) -> Conversation:
     if name in LIST_FIELDS and not isinstance(fields[name], list):
         raise UnusableRow(f"'{name}' is not a list")
 
-    conversation = _opening(fields[name])
+    conversation = _messages(fields[name], whole)
     if name == "instruction":
         for extra in _EXTRA_FIELDS:
             if extra in fields:
@@ -45,7 +47,23 @@ def to_conversation(row: Any) -> Conversation:
     system = next((fields[name] for name in _SYSTEM_FIELDS if name in fields), None)
     if system is not None and conversation[0]["role"] != "system":
         conversation.insert(0, Message(role="system", content=_text(system)))
+    answer = next((fields[name] for name in _ANSWER_FIELDS if name in fields), None)
+    if whole and answer is not None and name not in LIST_FIELDS:
+        conversation += _answer(answer)
     return conversation
+
+
+def _answer(value: Any) -> Conversation:
+    if isinstance(value, list):  # TRL's prompt and completion, each a list of messages
+        return [_message(turn, bare_role="assistant") for turn in value]
+    is_number = isinstance(value, int | float)
+    return [Message(role="assistant", content=str(value) if is_number else _text(value))]
+
+
+def _messages(turns: Any, whole: bool) -> Conversation:
+    opening = _opening(turns)
+    later = turns[len(opening) :] if whole and isinstance(turns, list) else []
+    return opening + [_message(turn) for turn in later]
 
 
 def _opening(turns: Any) -> Conversation:
@@ -60,9 +78,9 @@ def _opening(turns: Any) -> Conversation:
     raise UnusableRow("no message from the user")
 
 
-def _message(turn: Any) -> Message:
+def _message(turn: Any, bare_role: str = "user") -> Message:
     if not isinstance(turn, dict):
-        return Message(role="user", content=_text(turn))
+        return Message(role=bare_role, content=_text(turn))
     role = turn.get("role", turn.get("from"))
     if not isinstance(role, str):
         raise UnusableRow("a message has no 'role' or 'from'")

@@ -13,7 +13,7 @@ _MARKED_ENCODINGS = {
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
 _BINARY_FORMATS = {
-    b"PAR1": "a Parquet file",
+    b"PAR1": "a Parquet file without the suffix .parquet",
     b"PK\x03\x04": "a spreadsheet or zip archive",
     b"\x1f\x8b": "compressed with gzip",
 }

@@ -15,7 +15,9 @@ from sgl_eagle3.prompts.conversations import (
 )
 from sgl_eagle3.prompts.csv_rows import csv_rows
 from sgl_eagle3.prompts.decoding import read_text
+from sgl_eagle3.prompts.hub_dataset import dataset_files, names_a_dataset
 from sgl_eagle3.prompts.json_rows import JSON_LINES_SUFFIXES, json_rows
+from sgl_eagle3.prompts.parquet_rows import parquet_rows
 from sgl_eagle3.prompts.rows import BadRow, Row, text_rows
 
 logger = logging.getLogger(__name__)
@@ -31,9 +33,17 @@ class PromptFile:
     bad_rows: list[BadRow]
 
 
-def read_prompts(path: str | Path) -> list[Conversation]:
-    """The file's prompts, in order. Bad rows are logged; a file with no prompt is an error."""
-    found = scan_prompts(path)
+def read_prompts(source: str | Path, whole: bool = False) -> list[Conversation]:
+    """The prompts of a file or a Hub dataset, in order; with `whole`, their answers too.
+
+    Bad rows are logged, and a file with no prompt is an error.
+    """
+    files = dataset_files(source) if names_a_dataset(source) else [source]
+    return [conversation for file in files for conversation in _read_file(file, whole)]
+
+
+def _read_file(path: str | Path, whole: bool) -> list[Conversation]:
+    found = scan_prompts(path, whole)
     if not found.conversations:
         raise UserError(
             f"{path} holds no usable prompt{_listing(found.bad_rows)}",
@@ -47,7 +57,7 @@ def read_prompts(path: str | Path) -> list[Conversation]:
     return found.conversations
 
 
-def scan_prompts(path: str | Path) -> PromptFile:
+def scan_prompts(path: str | Path, whole: bool = False) -> PromptFile:
     """Every row of the file, as a conversation or as the reason why it is none."""
     found = PromptFile([], [])
     for row in _rows(Path(path)):
@@ -55,7 +65,7 @@ def scan_prompts(path: str | Path) -> PromptFile:
             found.bad_rows.append(row)
             continue
         try:
-            found.conversations.append(to_conversation(row.value))
+            found.conversations.append(to_conversation(row.value, whole))
         except UnusableRow as reason:
             found.bad_rows.append(BadRow(row.line, str(reason)))
     return found
@@ -67,7 +77,10 @@ def builtin_prompts() -> list[Conversation]:
 
 
 def _rows(path: Path) -> Iterable[Row | BadRow]:
-    text, suffix = read_text(path), path.suffix.lower()
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return parquet_rows(path)
+    text = read_text(path)
     if suffix in (".csv", ".tsv"):
         return csv_rows(text, path)
     if suffix in (".json", *JSON_LINES_SUFFIXES) or _LOOKS_LIKE_JSON.match(text):

@@ -1,32 +1,38 @@
-"""The shape of a new head: one layer like the target's own."""
+"""The Plan of the head to train: one layer like the target's own, or the head it starts from."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from sgl_eagle3.check import check
 from sgl_eagle3.check.taps import default_taps
 from sgl_eagle3.checkpoint import Plan, Tree
+from sgl_eagle3.checkpoint.config import Config
 from sgl_eagle3.checkpoint.faults import NotUnderstood
-from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.rope import read_rope
-from sgl_eagle3.checkpoint.source import CONFIG, read_json
-from sgl_eagle3.checkpoint.target import read_target
-from sgl_eagle3.errors import UserError
+from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
+from sgl_eagle3.checkpoint.target import TargetSpec, read_target
+from sgl_eagle3.errors import UserError, shown
 
 _MIN_LAYERS = 7  # below this the default taps fall together
 _RECOMMENDED = Tree(steps=3, topk=4, draft_tokens=8)
 
 
-def plan_head(folder: Path, draft_vocab_size: int) -> Plan:
-    source = open_source(str(folder), None, None)
+def read_text_target(folder: Path) -> tuple[TargetSpec, Config]:
+    source = Folder(folder)
     try:
-        target, config = read_target(source), read_json(source, CONFIG)
+        target = read_target(source)
     except NotUnderstood as error:
         raise UserError(error.message, "train for a Llama, Qwen or GPT-OSS target") from error
-    if target.layers < _MIN_LAYERS or target.vision:
-        raise UserError(
-            f"the target has {target.layers} layers{' and reads images' * target.vision}",
-            f"train for a text model with at least {_MIN_LAYERS} layers",
-        )
+    if target.vision:
+        raise UserError("the target reads images", "train for a text model")
+    return target, read_json(source, CONFIG)
+
+
+def plan_new_head(folder: Path, draft_vocab_size: int | None, taps: Sequence[int] | None) -> Plan:
+    target, config = read_text_target(folder)
     heads = config.count("num_attention_heads") or 1
+    drafted = min(draft_vocab_size or _usual_vocabulary(target), target.vocab_size)
     return Plan(
         hidden_size=target.hidden_size,
         intermediate_size=config.count("intermediate_size") or 4 * target.hidden_size,
@@ -34,14 +40,49 @@ def plan_head(folder: Path, draft_vocab_size: int) -> Plan:
         kv_heads=config.count("num_key_value_heads") or heads,
         head_dim=config.count("head_dim") or target.hidden_size // heads,
         vocab_size=target.vocab_size,
-        draft_vocab_size=min(draft_vocab_size, target.vocab_size),
-        token_map="d2t" if draft_vocab_size < target.vocab_size else "none",
+        draft_vocab_size=drafted,
+        token_map="d2t" if drafted < target.vocab_size else "none",
         target_hidden_size=target.hidden_size,
         target_layers=target.layers,
-        taps=default_taps(target.layers),
+        taps=_checked_taps(taps, target.layers),
         rms_norm_eps=1e-5,
         rope_theta=read_rope(config).theta,
         max_positions=target.context_length,
-        dtype=target.dtype if target.dtype in ("float16", "float32") else "bfloat16",
+        dtype=_stored_dtype(target),
         recommended=_RECOMMENDED,
     )
+
+
+def plan_fine_tuning(folder: Path, head: Path) -> Plan:
+    target, _ = read_text_target(folder)
+    report = check(str(folder), str(head))
+    if report.plan is None:
+        findings = "\n".join(finding.render() for finding in report.findings)
+        raise UserError(
+            f"{shown(head)} cannot be served on this target:\n{findings}",
+            "give --from a head that passes `sgl-eagle3 check`",
+        )
+    if report.plan.quantization:
+        raise UserError(f"{shown(head)} is quantized", "give --from the unquantized head")
+    return replace(report.plan, dtype=_stored_dtype(target))
+
+
+def _usual_vocabulary(target: TargetSpec) -> int:
+    """Beside a narrow layer, a large lm_head would be most of a draft step's cost."""
+    return 8192 if target.hidden_size < 2048 else 32_000
+
+
+def _stored_dtype(target: TargetSpec) -> str:
+    return target.dtype if target.dtype in ("float16", "float32") else "bfloat16"
+
+
+def _checked_taps(taps: Sequence[int] | None, layers: int) -> tuple[int, ...]:
+    if taps is None and layers >= _MIN_LAYERS:
+        return default_taps(layers)
+    if not taps or len(set(taps)) != len(taps) or len(taps) < 2 or max(taps) > layers:
+        cause = f"--taps {shown(taps)} do not fit" if taps else "the default taps do not fit"
+        raise UserError(
+            f"{cause} a target of {layers} layers",
+            f"give --taps two or more different layers from 1 to {layers}",
+        )
+    return tuple(sorted(taps))

@@ -1,6 +1,8 @@
 """The training loop. It saves its place, so the same call resumes it."""
 
+import contextlib
 import itertools
+import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,20 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.teacher.samples import Sample, Teacher, answer_tokens, passes, with_states
 from sgl_eagle3.train.muon import Muon
-from sgl_eagle3.train.samples import Sample
+from sgl_eagle3.train.storage import read_checkpoint, write_checkpoint
 from sgl_eagle3.train.student import Student
 
-CHECKPOINT_VERSION = 1
-
-_BATCH_TOKENS = 1024
-_LEARNING_RATE = 7e-3
-_WEIGHT_DECAY = 0.1
 _WARM_UP_UPDATES = 15
-# Each draft step costs as much as the first and teaches less, so it joins later in the run.
-_STEPS_JOIN_AT = (0.0, 0.6, 0.9)
 _SAVE_SECONDS = 60
 _REPORTS = 10
 
@@ -30,94 +28,98 @@ _REPORTS = 10
 class Progress:
     done: float  # share of the run
     loss: float
-    acceptance: list[float]  # on held-out answers, at each position, given those before it
 
 
-def _answer_tokens(samples: Sequence[Sample]) -> int:
-    return sum(len(sample.answer) for sample in samples)
+class Learner:
+    """One update at a time, with the same gradients on any number of ranks."""
 
+    def __init__(self, student: Student, ranks: Ranks, teacher: Teacher | None = None) -> None:
+        self.student, self.ranks, self._teacher = student, ranks, teacher
+        recipe, weights = student.recipe, list(student.parameters())
+        matrices = [weight for weight in weights if weight.ndim == 2]
+        for_matrices = Muon if recipe.muon else torch.optim.AdamW
+        self.optimizers = [
+            for_matrices(matrices, lr=0, weight_decay=recipe.weight_decay),
+            torch.optim.AdamW([w for w in weights if w.ndim != 2], lr=0, weight_decay=0),
+        ]
+        self._model = student
+        if ranks.count > 1:
+            self._model = DistributedDataParallel(student, broadcast_buffers=False)
 
-def _batches(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
-    batch: list[Sample] = []
-    for sample in samples:
-        batch.append(sample)
-        if _answer_tokens(batch) >= _BATCH_TOKENS:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+    def backward(self, batch: Sequence[Sample], steps: int) -> float:
+        """Leaves the whole batch's gradient on every rank, and returns this rank's mean loss."""
+        mine = batch[self.ranks.rank :: self.ranks.count]
+        parts, total = list(passes(mine)), 0.0
+        for part in parts:
+            keeps_local = self.ranks.count > 1 and part is not parts[-1]
+            with self._model.no_sync() if keeps_local else contextlib.nullcontext():
+                loss = self._model(with_states(part, self._teacher), steps)
+                (loss * self.ranks.count / answer_tokens(batch)).backward()
+            total += loss.item()
+        return total / answer_tokens(mine)
 
-
-def acceptance(student: Student, samples: Sequence[Sample]) -> list[float]:
-    steps = len(_STEPS_JOIN_AT)
-    counts = torch.stack([student.accepted(batch, steps) for batch in _batches(samples)])
-    return [accepted / max(reached, 1) for accepted, reached in counts.sum(0).tolist()]
+    def update(self, rate: float) -> None:
+        if not torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0).isfinite():
+            raise UserError(
+                "the gradient is no longer finite",
+                "lower --learning-rate; if it is the first update, the target's states overflowed",
+            )
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def fit(
-    student: Student,
+    learner: Learner,
     samples: Sequence[Sample],
-    held_out: Sequence[Sample],
     *,
-    epochs: int,
     seconds: float,
     checkpoint: Path,
     report: Callable[[Progress], None],
 ) -> None:
-    """Ends after `epochs` or `seconds`, and the learning rate falls to zero at the earlier."""
+    """Ends after the epochs or `seconds`, and the learning rate falls to zero at the earlier."""
+    recipe, ranks = learner.student.recipe, learner.ranks
+    parts = [learner.student, *learner.optimizers]
+    update, taken, done = 0, 0, 0.0
+    if ranks.firsts(checkpoint.exists()):
+        saved = read_checkpoint(checkpoint)
+        update, taken, done = saved["update"], saved["taken"], saved["done"]
+        for part, state in zip(parts, saved["states"], strict=True):
+            part.load_state_dict(state)
     rng = random.Random(0)
-    rounds = (_batches(rng.sample(samples, len(samples))) for _ in range(epochs))
-    total = epochs * _answer_tokens(samples)
-    weights = list(student.parameters())
-    optimizers = [
-        Muon([w for w in weights if w.ndim == 2], _LEARNING_RATE, _WEIGHT_DECAY),
-        torch.optim.AdamW([w for w in weights if w.ndim != 2], _LEARNING_RATE, weight_decay=0),
-    ]
-    parts = [student, *optimizers]
-    update, spent = _restore(checkpoint, parts) if checkpoint.exists() else (0, 0.0)
-    batches = itertools.chain.from_iterable(rounds)
-    seen = sum(map(_answer_tokens, itertools.islice(batches, update)))
-    started, saved = time.monotonic() - spent, time.monotonic()
+    order = (sample for _ in itertools.count() for sample in rng.sample(samples, len(samples)))
+    batches = _batches(itertools.islice(order, taken, None), batch_tokens(samples), ranks.count)
+    resumed_at, started = done, time.monotonic()
+    saved_at = started
 
-    def done() -> float:
-        in_time = (time.monotonic() - started) / seconds if update else 0
-        return min(1, max(seen / total, in_time))
-
-    while (before := done()) < 1:
+    while done < 1:
         batch = next(batches)
-        loss = student.loss(batch, steps=sum(before >= share for share in _STEPS_JOIN_AT))
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        update, seen = update + 1, seen + _answer_tokens(batch)
-        rate = _LEARNING_RATE * min(update / _WARM_UP_UPDATES, 1 - before)
-        for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = rate
-            optimizer.step()
-            optimizer.zero_grad()
-        after = done()
-        if after == 1 or time.monotonic() - saved > _SAVE_SECONDS:
-            _save(checkpoint, parts, update, time.monotonic() - started)
-            saved = time.monotonic()
-        if int(after * _REPORTS) > int(before * _REPORTS):
-            report(Progress(after, loss.item(), acceptance(student, held_out)))
+        loss = learner.backward(batch, recipe.steps_at(done))
+        update, taken = update + 1, taken + len(batch)
+        learner.update(recipe.learning_rate * min(update / _WARM_UP_UPDATES, 1 - done))
+        now = time.monotonic()
+        in_time = resumed_at + (1 - resumed_at) * (now - started) / seconds
+        in_texts = taken / (recipe.epochs * len(samples))
+        before, done = done, ranks.firsts(min(1, max(in_texts, in_time)))
+        is_milestone = int(done * _REPORTS) > int(before * _REPORTS)
+        if ranks.rank == 0 and (is_milestone or now - saved_at > _SAVE_SECONDS):
+            place = {"update": update, "taken": taken, "done": done}
+            write_checkpoint(checkpoint, place | {"states": [p.state_dict() for p in parts]})
+            saved_at = time.monotonic()
+        if is_milestone:
+            report(Progress(done, loss))
 
 
-def _save(path: Path, parts: list[torch.nn.Module], update: int, spent: float) -> None:
-    states = [part.state_dict() for part in parts]
-    partial = path.with_suffix(".partial")
-    torch.save(
-        {"version": CHECKPOINT_VERSION, "states": states, "update": update, "spent": spent}, partial
-    )
-    partial.replace(path)
+def batch_tokens(samples: Sequence[Sample]) -> int:
+    """Grows with the data, so that little data still gives many updates."""
+    return 2 * math.isqrt(answer_tokens(samples))
 
 
-def _restore(path: Path, parts: list[torch.nn.Module]) -> tuple[int, float]:
-    saved = torch.load(path, map_location="cpu", weights_only=True)
-    if saved["version"] != CHECKPOINT_VERSION:
-        raise UserError(
-            f"{path} has version {saved['version']}, and this release reads {CHECKPOINT_VERSION}",
-            "upgrade sgl-eagle3, or train into another folder",
-        )
-    for part, state in zip(parts, saved["states"], strict=True):
-        part.load_state_dict(state)
-    return saved["update"], saved["spent"]
+def _batches(samples: Iterator[Sample], tokens: int, at_least: int) -> Iterator[list[Sample]]:
+    batch: list[Sample] = []
+    for sample in samples:
+        batch.append(sample)
+        if len(batch) >= at_least and answer_tokens(batch) >= tokens:
+            yield batch
+            batch = []

@@ -1,16 +1,19 @@
-"""Muon: momentum whose singular values are all set to one. It needs fewer tokens than AdamW."""
+"""Muon: momentum whose singular values are all set near one. It needs fewer tokens than AdamW."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from sgl_eagle3.model.precision import matmul_dtype
+
 _MOMENTUM = 0.9
 _ADAM_RMS = 0.2  # of a typical AdamW update, so that both take the same learning rate
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
 
 class Muon(torch.optim.Optimizer):
-    """torch's own iterates in bfloat16, which most CPUs emulate."""
+    """torch's own always iterates in bfloat16, which most CPUs emulate."""
 
     def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
@@ -29,7 +32,9 @@ class Muon(torch.optim.Optimizer):
 def orthogonalized(x: Tensor) -> Tensor:
     if x.shape[0] > x.shape[1]:
         return orthogonalized(x.T).T
-    x = x / x.norm().clamp(min=1e-20)
-    squares, directions = torch.linalg.eigh(x @ x.T)
-    # The floor leaves directions that are mere rounding noise small.
-    return (directions * (squares.clamp(min=0) + 1e-6).rsqrt()) @ directions.T @ x
+    x = (x / x.norm().clamp(min=1e-20)).to(matmul_dtype(x.device))
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+    return x

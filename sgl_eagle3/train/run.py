@@ -1,143 +1,210 @@
 """One run from start to end: the target answers, the head learns, and the head is written."""
 
-import hashlib
+import contextlib
+import functools
+import itertools
 import math
-import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
-from transformers import AutoTokenizer
 
-from sgl_eagle3.checkpoint import Plan, local_folder
-from sgl_eagle3.checkpoint.export import write_head
+from sgl_eagle3.bench.server import Spawn, spawn_sglang
+from sgl_eagle3.checkpoint import local_folder
+from sgl_eagle3.checkpoint.export import stock_gaps, write_head
+from sgl_eagle3.checkpoint.head import read_head
+from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.errors import UserError, shown
-from sgl_eagle3.prompts import Conversation, read_prompts
-from sgl_eagle3.train import corpus
-from sgl_eagle3.train.design import plan_head
-from sgl_eagle3.train.fit import Progress, fit
-from sgl_eagle3.train.samples import Sample
-from sgl_eagle3.train.student import Student
-from sgl_eagle3.train.teacher import Teacher
+from sgl_eagle3.model import acceptance
+from sgl_eagle3.model.drafter import Drafter
+from sgl_eagle3.model.loading import TargetWeights, load_drafter
+from sgl_eagle3.prompts import read_prompts
+from sgl_eagle3.ranks import Ranks, join_ranks
+from sgl_eagle3.teacher.chat import Chat
+from sgl_eagle3.teacher.engines import TeacherSpec, open_teacher
+from sgl_eagle3.teacher.samples import Sample, Teacher, answer_tokens, passes, with_states
+from sgl_eagle3.train import corpus, design, estimate
+from sgl_eagle3.train.budget import Budget, Workload, free_memory
+from sgl_eagle3.train.fit import Learner, Progress, fit
+from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train.settings import Settings
+from sgl_eagle3.train.storage import read_manifest, write_manifest
+from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
+from sgl_eagle3.train.workspace import digest, open_work_folder
 
-_ANSWERING_SHARE = 0.4  # of --minutes
-_MAX_HELD_OUT = 96
+Say = Callable[[str], None]
 
-
-@dataclass(frozen=True)
-class Settings:
-    target: str
-    prompt_files: Sequence[Path]
-    out: Path
-    minutes: float | None
-    answer_tokens: int
-    max_prompt_tokens: int
-    max_new_tokens: int
-    draft_vocab_size: int
-    epochs: int
-
-
-def train(settings: Settings, say: Callable[[str], None]) -> None:
-    started = time.monotonic()
-    seconds = settings.minutes * 60 if settings.minutes else math.inf
-    conversations = corpus.mix([read_prompts(path) for path in settings.prompt_files], seed=0)
-    folder = local_folder(settings.target)
-    plan = plan_head(folder, settings.draft_vocab_size)
-    prompts = _tokenized(folder, conversations, settings.max_prompt_tokens)
-    work = _work_folder(settings, plan, conversations)
-    torch.manual_seed(0)
-    torch.set_flush_denormal(True)  # tiny probabilities otherwise slow a CPU down many times
-    teacher = Teacher(
-        folder, plan.taps, torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    )
-
-    samples = _answers(teacher, prompts, settings, work, started + _ANSWERING_SHARE * seconds, say)
-    random.Random(0).shuffle(samples)
-    split = min(_MAX_HELD_OUT, math.ceil(len(samples) / 10))
-    held_out, samples = samples[:split], samples[split:]
-    student = Student(plan, teacher.embedding, teacher.lm_head, samples)
-    student.to(teacher.lm_head.device)
-    del teacher
-
-    def report(progress: Progress) -> None:
-        rates = " ".join(f"{rate:.3f}" for rate in progress.acceptance)
-        say(f"{progress.done:4.0%}  loss {progress.loss:.3f}  held-out acceptance {rates}")
-
-    say(f"learning from {len(samples)} answers; {len(held_out)} are held out")
-    fit(
-        student,
-        samples,
-        held_out,
-        epochs=settings.epochs,
-        seconds=max(1, started + seconds - time.monotonic()),
-        checkpoint=work / f"fit-{_digest(plan.draft_vocab_size, len(samples), settings.epochs)}.pt",
-        report=report,
-    )
-    write_head(plan, student.export(), settings.out)
-    say(f"the head is in {shown(settings.out)}; {shown(work.parent)} only serves to resume")
+_ANSWERING_SHARE = 0.45  # of --minutes
+_SAMPLED_CHATS = 256  # for the estimate
+_SAMPLED_TOKENS = 16_000  # for the sizes of the states
 
 
-def _tokenized(folder: Path, conversations: list[Conversation], limit: int) -> Iterator[list[int]]:
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if not tokenizer.chat_template:
-        raise UserError(
-            "the target has no chat template", "train for its instruction-tuned version"
+def train(settings: Settings, say: Say, spawn: Spawn = spawn_sglang) -> None:
+    with join_ranks() as ranks, contextlib.ExitStack() as running_target:
+        torch.set_flush_denormal(True)  # tiny probabilities otherwise slow a CPU down many times
+        running_target.callback(torch.set_flush_denormal, False)
+        run = _Run(settings, ranks, say if ranks.rank == 0 else lambda _: None)
+        run.start(running_target.enter_context(contextlib.ExitStack()), spawn)
+
+
+class _Run:
+    def __init__(self, settings: Settings, ranks: Ranks, say: Say) -> None:
+        self.started, self.ranks, self.say = time.monotonic(), ranks, say
+        self.seconds = 60 * (settings.minutes or math.inf)
+        files = [read_prompts(name, whole=settings.keep_answers) for name in settings.prompts]
+        self.conversations = corpus.mix(files, seed=0)
+        self.folder = local_folder(settings.target)
+        self.first_head = local_folder(settings.start_from) if settings.start_from else None
+        if self.first_head:
+            self.plan = design.plan_fine_tuning(self.folder, self.first_head)
+        else:
+            self.plan = design.plan_new_head(self.folder, settings.draft_vocab_size, settings.taps)
+        self.target, _ = design.read_text_target(self.folder)
+        self.settings = settings = _within_context(settings, self.target.context_length)
+        self.chat = Chat(self.folder)
+        recipe = Recipe(settings.steps, settings.epochs).for_head(self.plan, bool(self.first_head))
+        self.recipe = replace(recipe, learning_rate=settings.learning_rate or recipe.learning_rate)
+        limits = (settings.max_prompt_tokens, settings.max_new_tokens, settings.batch_tokens)
+        name = digest(settings.target, self.plan.taps, limits, self.conversations)
+        inputs = [self.folder, self.first_head or self.folder]
+        self.work = open_work_folder(settings.out, name, inputs, ranks)
+
+    def start(self, running_target: contextlib.ExitStack, spawn: Spawn) -> None:
+        settings, ranks = self.settings, self.ranks
+        budget = self._budget()
+        self.say(budget.describe())
+        budget.require_room(self.work)
+
+        engine = (settings.engine, settings.launch_flags, self.work / "target.log", spawn)
+        spec = TeacherSpec(self.folder, self.plan.taps, self.chat.stops, *engine)
+        teacher = functools.cache(lambda: running_target.enter_context(open_teacher(spec, ranks)))
+        store = corpus.Corpus(self.work, settings, ranks, teacher, estimate.state_bytes(self.plan))
+        samples, held_out = self._answers(store)
+        if any(sample.states is None for sample in samples + held_out):
+            self._require_one_node_for_streaming()
+            streamed_from = teacher()
+        else:
+            streamed_from = None
+            teacher.cache_clear()
+            running_target.close()  # its memory is now the head's
+        budget.require_memory(free_memory(ranks))
+        self._export(self._learn(samples, held_out, streamed_from))
+
+    def _budget(self) -> Budget:
+        sampled = self.conversations[:_SAMPLED_CHATS]
+        first = list(corpus.texts(sampled, self.chat, self.settings))
+        texts = len(first) * len(self.conversations) / len(sampled)
+        if too_long := sum(
+            len(self.chat.prompt(c)) > self.settings.max_prompt_tokens for c in sampled
+        ):
+            self.say(f"{too_long / len(sampled):.0%} of the prompts are too long, and are skipped")
+        if not first:
+            raise self._too_few(0)
+        workload = Workload.of(first, texts, self.settings)
+        cost = estimate.TargetCost.of(self.folder, self.plan, self.target.dtype)
+        budget = Budget(self.settings, self.plan, self.recipe, cost, workload, self.ranks)
+        if budget.streams:
+            self._require_one_node_for_streaming()
+        return budget
+
+    def _answers(self, store: corpus.Corpus) -> tuple[list[Sample], list[Sample]]:
+        settings, ranks = self.settings, self.ranks
+        manifest = self.work / f"answers-{digest(settings.answer_tokens, settings.minutes)}.json"
+        wanted = read_manifest(manifest) if ranks.firsts(manifest.exists()) else None
+        samples: list[Sample] = []
+        count = 0
+        for shards in store.grow(corpus.texts(self.conversations, self.chat, settings)):
+            samples += corpus.read_usable(shards[count:wanted])
+            count, tokens = len(shards[:wanted]), answer_tokens(samples)
+            self.say(f"{len(samples):,} answers so far, {tokens:,} tokens")
+            is_late = time.monotonic() - self.started > _ANSWERING_SHARE * self.seconds
+            is_enough = tokens >= settings.answer_tokens or (is_late and len(samples) > 1)
+            if count == wanted or (wanted is None and ranks.firsts(is_enough)):
+                break
+        if ranks.rank == 0:
+            write_manifest(manifest, count)
+        samples, held_out = corpus.hold_out(samples)
+        if samples and settings.keep_answers:  # a server accepts only what the target would say
+            held_out = store.answered_by_target(held_out, f"held-out-{count}")
+        if not samples or not held_out:
+            raise self._too_few(len(held_out))
+        return samples, held_out
+
+    def _learn(
+        self, samples: list[Sample], held_out: list[Sample], teacher: Teacher | None
+    ) -> Drafter:
+        torch.manual_seed(0)
+        plan, recipe, weights = self.plan, self.recipe, TargetWeights(self.folder)
+        sizes = channel_sizes(with_states(next(passes(samples, _SAMPLED_TOKENS)), teacher))
+        if self.first_head:
+            drafter = load_drafter(plan, read_head(Folder(self.first_head)), weights)
+        else:
+            drafter = new_drafter(plan, weights, samples, sizes, recipe)
+        student = Student(drafter, weights, sizes, recipe, self.ranks.device)
+        del weights
+
+        def report(progress: Progress) -> None:
+            measured = self._measure(drafter, held_out, teacher)
+            self.say(f"{progress.done:4.0%}  loss {progress.loss:.3f}  {measured}")
+
+        self.say(f"learning from {len(samples):,} answers; {len(held_out)} are held out")
+        if self.first_head:
+            self.say(f"at the start      {self._measure(drafter, held_out, teacher)}")
+        name = digest(plan, recipe, self.settings.start_from, self.settings.minutes, len(samples))
+        fit(
+            Learner(student, self.ranks, teacher),
+            samples,
+            seconds=max(1, self.started + self.seconds - time.monotonic()),
+            checkpoint=self.work / f"fit-{name}.pt",
+            report=report,
         )
-    template = {"add_generation_prompt": True, "return_dict": False}
-    prompts = (tokenizer.apply_chat_template(turns, **template) for turns in conversations)
-    return (prompt for prompt in prompts if len(prompt) <= limit)
+        self.say(f"at the end        {self._measure(drafter, held_out, teacher)}")
+        return student.finished()
 
+    def _measure(
+        self, drafter: Drafter, held_out: Sequence[Sample], teacher: Teacher | None
+    ) -> str:
+        steps, ranks = self.recipe.steps, self.ranks
+        mine = [
+            each
+            for some in passes(held_out[ranks.rank :: ranks.count])
+            for text in acceptance.rounds(drafter, with_states(some, teacher), steps)
+            for each in text
+        ]
+        rounds = list(itertools.chain(*ranks.everyones(mine)))
+        rates = " ".join(f"{rate:.3f}" for rate in acceptance.by_position(rounds, steps))
+        return f"acceptance {rates}  accept length {acceptance.accept_length(rounds):.3f}"
 
-def _digest(*values: Any) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
+    def _export(self, drafter: Drafter) -> None:
+        plan, out = self.plan, self.settings.out
+        if self.ranks.rank == 0:
+            mapped = plan if plan.token_map == "none" else replace(plan, token_map="d2t")
+            write_head(mapped, drafter.tensors(), out)
+        self.say(f"the head is in {shown(out)}; {shown(self.work.parent)} only serves to resume")
+        if gaps := stock_gaps(plan):
+            self.say(f"serving it needs this plugin, since it has {'; '.join(gaps)}")
 
+    def _require_one_node_for_streaming(self) -> None:
+        if self.settings.engine == "sglang" and self.ranks.count > self.ranks.on_this_node:
+            raise UserError(
+                "other nodes cannot stream states from the SGLang server on the first",
+                "raise --disk-gib until all states are stored, or use --engine transformers",
+            )
 
-def _work_folder(settings: Settings, plan: Plan, conversations: list[Conversation]) -> Path:
-    """Named by all that shapes the answers, so that a run resumes only its own."""
-    limits = (settings.max_prompt_tokens, settings.max_new_tokens, _batch_tokens(settings))
-    work = settings.out / "work" / _digest(settings.target, plan.taps, limits, conversations)
-    if (settings.out / "config.json").exists() and not work.parent.is_dir():
-        raise UserError(
-            f"{shown(settings.out)} already holds a model, which training would overwrite",
-            "choose a new folder for --out",
+    def _too_few(self, count: int) -> UserError:
+        return UserError(
+            f"{count} different prompts gave a usable answer, and training needs at least 2",
+            f"add prompts, or raise --max-prompt-tokens from {self.settings.max_prompt_tokens}",
         )
-    try:
-        work.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
+
+
+def _within_context(settings: Settings, context: int) -> Settings:
+    room = context - settings.max_new_tokens - 2  # SGLang keeps the last two positions free
+    if room < 1:
         raise UserError(
-            f"cannot write to {shown(settings.out)}: {error.strerror}",
-            "choose a folder that you may write to",
-        ) from error
-    return work
-
-
-def _batch_tokens(settings: Settings) -> int:
-    """A batch is not interrupted, so a short run takes small ones."""
-    return int(min(corpus.BATCH_TOKENS, 2000 * (settings.minutes or math.inf)))
-
-
-def _answers(
-    teacher: Teacher,
-    prompts: Iterator[list[int]],
-    settings: Settings,
-    work: Path,
-    deadline: float,
-    say: Callable[[str], None],
-) -> list[Sample]:
-    samples: list[Sample] = []
-    limits = (settings.max_new_tokens, _batch_tokens(settings))
-    for batch in corpus.answer_batches(teacher, prompts, *limits, work):
-        samples += (sample for sample in batch if len(sample.answer) > 1)
-        tokens = sum(len(sample.answer) for sample in samples)
-        say(f"the target has written {len(samples)} answers, {tokens} tokens")
-        if tokens >= settings.answer_tokens or (time.monotonic() > deadline and len(samples) > 1):
-            break
-    if len(samples) < 2:
-        raise UserError(
-            f"the prompts gave {len(samples)} usable answers, and training needs at least 2",
-            f"add prompts, or raise --max-prompt-tokens from {settings.max_prompt_tokens}",
+            f"--max-new-tokens {settings.max_new_tokens} leaves no room for a prompt "
+            f"in the target's context of {context}",
+            "lower it",
         )
-    return samples
+    return replace(settings, max_prompt_tokens=min(settings.max_prompt_tokens, room))

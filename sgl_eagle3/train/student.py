@@ -1,112 +1,101 @@
 """The head in training: drafts from every answer token, scored against the target's own choice."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.model import Head, UnrolledAttention
-from sgl_eagle3.model.head import ALL
-from sgl_eagle3.train.samples import Sample
-
-_STATISTICS_SAMPLES = 256
-_LATER_STEP_WEIGHT = 0.6  # a step counts only when those before it were accepted
-# Acceptance needs the target's first choice; its other choices teach more from each token.
-_SHARP_SHARE, _SHARP_POWER = 0.5, 4.0
-_STATE_LOSS_WEIGHT = 6.0
+from sgl_eagle3.model import Head
+from sgl_eagle3.model.drafter import Drafter
+from sgl_eagle3.model.loading import TargetWeights
+from sgl_eagle3.model.precision import matmul_dtype, mixed_precision
+from sgl_eagle3.teacher.samples import Sample, states_of
+from sgl_eagle3.train.loss import Objective, fused_loss, teacher_rows
+from sgl_eagle3.train.recipe import Recipe
 
 
-@dataclass(frozen=True)
-class _Step:
-    output: Tensor  # [drafts, hidden]: the lm_head's input
-    wanted: Tensor  # [drafts, hidden]: the target's, at the same place
-    token: Tensor  # [drafts]: what the target wrote next
-    real: Tensor  # [drafts] bool: false where the draft has run past the answer's end
+class _PerChannel(nn.Module):
+    """Lets `fc` learn as if each of its inputs had size one. Taps differ a thousandfold."""
+
+    def __init__(self, sizes: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("sizes", sizes)
+
+    def forward(self, learned: Tensor) -> Tensor:
+        return learned / self.sizes
+
+    def right_inverse(self, weight: Tensor) -> Tensor:
+        return weight * self.sizes
 
 
 class Student(nn.Module):
     def __init__(
-        self, plan: Plan, embedding: Tensor, lm_head: Tensor, samples: Sequence[Sample]
+        self,
+        drafter: Drafter,
+        target: TargetWeights,
+        sizes: Tensor,
+        recipe: Recipe,
+        device: torch.device,
     ) -> None:
         super().__init__()
-        self.head = Head(plan)
-        target_ids = frequent_tokens(samples, plan.vocab_size, plan.draft_vocab_size)
-        # A text's first states are outliers, hundreds of times the size of the rest.
-        states = torch.cat([s.states[s.prompt_length - 1 :] for s in samples[:_STATISTICS_SAMPLES]])
-        sizes = states.float().square().mean(0).sqrt().clamp(min=1e-6)
-        self.register_buffer("tap_sizes", sizes[: plan.fc_in])
-        self.register_buffer("final_sizes", sizes[plan.fc_in :])
-        self.register_buffer("target_ids", target_ids)
-        self.register_buffer("embedding", embedding.detach(), persistent=False)
-        self.register_buffer("lm_head", lm_head[target_ids].detach().float(), persistent=False)
-        self.head.norm.weight.data.copy_(self.final_sizes)
+        plan, dtype = drafter.head.plan, matmul_dtype(device)
+        if plan.taps and not {"fc_norm", "norm_before_fc"} & set(plan.switches):
+            scale = _PerChannel(sizes[: plan.fc_in])
+            parametrize.register_parametrization(drafter.head.fc, "weight", scale)
+        state_weights = recipe.state_loss / plan.hidden_size / sizes[plan.fc_in :].square()
+        self.objective = Objective(
+            lm_head=drafter.lm_head.to(device, dtype),
+            target_rows=target.lm_head[drafter.target_ids].to(device, dtype),
+            sharp_share=recipe.sharp_share,
+            state_weights=state_weights.to(device) if recipe.state_loss else None,
+        )
+        self.drafter, self.recipe, self.device = drafter.to(device), recipe, device
 
-    def loss(self, samples: Sequence[Sample], steps: int) -> Tensor:
-        losses, weights = [], [_LATER_STEP_WEIGHT**step for step in range(steps)]
-        drafts = list(self._draft(samples, steps))
-        with torch.no_grad():
-            logits = drafts[0].wanted @ self.lm_head.T
-            choices = logits.softmax(-1).lerp_((logits * _SHARP_POWER).softmax(-1), _SHARP_SHARE)
-            # Cross-entropy is logsumexp minus this row's product with the output.
-            mean_rows = choices @ self.lm_head
-        for index, step in enumerate(drafts):
-            logits = step.output @ self.lm_head.T
-            log_total = logits[:, 0] - logits.log_softmax(-1)[:, 0]
-            surprise = log_total - (step.output * mean_rows.roll(-index, 0)).sum(-1)
-            distance = ((step.output - step.wanted) / self.final_sizes).square().mean(-1)
-            losses.append(((surprise + _STATE_LOSS_WEIGHT * distance) * step.real).mean())
-        return sum(w * loss for w, loss in zip(weights, losses, strict=True)) / sum(weights)
+    def forward(self, samples: Sequence[Sample], steps: int) -> Tensor:
+        """The loss, summed over the answers' tokens. Prompts only give keys and values."""
+        fc_in = self.drafter.head.plan.fc_in
+        final = torch.cat([states_of(s)[s.prompt_length :, fc_in:] for s in samples])
+        final = final.to(self.device)
+        rows = teacher_rows(final, self.objective)
+        weights = [self.recipe.later_step_weight**step for step in range(steps)]
+        loss = final.new_zeros((), dtype=torch.float32)
+        with mixed_precision(self.device):
+            for index, step in enumerate(self.drafter.unroll(samples, steps)):
+                count = max(0, len(final) - index)
+                counted = step.real[:count] * (weights[index] / sum(weights))
+                wanted = final[index:], rows[index:]
+                loss = loss + fused_loss(step.output[:count], *wanted, counted, self.objective)
+        return loss
 
-    @torch.no_grad()
-    def accepted(self, samples: Sequence[Sample], steps: int) -> Tensor:
-        """[steps, 2]: how many chains were accepted up to each step, and how many reached it."""
-        counts, right = [], True
-        for step in self._draft(samples, steps):
-            guess = self.target_ids[(step.output @ self.lm_head.T).argmax(-1)]
-            reached = step.real & right
-            right = reached & (guess == step.token)
-            counts.append([int(right.sum()), int(reached.sum())])
-        return torch.tensor(counts)
+    def finished(self) -> Drafter:
+        head = self.drafter.head
+        if head.plan.taps and parametrize.is_parametrized(head.fc):
+            parametrize.remove_parametrizations(head.fc, "weight")
+        return self.drafter
 
-    def _draft(self, samples: Sequence[Sample], steps: int) -> Iterator[_Step]:
-        """Position p pairs the target's states at p with token p + 1, to guess token p + 2."""
-        plan, device = self.head.plan, self.lm_head.device
 
-        def packed(parts: Iterator[Tensor]) -> Tensor:
-            return torch.cat(list(parts)).to(device)
+def channel_sizes(samples: Sequence[Sample]) -> Tensor:
+    """The root mean square of each channel of the states."""
+    # A text's first states are outliers, hundreds of times the size of the rest.
+    answers = [states_of(sample)[sample.prompt_length - 1 :] for sample in samples]
+    squares = torch.stack([states.float().square().sum(0) for states in answers]).sum(0)
+    return (squares / sum(map(len, answers))).sqrt().clamp(min=1e-6)
 
-        lengths = [len(s.tokens) - 2 for s in samples]
-        drafted = [len(s.answer) - 1 for s in samples]
-        positions = packed(torch.arange(length) for length in lengths)
-        remaining = packed(torch.arange(length, 0, -1) for length in lengths)
-        rows = packed(torch.arange(n) >= n - d for n, d in zip(lengths, drafted, strict=True))
-        tokens = packed(s.tokens[1:-1] for s in samples)
-        following = packed(s.answer[1:] for s in samples)
-        wanted = packed(s.states[s.prompt_length :, plan.fc_in :] for s in samples).float()
-        taps = packed(s.states[:-1, : plan.fc_in] for s in samples).float()
 
-        attend = UnrolledAttention(lengths, drafted, plan.sliding_window)
-        state, remaining = self.head.project(taps / self.tap_sizes), remaining[rows]
-        for step in range(steps):
-            output, state = self.head(
-                state, self.embedding[tokens].float(), positions, attend, rows
-            )
-            tokens = following.roll(-step)
-            yield _Step(output, wanted.roll(-step, 0), tokens, remaining > step)
-            positions, rows = positions[rows] + 1, ALL
-
-    def export(self) -> dict[str, Tensor]:
-        plan = self.head.plan
-        tensors = self.head.state_dict() | {"lm_head.weight": self.lm_head}
-        tensors["fc.weight"] = tensors["fc.weight"] / self.tap_sizes
-        tensors = {name: t.to("cpu", getattr(torch, plan.dtype)) for name, t in tensors.items()}
-        if plan.token_map != "none":
-            ids = self.target_ids.cpu()
-            tensors["d2t"] = ids - torch.arange(len(ids))
-            tensors["t2d"] = torch.isin(torch.arange(plan.vocab_size), ids)
-        return tensors
+def new_drafter(
+    plan: Plan, target: TargetWeights, samples: Sequence[Sample], sizes: Tensor, recipe: Recipe
+) -> Drafter:
+    head = Head(plan)
+    head.fc.weight.data /= sizes[: plan.fc_in]
+    head.norm.weight.data.copy_(sizes[plan.fc_in :])
+    if recipe.silent_start:
+        for layer in head.layers:
+            layer.self_attn.o_proj.weight.data.zero_()
+            layer.mlp.down_proj.weight.data.zero_()
+    ids = frequent_tokens(samples, plan.vocab_size, plan.draft_vocab_size)
+    return Drafter(head, target.embedding, target.lm_head[ids], ids)
 
 
 def frequent_tokens(samples: Sequence[Sample], vocab_size: int, count: int) -> Tensor:

@@ -1,9 +1,15 @@
-"""A stand-in for the Hugging Face Hub on loopback, serving the repository `owner/head`."""
+"""A stand-in for the Hugging Face Hub on loopback, with the model `owner/head`
+and the dataset `owner/chats`.
+"""
 
+import contextlib
 import hashlib
 import json
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from huggingface_hub import constants
 
 TOKEN = "a-test-token"
 
@@ -18,6 +24,22 @@ class LocalHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
+@contextlib.contextmanager
+def serving(folder, cache, monkeypatch):
+    """A hub with the files of `folder`, to which the real client is pointed."""
+    server = LocalHub({"main": folder})
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_TOKEN", "another-token")
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
 class _Handler(BaseHTTPRequestHandler):
     server: LocalHub
 
@@ -29,6 +51,16 @@ class _Handler(BaseHTTPRequestHandler):
                 self._reply(200, {}, json.dumps({"id": "owner/head", "siblings": files}).encode())
             case ["owner", "head", "resolve", revision, file]:
                 self._file(revision, file)
+            case ["api", "datasets", "owner", "chats"]:
+                folder = self.server.revisions["main"]
+                paths = [path for path in folder.rglob("*") if path.is_file()]
+                files = [
+                    {"rfilename": str(path.relative_to(folder)), "size": path.stat().st_size}
+                    for path in paths
+                ]
+                self._reply(200, {}, json.dumps({"id": "owner/chats", "siblings": files}).encode())
+            case ["datasets", "owner", "chats", "resolve", revision, *file]:
+                self._file(revision, "/".join(file))
             case _:
                 self._reply(404, {"X-Error-Code": "RepoNotFound"})
 

@@ -96,7 +96,7 @@ def _randomize(model):
         weight.data = values.bfloat16().float() if "attn" in name else values
 
 
-def _byte_tokenizer():
+def byte_tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -115,7 +115,7 @@ class Target:
         _randomize(self.model.requires_grad_(False))
         self.folder = Path(folder)
         self.model.save_pretrained(folder)
-        _byte_tokenizer().save_pretrained(folder)
+        byte_tokenizer().save_pretrained(folder)
 
     def logprobs(self, tokens):
         """[tokens, vocabulary]: of what follows each token."""

@@ -12,6 +12,8 @@ from sglang.srt.models.qwen2_moe import Qwen2MoeModel
 from sglang.srt.runtime_context import get_server_args
 from torch import Tensor
 
+from sgl_eagle3.teacher.capture import Capture
+from sgl_eagle3_srt.speculative.recorder import record
 from sgl_eagle3_srt.status import plan_of
 
 # These drop, or trip over, a tap after their last layer. GPT-OSS takes it by itself.
@@ -42,10 +44,16 @@ class _FinalTap:
 
 def start_tapping(original: Callable[..., None], *, model: torch.nn.Module, **choice: Any) -> None:
     plan = plan_of(get_server_args())
-    if plan and choice["eagle_use_aux_hidden_state"] and plan.taps[-1] == plan.target_layers:
-        for decoder in (part for part in model.modules() if isinstance(part, _NO_FINAL_TAP)):
+    taps = plan.taps if plan and choice["eagle_use_aux_hidden_state"] else ()
+    if capture := Capture.requested():
+        taps = capture.taps
+        choice["eagle_use_aux_hidden_state"] = bool(taps)
+        choice["eagle_aux_hidden_state_layer_ids"] = [tap - 1 for tap in taps]
+        record(model, capture)
+    for decoder in (part for part in model.modules() if isinstance(part, _NO_FINAL_TAP)):
+        if len(decoder.layers) in taps:
             _FinalTap(decoder)
-            choice["eagle_aux_hidden_state_layer_ids"] = [tap - 1 for tap in plan.taps[:-1]]
+            choice["eagle_aux_hidden_state_layer_ids"] = [tap - 1 for tap in taps[:-1]]
     original(model=model, **choice)
 
 

@@ -1,31 +1,20 @@
 """Heads named by a Hugging Face id, through the real client and a hub on loopback."""
 
-import threading
-
 import pytest
 from huggingface_hub import constants
 
 from sgl_eagle3.check import Launch, check
 from sgl_eagle3.checkpoint import local_folder
 from support.checkpoints import Pair, Tensor, labels, only
-from support.local_hub import TOKEN, LocalHub
+from support.local_hub import TOKEN, serving
 
 HEAD = "owner/head"
 
 
 @pytest.fixture
 def hub(pair, monkeypatch):
-    server = LocalHub({"main": pair.head})
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(pair.root / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setenv("HF_TOKEN", "another-token")
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving(pair.head, pair.root / "cache", monkeypatch) as server:
+        yield server
 
 
 def remote(pair, name=HEAD, **flags):

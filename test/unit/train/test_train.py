@@ -1,87 +1,111 @@
+"""The command, from prompts to a head."""
+
 import json
+import re
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from sgl_eagle3.check import check
 from sgl_eagle3.cli.main import main
-from sgl_eagle3.train import fit
-from sgl_eagle3.train.corpus import mix
-from sgl_eagle3.train.muon import orthogonalized
-from sgl_eagle3.train.samples import Sample
+from sgl_eagle3.teacher.samples import Sample
+from sgl_eagle3.train import budget, settings
+from sgl_eagle3.train.corpus import hold_out, mix, read_usable
 from sgl_eagle3.train.student import frequent_tokens
-from sgl_eagle3.train.teacher import Teacher
 from support import tiny
 
 
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    return tiny.Target(tmp_path_factory.mktemp("target"))
+def shards(out):
+    return sorted(out.glob("work/*/features-*"))
 
 
-@pytest.fixture
-def train(target, tmp_path):
-    prompts = tmp_path / "prompts.txt"
-    prompts.write_text("".join(f"question {number}\n" for number in range(40)))
-
-    def run(out, *options, model=target.folder):
-        sizes = ["--max-new-tokens=24", "--draft-vocab-size=200", "--epochs=10"]
-        command = ["train", model, "--prompts", prompts, "--out", out, *sizes, *options]
-        return main([str(word) for word in command])
-
-    return run
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-def test_batched_answers_and_states_are_those_of_each_prompt_alone(tmp_path, family):
-    target, taps = tiny.Target(tmp_path, family), (0, 3, tiny.LAYERS)
-    stops = list(range(0, tiny.VOCAB, 12))
-    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
-    prompts = [[7, 8, 9, *rest] for rest in tiny.prompts(1, 14, 5, 5, 9, 2)]
-    samples = Teacher(tmp_path, taps, torch.device("cpu")).answer(prompts, 16)
-
-    assert len({len(sample.answer) for sample in samples}) > 2
-    for prompt, sample in zip(prompts, samples, strict=True):
-        alone = target.model.generate(
-            torch.tensor([prompt]), max_new_tokens=16, do_sample=False, eos_token_id=stops
-        )
-        assert sample.tokens.tolist() == alone[0].tolist()
-        states = [target.states(alone[:, :-1], layers)[0][0] for layers in (taps, ())]
-        assert_close(sample.states.float(), torch.cat(states, -1), atol=1e-2, rtol=1e-2)
-
-
-def test_the_head_passes_the_check_without_a_finding(train, target, tmp_path):
-    assert train(tmp_path / "head") == 0
+def test_the_head_passes_the_check_without_a_finding(train, target, tmp_path, capsys):
+    assert train(tmp_path / "head", "--draft-vocab-size=200", "--taps=8,1") == 0
     report = check(str(target.folder), str(tmp_path / "head"))
     assert report.findings == ()
-    assert (report.plan.taps, report.plan.draft_vocab_size) == ((2, 4, 5), 200)
+    assert (report.plan.taps, report.plan.draft_vocab_size) == ((1, 8), 200)
+    assert re.match(r"expect up to .* of memory.* of disk and roughly", capsys.readouterr().out)
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(train, tmp_path, monkeypatch):
-    assert train(tmp_path / "whole") == 0
-    save, updates = fit._save, []
+def test_states_beyond_the_disk_budget_are_streamed(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(settings, "_BATCH_TOKENS", 400)
+    assert train(tmp_path / "stored") == 0
+    assert train(tmp_path / "mixed", f"--disk-gib={450_000 / 2**30}") == 0
+    assert sum(shard.stat().st_size for shard in shards(tmp_path / "mixed")) < 450_000
+    assert {s.states is None for s in read_usable(shards(tmp_path / "mixed"))} == {True, False}
+    heads = (load_file(tmp_path / run / "model.safetensors") for run in ("stored", "mixed"))
+    assert_close(*heads, atol=2e-2, rtol=0)
 
-    def save_then_interrupt(path, parts, update, spent):
-        save(path, parts, update, spent)
-        updates.append(update)
-        if update == 4:
-            raise KeyboardInterrupt
 
-    monkeypatch.setattr(fit, "_SAVE_SECONDS", 0)
-    monkeypatch.setattr(fit, "_save", save_then_interrupt)
-    assert train(tmp_path / "resumed") == 130
-    monkeypatch.setattr(Teacher, "answer", lambda *_: pytest.fail("it answered again"))
-    assert train(tmp_path / "resumed") == 0
-    assert updates == list(range(1, 11))
-    whole, resumed = ((tmp_path / run / "model.safetensors") for run in ("whole", "resumed"))
-    assert whole.read_bytes() == resumed.read_bytes()
+def test_given_answers_are_learned_but_the_targets_own_are_measured(train, target, tmp_path):
+    rows = [{"question": f"q{n}", "answer": "forty-two, as ever"} for n in range(12)]
+    (tmp_path / "prompts.txt").write_text("\n".join(map(json.dumps, [*rows, {"question": "open"}])))
+    template = "{% for t in messages %}{{ t.content }}{{ '>' * (t.role == 'user') }}{% endfor %}"
+    model = shutil.copytree(target.folder, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(template)
+    assert train(tmp_path / "head", "--keep-answers", model=model) == 0
+
+    decode = tiny.byte_tokenizer().decode
+    answers = [decode(sample.answer) for sample in read_usable(shards(tmp_path / "head"))]
+    assert len(answers) == 13 and answers.count("forty-two, as ev") == 12
+    for sample in read_usable((tmp_path / "head").glob("work/*/held-out-*")):
+        choices = target.logprobs(sample.tokens.tolist()).argmax(-1)
+        assert choices[sample.prompt_length - 1 : -1].tolist() == sample.answer.tolist()
+
+
+@pytest.mark.parametrize(
+    ("changes", "dialect"),
+    [
+        ({"switches": ("norm_before_residual",), "embedding": "head"}, "speculators"),
+        ({"hidden_size": 32, "embedding": "head", "switches": ("fc_norm",)}, None),
+        ({"taps": ()}, None),
+    ],
+)
+def test_fine_tuning_starts_at_the_given_head_and_improves_on_it(
+    train, target, tmp_path, capsys, changes, dialect
+):
+    first = str(tiny.TrainedHead(tmp_path / "first", target, updates=15, **changes).folder)
+    if dialect:
+        assert (
+            main(["convert", str(target.folder), first, "--out", first + "2", "--to", dialect]) == 0
+        )
+        first += "2"
+    assert train(tmp_path / "same", "--from", first, "--learning-rate=1e-12") == 0
+    saved = (load_file(tmp_path / run / "model.safetensors") for run in ("first", "same"))
+    assert_close(*saved)
+
+    capsys.readouterr()
+    assert train(tmp_path / "head", "--from", first, "--epochs=4", "--learning-rate=5e-3") == 0
+    before, *_, after = map(float, re.findall(r"accept length (\S+)", capsys.readouterr().out))
+    assert after > before + 0.1
+    old, new = (check(str(target.folder), head) for head in (first, str(tmp_path / "head")))
+    assert new.findings == ()
+    assert (new.plan.switches, new.plan.taps) == (old.plan.switches, old.plan.taps)
 
 
 def test_a_time_limit_ends_the_run_and_still_writes_a_head(train, target, tmp_path):
     assert train(tmp_path / "head", "--minutes=0.03", "--epochs=1000000") == 0
     assert check(str(target.folder), str(tmp_path / "head")).verdict == "ok"
+
+
+def test_a_run_that_cannot_fit_is_refused_with_flags_that_do(
+    train, target, tmp_path, capsys, monkeypatch
+):
+    model = shutil.copytree(target.folder, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 20_000}
+    (model / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(budget, "free_memory", lambda _: 500 * 2**20)
+    monkeypatch.setattr("sgl_eagle3.train.run.free_memory", budget.free_memory)
+    too_large = ("--max-prompt-tokens=16000", "--steps=7")
+    assert train(tmp_path / "head", *too_large, model=model) == 1
+    assert not shards(tmp_path / "head")
+    ways = re.findall(r"use (--[^;\n]+)", capsys.readouterr().err)
+    assert len(ways) == 2
+    for way in ways:
+        assert train(tmp_path / "head", *too_large, *way.split(), "--epochs=1", model=model) == 0
 
 
 def test_a_model_is_never_overwritten(train, target, tmp_path, capsys):
@@ -91,9 +115,19 @@ def test_a_model_is_never_overwritten(train, target, tmp_path, capsys):
     assert {f.name for f in copy.iterdir()} == {f.name for f in target.folder.iterdir()}
 
 
-def test_prompts_that_are_all_too_long_are_explained(train, tmp_path, capsys):
-    assert train(tmp_path / "head", "--max-prompt-tokens=3") == 1
-    assert "raise --max-prompt-tokens from 3" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--max-prompt-tokens=3"], "raise --max-prompt-tokens from 3"),
+        (["--max-new-tokens=600"], "context of 512"),
+        (["--taps=2,9"], "layers from 1 to 8"),
+        (["--tp-size", "2"], "add --engine sglang"),
+        (["--from", "a", "--taps=1,2"], "leave out --taps"),
+    ],
+)
+def test_wrong_options_are_explained(train, tmp_path, capsys, options, cause):
+    assert train(tmp_path / "head", *options) == 1
+    assert cause in capsys.readouterr().err
 
 
 def test_files_take_turns_until_they_run_out():
@@ -101,13 +135,12 @@ def test_files_take_turns_until_they_run_out():
     assert [row[0] for row in mixed] == list("abaa") and len(set(mixed)) == 4
 
 
+def test_a_repeated_prompt_is_never_both_learned_and_held_out():
+    samples = [Sample(torch.tensor([number % 20, 1, 2]), None, 1) for number in range(100)]
+    learned, held = ({sample.prompt[0] for sample in part} for part in hold_out(samples))
+    assert len(held) == 3 and learned == set(range(20)) - held
+
+
 def test_the_draft_vocabulary_takes_used_tokens_and_pads_with_the_lowest_ids():
-    samples = [Sample(torch.tensor([90, 70, 70]), torch.empty(0), 1)] * 2
+    samples = [Sample(torch.tensor([90, 70, 70]), None, 1)] * 2
     assert frequent_tokens(samples, 100, 5).tolist() == [0, 1, 2, 70, 90]
-
-
-@pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
-def test_muon_sets_singular_values_to_one(shape):
-    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    assert_close(orthogonalized(matrix), left @ right, atol=1e-3, rtol=0)

@@ -1,51 +1,55 @@
-"""The target answers prompts greedily, and its hidden states are kept on the way."""
+"""The target in transformers, on one device. Its states are kept while it answers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, Cache
+from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
-from sgl_eagle3.train.batch_decoding import reserved_cache, use_grouped_attention
-from sgl_eagle3.train.precision import matmul_dtype
-from sgl_eagle3.train.samples import Sample
+from sgl_eagle3.model.precision import matmul_dtype
+from sgl_eagle3.teacher.batch_decoding import reserved_cache, use_grouped_attention
+from sgl_eagle3.teacher.samples import Sample, TokenIds
 
-_PREFILL_TOKENS = 1024  # per pass, so that activations stay in the processor's cache
+_PREFILL_TOKENS = 1024  # per pass, which also bounds the scores of an attention that is not fused
 _DROP_FINISHED_AT = 0.08  # dropping rows copies the KV cache, so wait for this share of them
 
 
-class Teacher:
-    def __init__(self, folder: Path, taps: Sequence[int], device: torch.device) -> None:
-        dtype = matmul_dtype(device) if device.type == "cpu" else "auto"
+class TransformersTeacher:
+    def __init__(
+        self, folder: Path, taps: Sequence[int], stops: Collection[int], device: torch.device
+    ) -> None:
+        dtype = AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
+        if device.type == "cpu" and dtype != matmul_dtype(device):
+            dtype = torch.float32
         model: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=False
+            folder, dtype=dtype or "auto", trust_remote_code=False
         )
         self._model = model.to(device).eval().requires_grad_(False)
         use_grouped_attention(model)
         self._device = device
-        stops = model.generation_config.eos_token_id
-        self._stops = torch.tensor([] if stops is None else stops, dtype=torch.long, device=device)
+        self._stops = torch.tensor(list(stops), dtype=torch.long, device=device)
         self._tapped: list[Tensor] = []
         decoder = model.get_decoder()
         boundaries = [*decoder.layers, decoder.norm]
         for tap in taps:
             boundaries[tap].register_forward_pre_hook(lambda _, args: self._tapped.append(args[0]))
 
-    @property
-    def embedding(self) -> Tensor:
-        weight: Tensor = self._model.get_input_embeddings().weight
-        return weight
+    @torch.no_grad()
+    def read(self, texts: list[Tensor]) -> list[Tensor]:
+        return [self._read(text.to(self._device)[None]) for text in texts]
 
-    @property
-    def lm_head(self) -> Tensor:
-        weight: Tensor = self._model.get_output_embeddings().weight
-        return weight
+    def _read(self, tokens: Tensor) -> Tensor:
+        length = tokens.shape[1]
+        cache, real = reserved_cache(self._model, length), torch.ones_like(tokens, dtype=torch.bool)
+        spans = ((at, at + _PREFILL_TOKENS) for at in range(0, length, _PREFILL_TOKENS))
+        parts = (self._forward(tokens[:, a:b], real[:, :b], cache)[0] for a, b in spans)
+        return torch.cat([part[0].cpu() for part in parts])
 
     @torch.no_grad()
-    def answer(self, prompts: list[list[int]], max_new_tokens: int) -> list[Sample]:
+    def answer(self, prompts: list[TokenIds], max_new_tokens: int) -> list[Sample]:
         batch, width = len(prompts), max(map(len, prompts))
         total = width + max_new_tokens
         cache = reserved_cache(self._model, total)
@@ -78,7 +82,7 @@ class Teacher:
 
         ends = torch.full_like(rows, total)
         for at in range(width, total):
-            tokens[rows, at] = (final @ self.lm_head.T).max(-1).indices  # argmax is slower
+            tokens[rows, at] = self._model.lm_head(final).max(-1).indices  # argmax is slower
             stopped = rows[torch.isin(tokens[rows, at], self._stops)]
             ends[stopped] = ends[stopped].clamp(max=at + 1)
             going = (ends[rows] > at + 1).nonzero()[:, 0]
@@ -106,7 +110,7 @@ class Teacher:
         return torch.cat([*self._tapped, final], -1).bfloat16(), final[:, -1]
 
 
-def _shared_prefix(prompts: list[list[int]]) -> int:
+def _shared_prefix(prompts: list[TokenIds]) -> int:
     """Tokens that all prompts start with (the system prompt), leaving each at least one."""
     common = os.path.commonprefix(prompts)  # type: ignore[type-var]
     return min(len(common), min(map(len, prompts)) - 1)

@@ -8,5 +8,10 @@ def matmul_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+        native = torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    is_native = matmul_dtype(device) == torch.bfloat16
+    return torch.autocast(device.type, torch.bfloat16, enabled=is_native)

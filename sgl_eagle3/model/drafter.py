@@ -1,0 +1,88 @@
+"""A head with its embedding and lm_head, drafting from every token of an answer at once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from sgl_eagle3.checkpoint.tensors import TensorBytes
+from sgl_eagle3.checkpoint.token_map import map_tensors
+from sgl_eagle3.model.attention import UnrolledAttention
+from sgl_eagle3.model.head import ALL, Head
+from sgl_eagle3.model.precision import matmul_dtype, mixed_precision
+from sgl_eagle3.teacher.samples import Sample, states_of
+
+_LOGITS_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Step:
+    """Draft i at step s guesses the same token as draft i + s at step 0."""
+
+    output: Tensor  # [drafts, hidden]: the lm_head's input
+    token: Tensor  # [drafts]: the text's next token
+    real: Tensor  # [drafts] bool: false where the draft has run past the answer's end
+
+
+class Drafter(nn.Module):
+    def __init__(self, head: Head, embedding: Tensor, lm_head: Tensor, target_ids: Tensor) -> None:
+        super().__init__()
+        self.head = head
+        self.register_buffer("embedding", embedding, persistent=False)
+        self.register_buffer("lm_head", lm_head, persistent=False)
+        self.register_buffer("target_ids", target_ids, persistent=False)
+
+    def unroll(self, samples: Sequence[Sample], steps: int) -> Iterator[Step]:
+        """Position p pairs the target's states at p with token p + 1, to guess token p + 2."""
+        plan, device = self.head.plan, self.lm_head.device
+
+        def packed(parts: Iterator[Tensor]) -> Tensor:
+            return torch.cat(list(parts)).to(device)
+
+        lengths = [len(s.tokens) - 2 for s in samples]
+        drafted = [len(s.answer) - 1 for s in samples]
+        positions = packed(torch.arange(length) for length in lengths)
+        remaining = packed(torch.arange(count, 0, -1) for count in drafted)
+        rows = packed(torch.arange(n) >= n - d for n, d in zip(lengths, drafted, strict=True))
+        tokens = packed(s.tokens[1:-1] for s in samples)
+        following = packed(s.answer[1:] for s in samples)
+        taps = packed(states_of(s)[:-1, : plan.input_width] for s in samples)
+
+        attend = UnrolledAttention(lengths, drafted, plan.sliding_window)
+        state = self.head.project(taps.float()).float()
+        for step in range(steps):
+            embedded = self.embedding[tokens].float()
+            output, state = self.head(state, embedded, positions, attend, rows)
+            tokens = following.roll(-step)
+            yield Step(output, tokens, remaining > step)
+            positions, rows = positions[rows] + 1, ALL
+
+    @torch.no_grad()
+    def accepted(self, samples: Sequence[Sample], steps: int) -> list[list[int]]:
+        """For each sample and answer token: how many of a chain drafted there are right."""
+        with mixed_precision(self.lm_head.device):
+            right = [
+                step.real & (self._guess(step.output) == step.token)
+                for step in self.unroll(samples, steps)
+            ]
+        counts = torch.stack(right).cumprod(0).sum(0)
+        return [part.tolist() for part in counts.split([len(s.answer) - 1 for s in samples])]
+
+    def _guess(self, output: Tensor) -> Tensor:
+        lm_head = self.lm_head.to(matmul_dtype(output.device))
+        parts = output.to(lm_head.dtype).split(max(1, _LOGITS_AT_ONCE // len(lm_head)))
+        return self.target_ids[torch.cat([(part @ lm_head.T).max(-1).indices for part in parts])]
+
+    def tensors(self) -> dict[str, Tensor | TensorBytes]:
+        """What a checkpoint of this head holds, under the canonical names."""
+        plan = self.head.plan
+        tensors = self.head.state_dict()
+        if plan.embedding == "head":
+            tensors["embed_tokens.weight"] = self.embedding
+        if plan.lm_head == "head":
+            tensors["lm_head.weight"] = self.lm_head
+        tensors = {name: t.to("cpu", getattr(torch, plan.dtype)) for name, t in tensors.items()}
+        if plan.token_map != "none":  # both forms, so that every loader finds its own
+            tensors |= map_tensors(self.target_ids.tolist(), plan.vocab_size)
+        return tensors

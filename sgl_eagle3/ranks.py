@@ -1,0 +1,55 @@
+"""The processes of one run: one, or those that torchrun has started."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+_T = TypeVar("_T")
+# The others wait while rank 0's server loads and answers. torchrun ends them all if one dies.
+_PATIENCE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    count: int = 1
+    on_this_node: int = 1
+    device: torch.device = torch.device("cpu")
+
+    def firsts(self, value: _T) -> _T:
+        """Rank 0's `value`. Returns only once every rank has asked."""
+        return self.everyones(value)[0]
+
+    def wait_for_all(self) -> None:
+        self.everyones(None)
+
+    def everyones(self, value: _T) -> list[_T]:
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+
+@contextlib.contextmanager
+def join_ranks() -> Iterator[Ranks]:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if not dist.is_available() or not dist.is_torchelastic_launched():
+        yield Ranks(device=device)
+        return
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
+    )
+    try:
+        on_this_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        yield Ranks(dist.get_rank(), dist.get_world_size(), on_this_node, device)
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,60 @@
+"""The target in an SGLang server, at any tensor-parallel size."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sgl_eagle3.bench.client import Client
+from sgl_eagle3.bench.flags import target_flags
+from sgl_eagle3.bench.server import Server, Spawn, signals_unwind, start_server, wait_until_ready
+from sgl_eagle3.errors import UserError
+from sgl_eagle3.teacher.capture import REQUEST_PREFIX, Capture
+from sgl_eagle3.teacher.samples import Sample, TokenIds
+
+# A cached prefix is not computed again, and a replayed prefill runs no Python: neither is recorded.
+_RECORDING_FLAGS = ("--disable-radix-cache", "--cuda-graph-backend-prefill", "disabled")
+# Under torchrun, the server's ranks would otherwise wait at the trainer's rendezvous.
+_OWN_RENDEZVOUS = {"TORCHELASTIC_USE_AGENT_STORE": "False"}
+
+
+@contextlib.contextmanager
+def recording_server(
+    target: Path, capture: Capture, launch_flags: Sequence[str], log: Path, spawn: Spawn
+) -> Iterator[Server]:
+    flags = [*target_flags(str(target), launch_flags), *_RECORDING_FLAGS]
+    with (
+        signals_unwind(),
+        start_server(
+            "target", flags, log, capture.environment() | _OWN_RENDEZVOUS, spawn
+        ) as server,
+    ):
+        wait_until_ready(server)
+        yield server
+
+
+class SglangTeacher:
+    def __init__(self, client: Client, capture: Capture) -> None:
+        self._client, self._capture = client, capture
+
+    def answer(self, prompts: list[TokenIds], max_new_tokens: int) -> list[Sample]:
+        """Decoding runs in graphs, which record nothing. `read` is a second, much shorter pass."""
+        answers = self._client.complete(prompts, max_new_tokens)
+        return [
+            Sample(torch.tensor(prompt + answer.token_ids), None, len(prompt))
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+
+    def read(self, texts: list[Tensor]) -> list[Tensor]:
+        requests = [f"{REQUEST_PREFIX}{uuid.uuid4().hex}" for _ in texts]
+        self._client.complete([text.tolist() for text in texts], 1, rid=requests)
+        try:
+            return list(map(self._capture.take, requests, map(len, texts)))
+        except FileNotFoundError:
+            raise UserError(
+                "the SGLang server recorded no hidden states",
+                "unset SGL_EAGLE3 and SGLANG_PLUGINS, and leave out pipeline and data parallelism",
+            ) from None

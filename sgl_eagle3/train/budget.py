@@ -1,0 +1,157 @@
+"""Holds a run's estimate against this machine, and names the flags with which it would fit."""
+
+import contextlib
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from sgl_eagle3.checkpoint import Plan
+from sgl_eagle3.errors import UserError
+from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.teacher.samples import PASS_TOKENS, Sample
+from sgl_eagle3.train import estimate
+from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train.settings import Settings
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Workload:
+    """At most: the target may end its answers early."""
+
+    tokens: float
+    answer_tokens: float
+
+    @classmethod
+    def of(cls, first_texts: Sequence[Sample], texts: float, settings: Settings) -> "Workload":
+        answers = sum(len(text.answer) or settings.max_new_tokens for text in first_texts)
+        prompts = sum(text.prompt_length for text in first_texts)
+        answer_tokens = min(settings.answer_tokens, answers / len(first_texts) * texts)
+        return cls(answer_tokens * (1 + prompts / answers), answer_tokens)
+
+
+@dataclass(frozen=True)
+class Budget:
+    settings: Settings
+    plan: Plan
+    recipe: Recipe
+    target: estimate.TargetCost
+    workload: Workload
+    ranks: Ranks
+
+    @property
+    def streams(self) -> bool:
+        return self._all_states > self.settings.disk_gib * GIB
+
+    def describe(self) -> str:
+        memory = self._learning_bytes(self.settings.longest_text, self.recipe.steps)
+        memory = memory + self._teacher_bytes if self.streams else max(memory, self._teacher_bytes)
+        return (
+            f"expect up to {_gib(memory)} of memory on each device, "
+            f"{_gib(self._stored_states + self._other_files)} of disk "
+            f"and roughly {math.ceil(self._seconds / 60):,} min"
+            + "; states beyond --disk-gib are computed again in each epoch"
+            * self.streams
+        )
+
+    def require_room(self, work: Path) -> None:
+        free = free_memory(self.ranks)
+        if self._teacher_bytes > free:
+            raise UserError(
+                f"the target needs {_gib(self._teacher_bytes)} in transformers, "
+                f"and a device has {_gib(free)} free",
+                "spread it over several devices with --engine sglang --tp-size N",
+            )
+        self.require_memory(free - self._teacher_bytes * self.streams)
+        used = sum(file.stat().st_size for file in work.glob("*.safetensors"))
+        room = shutil.disk_usage(work).free + used - self._other_files
+        if self._stored_states > room:
+            smaller = f"add --disk-gib {math.floor(9 * room / GIB) / 10:g}, or " * (room > 0)
+            raise UserError(
+                f"the run needs {_gib(self._stored_states + self._other_files)} of disk, "
+                f"and there is room for {_gib(room + self._other_files)}",
+                f"{smaller}choose another disk for --out",
+            )
+
+    def require_memory(self, free: float) -> None:
+        needed = self._learning_bytes(self.settings.longest_text, self.recipe.steps)
+        if needed > free:
+            raise UserError(
+                f"learning needs {_gib(needed)} on each device, and {_gib(free)} is free",
+                "; or ".join(self._ways_to_fit(free)),
+            )
+
+    def _ways_to_fit(self, free: float) -> list[str]:
+        settings, steps, ways = self.settings, self.recipe.steps, []
+        fitting = (
+            n for n in range(steps, 0, -1) if self._learning_bytes(settings.longest_text, n) <= free
+        )
+        if fewer := next(fitting, None):
+            ways.append(f"use --steps {fewer}")
+        for length in range(settings.longest_text, PASS_TOKENS - 1, -256):
+            if self._learning_bytes(length, steps) <= free:
+                new = max(1, settings.max_new_tokens * length // settings.longest_text)
+                ways.append(f"use --max-prompt-tokens {length - new} --max-new-tokens {new}")
+                break
+        if self.streams:
+            ways.append(f"store all states with --disk-gib {math.ceil(self._all_states / GIB)}")
+        return ways or ["lower --draft-vocab-size, or use a device with more memory"]
+
+    def _learning_bytes(self, length: int, steps: int) -> int:
+        plan, device = self.plan, self.ranks.device
+        buckets = 4 * estimate.learned_weights(plan) * (self.ranks.count > 1)
+        step = estimate.step_bytes(plan, length, steps, device)
+        return estimate.resident_bytes(plan, device) + buckets + step
+
+    @property
+    def _teacher_bytes(self) -> int:
+        if self.settings.engine == "sglang":
+            return 0  # the server sizes itself, and refuses for itself
+        batch = int(min(self.settings.batch_tokens, self.workload.tokens))
+        return self.target.memory_bytes(self.plan, batch, self.ranks.device)
+
+    @property
+    def _all_states(self) -> float:
+        return self.workload.tokens * estimate.state_bytes(self.plan)
+
+    @property
+    def _stored_states(self) -> float:
+        return min(self._all_states, self.settings.disk_gib * GIB)
+
+    @property
+    def _other_files(self) -> float:
+        """The tokens, the head, and two checkpoints while one replaces the other."""
+        lm_head = 4 * self.plan.draft_vocab_size * self.plan.hidden_size
+        return 8 * self.workload.tokens + lm_head + 20 * estimate.learned_weights(self.plan)
+
+    @property
+    def _seconds(self) -> float:
+        load, device = self.workload, self.ranks.device
+        streamed = 1 - self._stored_states / self._all_states
+        reading = self.target.seconds(load.tokens * (1 + streamed * self.recipe.epochs), device)
+        learning = estimate.learning_seconds(self.plan, self.recipe, load.answer_tokens, device)
+        return min(
+            (reading + learning) / self.ranks.count, 60 * (self.settings.minutes or math.inf)
+        )
+
+
+def free_memory(ranks: Ranks) -> float:
+    """For this rank."""
+    if ranks.device.type == "cuda":
+        torch.cuda.empty_cache()
+        return float(torch.cuda.mem_get_info(ranks.device)[0])
+    free: float = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, or the word "max"
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss * ranks.on_this_node)
+    return free / ranks.on_this_node
+
+
+def _gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{max(0, size) / 2**20:.0f} MiB"

@@ -1,0 +1,98 @@
+"""The memory, disk and time that a run will need, by arithmetic on its shapes."""
+
+import functools
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from sgl_eagle3.checkpoint import Plan, required_tensors
+from sgl_eagle3.checkpoint.source import Folder
+from sgl_eagle3.checkpoint.weights import weight_files
+from sgl_eagle3.model.attention import QUERY_BLOCK
+from sgl_eagle3.model.precision import matmul_dtype
+from sgl_eagle3.teacher.samples import PASS_TOKENS
+from sgl_eagle3.train.loss import logits_at_once
+from sgl_eagle3.train.recipe import Recipe
+
+_FLOAT = 4
+_FROZEN = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
+_USUAL_SHARE_OF_PEAK = 0.6
+
+
+def state_bytes(plan: Plan) -> int:
+    """What is stored for each token: the taps and the final state, in bfloat16."""
+    return 2 * (plan.fc_in + plan.target_hidden_size)
+
+
+def learned_weights(plan: Plan) -> int:
+    shapes = required_tensors(plan)
+    return sum(math.prod(shape) for name, shape in shapes.items() if name not in _FROZEN)
+
+
+def resident_bytes(plan: Plan, device: torch.device) -> int:
+    """Weights, gradients and momentum; the embedding; and the three copies of the lm_head."""
+    narrow = matmul_dtype(device).itemsize
+    lm_heads = plan.draft_vocab_size * plan.hidden_size * (2 + 2 * narrow)
+    return 3 * _FLOAT * learned_weights(plan) + 2 * plan.vocab_size * plan.hidden_size + lm_heads
+
+
+def step_bytes(plan: Plan, longest_text: int, steps: int, device: torch.device) -> int:
+    """The peak of one forward and backward pass, above what is resident."""
+    narrow, tokens = matmul_dtype(device).itemsize, max(PASS_TOKENS, longest_text)
+    attended = plan.heads * plan.head_dim
+    # Kept for the backward pass. Norms and attention stay in float32.
+    wide = 8 * plan.hidden_size + 3 * attended + (steps - 1) / 2 * attended
+    products = 4 * plan.intermediate_size + 4 * plan.hidden_size + 2 * plan.kv_heads * plan.head_dim
+    kept = steps * plan.layers * (_FLOAT * wide + narrow * products)
+    inputs = state_bytes(plan) + _FLOAT * plan.input_width + 2 * narrow * plan.hidden_size
+    if longest_text <= 2 * QUERY_BLOCK:
+        kept += steps * plan.layers * plan.heads * longest_text * _FLOAT
+    scores = 4 * _FLOAT * plan.heads * QUERY_BLOCK * longest_text
+    logits = 3 * narrow * min(logits_at_once(device), tokens * plan.draft_vocab_size)
+    return int(tokens * (kept + inputs)) + max(scores, logits)
+
+
+@dataclass(frozen=True)
+class TargetCost:
+    """Of running the target in transformers."""
+
+    stored_bytes: int
+    weights: float
+    kv_values: int  # for each token
+
+    @classmethod
+    def of(cls, folder: Path, plan: Plan, dtype: str | None) -> "TargetCost":
+        stored = sum((folder / file).stat().st_size for file in weight_files(Folder(folder)))
+        kv_values = 2 * plan.target_layers * plan.kv_heads * plan.head_dim
+        return cls(stored, stored / (4 if dtype == "float32" else 2), kv_values)
+
+    def memory_bytes(self, plan: Plan, batch_tokens: int, device: torch.device) -> int:
+        size = 2 if device.type == "cuda" else matmul_dtype(device).itemsize
+        batch = batch_tokens * (size * self.kv_values + 2 * state_bytes(plan))
+        return int(max(self.stored_bytes, size * self.weights) + batch)
+
+    def seconds(self, tokens: float, device: torch.device) -> float:
+        return 2 * self.weights * tokens / _usual_flops(device)
+
+
+def learning_seconds(plan: Plan, recipe: Recipe, tokens: float, device: torch.device) -> float:
+    steps = sum(recipe.steps_at(percent / 100) for percent in range(100)) / 100
+    logits = 4 * plan.draft_vocab_size * plan.hidden_size
+    per_token = logits + steps * (logits + 6 * learned_weights(plan))
+    return recipe.epochs * tokens * per_token / _usual_flops(device)
+
+
+@functools.cache
+def _usual_flops(device: torch.device) -> float:
+    size = 4096 if device.type == "cuda" else 512
+    matrix = torch.ones(size, size, dtype=matmul_dtype(device), device=device)
+
+    def seconds() -> float:
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        return time.perf_counter() - started
+
+    return _USUAL_SHARE_OF_PEAK * 2 * size**3 / min(seconds() for _ in range(5))

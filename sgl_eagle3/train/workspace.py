@@ -1,0 +1,42 @@
+"""Where a run keeps what it needs to resume."""
+
+import hashlib
+import uuid
+from pathlib import Path
+from typing import Any
+
+from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.ranks import Ranks
+
+
+def digest(*values: Any) -> str:
+    """Files are named by all that shapes them, so that a run resumes only its own."""
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
+
+
+def open_work_folder(out: Path, name: str, inputs: list[Path], ranks: Ranks) -> Path:
+    work = out / "work" / name
+    is_input = any(out.resolve() == folder.resolve() for folder in inputs)
+    if is_input or ((out / "config.json").exists() and not work.parent.is_dir()):
+        raise UserError(
+            f"{shown(out)} already holds a model, which training would overwrite",
+            "choose a new folder for --out",
+        )
+    mark = work / ranks.firsts(f"{uuid.uuid4().hex}.mark")
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        if ranks.rank == 0:
+            mark.touch()
+    except OSError as error:
+        raise UserError(
+            f"cannot write to {shown(out)}: {error.strerror}",
+            "choose a folder that you may write to",
+        ) from error
+    ranks.wait_for_all()
+    is_shared = all(ranks.everyones(mark.exists()))
+    mark.unlink(missing_ok=True)
+    if not is_shared:
+        raise UserError(
+            f"{shown(out)} is a different folder on each node", "put --out on a shared file system"
+        )
+    return work

@@ -1,0 +1,58 @@
+"""Training through SGLang, and trained heads in the server."""
+
+import re
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from sgl_eagle3.cli.main import parse_arguments
+from sgl_eagle3.cli.train import settings_from
+from sgl_eagle3.teacher.capture import new_capture
+from sgl_eagle3.teacher.in_sglang import SglangTeacher, recording_server
+from sgl_eagle3.teacher.in_transformers import TransformersTeacher
+from sgl_eagle3.train.corpus import hold_out, read_usable
+from sgl_eagle3.train.run import train
+from support import eagle, tiny
+
+SMALL_SERVER = ["--max-total-tokens", "4096", "--cuda-graph-backend-decode", "disabled"]
+
+
+def test_a_head_trained_through_sglang_at_tp_2_is_accepted_as_training_said(
+    launch, target_of, tmp_path
+):
+    target, out, said = target_of("gpt_oss"), tmp_path / "head", []
+    (tmp_path / "prompts.txt").write_text("\n".join(str(number * 7919) for number in range(150)))
+    files = [str(target.folder), "--prompts", str(tmp_path / "prompts.txt"), "--out", str(out)]
+    options = ["--max-new-tokens=24", "--draft-vocab-size=224", "--engine=sglang", "--tp-size=2"]
+    arguments = parse_arguments(["train", *files, *options, *SMALL_SERVER])
+    train(settings_from(arguments), said.append, launch.fork)
+    promised = float(re.findall(r"accept length (\S+)", "\n".join(said))[-1])
+
+    _, held_out = hold_out(read_usable(sorted(out.glob("work/*/features-*"))))
+    in_transformers = TransformersTeacher(target.folder, (2, 4, 5), (), torch.device("cpu"))
+    expected = in_transformers.read([sample.tokens[:-1] for sample in held_out])
+    assert_close([sample.states for sample in held_out], expected, atol=1e-2, rtol=1e-2)
+
+    prompts = [sample.prompt for sample in held_out]
+    stock = {"SGL_EAGLE3": "0"}
+    with launch(*eagle.flags(target, out, graphs=eagle.EAGER), env=stock) as server:
+        answers = eagle.assert_lossless(server, target, prompts, [24] * len(prompts))
+    assert eagle.accept_length(answers) == pytest.approx(promised, rel=0.03)
+    untrained = tiny.TrainedHead(tmp_path / "untrained", target, updates=0)
+    rounds = [n for s in held_out for n in untrained.chain_rounds(s.prompt, s.answer.tolist(), 3)]
+    assert eagle.accept_length(answers) > 1.3 + sum(rounds) / len(rounds)
+
+
+def test_sglang_records_transformers_states_and_ends_with_its_trainer(launch, target, tmp_path):
+    taps = (1, 3, tiny.LAYERS)
+    texts = [torch.tensor(prompt) for prompt in tiny.prompts(70, 5, 70, 31)]
+    flags = [*SMALL_SERVER, "--chunked-prefill-size", "32"]
+    owner = new_capture(taps)
+    capture = owner.__enter__()
+    with recording_server(target.folder, capture, flags, tmp_path / "log", launch.fork) as server:
+        recorded = SglangTeacher(server, capture).read(texts)
+        owner.__exit__(None, None, None)
+        assert server.process.wait() == -9
+    expected = TransformersTeacher(target.folder, taps, (), torch.device("cpu")).read(texts)
+    assert_close(recorded, expected, atol=1e-2, rtol=1e-2)
