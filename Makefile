@@ -12,7 +12,7 @@ demo: .venv/.serve-installed
 	$(BIN)/sgl-eagle3 demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

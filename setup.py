@@ -22,7 +22,7 @@ setup(
     extras_require={
         "serve": ["sglang==0.5.23"],
         "train": ["jinja2", "psutil", "pyarrow", "torch>=2.9", "transformers>=5"],
-        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "ruff", "scipy"],
+        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "scipy"],
     },
     entry_points={
         "console_scripts": ["sgl-eagle3 = sgl_eagle3.cli.main:main"],

@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 import torch
+from machine import GIB, RESULTS, hardware
 from rich.console import Console
 from transformers import AutoModelForCausalLM
 
@@ -40,7 +41,6 @@ from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.numbers import positive
 from sgl_eagle3.prompts import read_prompts
 
-GIB = 1 << 30
 # Reading PSS walks the page tables, which takes CPU time from the servers.
 MEMORY_SAMPLE_SECONDS = 2
 
@@ -126,17 +126,6 @@ def against_transformers(
     }
 
 
-def hardware() -> dict[str, Any]:
-    cpuinfo = Path("/proc/cpuinfo").read_text().splitlines()
-    models = (line.partition(":")[2].strip() for line in cpuinfo if line.startswith("model name"))
-    return {
-        "cpu": next(models, platform.machine()),
-        "vector_instructions": torch.backends.cpu.get_cpu_capability(),
-        "cpus_available": len(os.sched_getaffinity(0)),
-        "threads": torch.get_num_threads(),
-    }
-
-
 def public_name(name_or_path: str) -> str:
     """A Hugging Face id as it is; a folder without the path to it."""
     return Path(name_or_path).resolve().name if Path(name_or_path).exists() else name_or_path
@@ -157,7 +146,7 @@ def parse_arguments() -> argparse.Namespace:
         help="transformers is slow, and answers every Nth prompt only (default: %(default)s)",
     )
     parser.add_argument("--threads", type=positive, default=torch.get_num_threads(), metavar="N")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/serving.json")
+    parser.add_argument("--out", type=Path, default=RESULTS / "serving.json")
     return parser.parse_args()
 
 

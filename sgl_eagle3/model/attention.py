@@ -17,11 +17,15 @@ class UnrolledAttention:
     A draft sees step 0's keys up to its start, and then only its own keys, as it does when served.
     """
 
+    first: tuple[Tensor, Tensor]  # the queries and keys of the first call
+
     def __init__(self, lengths: list[int], drafted: list[int], window: int | None = None) -> None:
         self._lengths, self._drafted, self._window = lengths, drafted, window
         self._seen: defaultdict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if not self._seen:
+            self.first = q, k
         self._seen[layer].append((k, v))
         (text_keys, text_values), *own = self._seen[layer]
         q = q.unflatten(1, (k.shape[1], -1)) * q.shape[-1] ** -0.5  # [tokens, kv heads, group, dim]

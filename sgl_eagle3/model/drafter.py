@@ -23,6 +23,7 @@ class Step:
     output: Tensor  # [drafts, hidden]: the lm_head's input
     token: Tensor  # [drafts]: the text's next token
     real: Tensor  # [drafts] bool: false where the draft has run past the answer's end
+    attention: UnrolledAttention
 
 
 class Drafter(nn.Module):
@@ -55,7 +56,7 @@ class Drafter(nn.Module):
             embedded = self.embedding[tokens].float()
             output, state = self.head(state, embedded, positions, attend, rows)
             tokens = following.roll(-step)
-            yield Step(output, tokens, remaining > step)
+            yield Step(output, tokens, remaining > step, attend)
             positions, rows = positions[rows] + 1, ALL
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Weights from checkpoints, through the same inert readers as the check."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -16,10 +17,15 @@ from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.model.head import Head
 
 
+@dataclass(frozen=True)
 class TargetWeights:
     """The two matrices that a head may borrow. The rest of the target is never read."""
 
-    def __init__(self, folder: Path) -> None:
+    embedding: Tensor
+    lm_head: Tensor
+
+    @classmethod
+    def load(cls, folder: Path) -> "TargetWeights":
         source = Folder(folder)
         embedding = find_tensor(source, "embed_tokens.weight")
         if embedding is None:
@@ -27,9 +33,8 @@ class TargetWeights:
                 f"the target in {shown(folder)} stores no embed_tokens.weight",
                 "use a target in the transformers format",
             )
-        self.embedding = load_tensor(source, embedding)
-        untied = find_tensor(source, "lm_head.weight")
-        self.lm_head = load_tensor(source, untied) if untied else self.embedding
+        values, untied = load_tensor(source, embedding), find_tensor(source, "lm_head.weight")
+        return cls(values, load_tensor(source, untied) if untied else values)
 
 
 def load_drafter(plan: Plan, stored: HeadSpec, target: TargetWeights) -> Drafter:

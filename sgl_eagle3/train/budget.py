@@ -106,7 +106,7 @@ class Budget:
     def _learning_bytes(self, length: int, steps: int) -> int:
         plan, device = self.plan, self.ranks.device
         buckets = 4 * estimate.learned_weights(plan) * (self.ranks.count > 1)
-        step = estimate.step_bytes(plan, length, steps, device)
+        step = estimate.step_bytes(plan, max(length, PASS_TOKENS), length, steps, device)
         return estimate.resident_bytes(plan, device) + buckets + step
 
     @property

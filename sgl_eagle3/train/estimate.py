@@ -13,13 +13,13 @@ from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.weights import weight_files
 from sgl_eagle3.model.attention import QUERY_BLOCK
 from sgl_eagle3.model.precision import matmul_dtype
-from sgl_eagle3.teacher.samples import PASS_TOKENS
 from sgl_eagle3.train.loss import logits_at_once
-from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train.recipe import Recipe, batch_tokens
 
 _FLOAT = 4
 _FROZEN = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
 _USUAL_SHARE_OF_PEAK = 0.6
+_MUON_PRODUCTS = 12  # operations in an update, for each weight and unit of width
 
 
 def state_bytes(plan: Plan) -> int:
@@ -39,9 +39,9 @@ def resident_bytes(plan: Plan, device: torch.device) -> int:
     return 3 * _FLOAT * learned_weights(plan) + 2 * plan.vocab_size * plan.hidden_size + lm_heads
 
 
-def step_bytes(plan: Plan, longest_text: int, steps: int, device: torch.device) -> int:
-    """The peak of one forward and backward pass, above what is resident."""
-    narrow, tokens = matmul_dtype(device).itemsize, max(PASS_TOKENS, longest_text)
+def step_bytes(plan: Plan, tokens: int, longest_text: int, steps: int, device: torch.device) -> int:
+    """The peak of one forward and backward pass over `tokens`, above what is resident."""
+    narrow = matmul_dtype(device).itemsize
     attended = plan.heads * plan.head_dim
     # Kept for the backward pass. Norms and attention stay in float32.
     wide = 8 * plan.hidden_size + 3 * attended + (steps - 1) / 2 * attended
@@ -82,6 +82,7 @@ def learning_seconds(plan: Plan, recipe: Recipe, tokens: float, device: torch.de
     steps = sum(recipe.steps_at(percent / 100) for percent in range(100)) / 100
     logits = 4 * plan.draft_vocab_size * plan.hidden_size
     per_token = logits + steps * (logits + 6 * learned_weights(plan))
+    per_token += _MUON_PRODUCTS * plan.hidden_size * learned_weights(plan) / batch_tokens(tokens)
     return recipe.epochs * tokens * per_token / _usual_flops(device)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from sgl_eagle3.errors import UserError
 from sgl_eagle3.ranks import Ranks
 from sgl_eagle3.teacher.samples import Sample, Teacher, answer_tokens, passes, with_states
 from sgl_eagle3.train.muon import Muon
+from sgl_eagle3.train.recipe import batch_tokens
 from sgl_eagle3.train.storage import read_checkpoint, write_checkpoint
 from sgl_eagle3.train.student import Student
 
@@ -89,7 +89,8 @@ def fit(
             part.load_state_dict(state)
     rng = random.Random(0)
     order = (sample for _ in itertools.count() for sample in rng.sample(samples, len(samples)))
-    batches = _batches(itertools.islice(order, taken, None), batch_tokens(samples), ranks.count)
+    size = batch_tokens(answer_tokens(samples))
+    batches = _batches(itertools.islice(order, taken, None), size, ranks.count)
     resumed_at, started = done, time.monotonic()
     saved_at = started
 
@@ -109,11 +110,6 @@ def fit(
             saved_at = time.monotonic()
         if is_milestone:
             report(Progress(done, loss))
-
-
-def batch_tokens(samples: Sequence[Sample]) -> int:
-    """Grows with the data, so that little data still gives many updates."""
-    return 2 * math.isqrt(answer_tokens(samples))
 
 
 def _batches(samples: Iterator[Sample], tokens: int, at_least: int) -> Iterator[list[Sample]]:

@@ -32,9 +32,20 @@ class Muon(torch.optim.Optimizer):
 def orthogonalized(x: Tensor) -> Tensor:
     if x.shape[0] > x.shape[1]:
         return orthogonalized(x.T).T
-    x = (x / x.norm().clamp(min=1e-20)).to(matmul_dtype(x.device))
-    linear, cubic, quintic = _NEWTON_SCHULZ
+    x = x / x.norm().clamp(min=1e-20)
+    return _by_iteration(x) if matmul_dtype(x.device) == torch.bfloat16 else _by_eigenvectors(x)
+
+
+def _by_iteration(x: Tensor) -> Tensor:
+    x, (linear, cubic, quintic) = x.bfloat16(), _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
         gram = x @ x.T
         x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
     return x
+
+
+def _by_eigenvectors(x: Tensor) -> Tensor:
+    """Much cheaper where products are slow. Like the iteration, it leaves tiny values small."""
+    squares, vectors = torch.linalg.eigh(x @ x.T)
+    gains = squares.clamp(min=_NEWTON_SCHULZ[0] ** (-2 * _ITERATIONS)).rsqrt()
+    return (vectors * gains) @ vectors.T @ x

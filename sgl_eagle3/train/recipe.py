@@ -14,7 +14,9 @@ class Recipe:
     learning_rate: float = 7e-3
     weight_decay: float = 0.1
     muon: bool = True  # for matrices; else AdamW
-    silent_start: bool = True  # the layer starts out adding nothing to the residual stream
+    silent_start: bool = True  # the layer starts out adding no noise to the residual stream
+    copying_start: bool = True  # attending to a token raises its logit; see pointing.py
+    pointing_loss: float = 0.5
     sharp_share: float = 0.5
     state_loss: float = 6.0
     later_step_weight: float = 0.6  # a step counts only when those before it were accepted
@@ -26,9 +28,14 @@ class Recipe:
         rate = self.learning_rate * min(1, _TUNED_AT_WIDTH / plan.hidden_size) ** 0.5
         if not fine_tuning:
             return replace(self, learning_rate=rate)
-        # Another trainer's head need not put out the target's states, and has much to lose.
+        # Another trainer's head need not point or give the target's states, and has much to lose.
         return replace(
-            self, learning_rate=rate / 10, state_loss=0, one_step_share=0, weight_decay=0
+            self,
+            learning_rate=rate / 10,
+            state_loss=0,
+            pointing_loss=0,
+            one_step_share=0,
+            weight_decay=0,
         )
 
     def steps_at(self, done: float) -> int:
@@ -39,3 +46,8 @@ class Recipe:
             return 1
         late = (done - self.one_step_share) / (1 - self.one_step_share)
         return min(self.steps, 2 + int(late**2 * (self.steps - 1)))
+
+
+def batch_tokens(answer_tokens: float) -> int:
+    """Grows with the data, so that little data still gives many updates."""
+    return int(2 * answer_tokens**0.5)

@@ -135,7 +135,7 @@ class _Run:
         self, samples: list[Sample], held_out: list[Sample], teacher: Teacher | None
     ) -> Drafter:
         torch.manual_seed(0)
-        plan, recipe, weights = self.plan, self.recipe, TargetWeights(self.folder)
+        plan, recipe, weights = self.plan, self.recipe, TargetWeights.load(self.folder)
         sizes = channel_sizes(with_states(next(passes(samples, _SAMPLED_TOKENS)), teacher))
         if self.first_head:
             drafter = load_drafter(plan, read_head(Folder(self.first_head)), weights)

@@ -13,6 +13,7 @@ from sgl_eagle3.model.loading import TargetWeights
 from sgl_eagle3.model.precision import matmul_dtype, mixed_precision
 from sgl_eagle3.teacher.samples import Sample, states_of
 from sgl_eagle3.train.loss import Objective, fused_loss, teacher_rows
+from sgl_eagle3.train.pointing import pointing_loss, start_copying
 from sgl_eagle3.train.recipe import Recipe
 
 
@@ -67,6 +68,9 @@ class Student(nn.Module):
                 counted = step.real[:count] * (weights[index] / sum(weights))
                 wanted = final[index:], rows[index:]
                 loss = loss + fused_loss(step.output[:count], *wanted, counted, self.objective)
+            if self.recipe.pointing_loss:
+                pointing = pointing_loss(samples, *step.attention.first)
+                loss = loss + self.recipe.pointing_loss * pointing
         return loss
 
     def finished(self) -> Drafter:
@@ -95,6 +99,8 @@ def new_drafter(
             layer.self_attn.o_proj.weight.data.zero_()
             layer.mlp.down_proj.weight.data.zero_()
     ids = frequent_tokens(samples, plan.vocab_size, plan.draft_vocab_size)
+    if recipe.copying_start:
+        start_copying(head, target.embedding[ids].float(), target.lm_head[ids].float())
     return Drafter(head, target.embedding, target.lm_head[ids], ids)
 
 

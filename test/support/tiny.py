@@ -36,7 +36,7 @@ _SIZES = {
 }
 _FAMILIES = {
     "llama": {},
-    "qwen2": {},
+    "qwen2": {"head_dim": 16},  # hidden / heads, which SGLang assumes for this family on a CPU
     "qwen3": {},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gpt_oss": {
@@ -110,7 +110,7 @@ class Target:
 
     def __init__(self, folder, family="llama", seed=0):
         torch.manual_seed(seed)
-        config = AutoConfig.for_model(family, **_SIZES, **_FAMILIES[family])
+        config = AutoConfig.for_model(family, **_SIZES | _FAMILIES[family])
         self.model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
         _randomize(self.model.requires_grad_(False))
         self.folder = Path(folder)

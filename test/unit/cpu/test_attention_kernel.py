@@ -63,3 +63,10 @@ def test_attention(kernels, mode, heads, kv_heads, dim):
                 query = q[len(expected)].view(heads, dim)
                 expected.append(one_query(query, k_cache[slots], v_cache[slots], 0.3, sinks))
         assert_close(found, torch.stack(expected), atol=1e-4, rtol=1e-4)
+
+
+def test_keys_of_another_width_than_the_cache_are_refused(kernels):
+    one = torch.ones(1, dtype=torch.long)
+    layout = Layout(torch.zeros(2, 4, dtype=torch.int32), one, one, torch.arange(2))
+    with pytest.raises(RuntimeError, match="shape mismatch"):
+        attend(*torch.ones(3, 1, 32), one, layout, Layer(*torch.zeros(2, 8, 2, 32), scale=1.0))

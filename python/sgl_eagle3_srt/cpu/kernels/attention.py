@@ -46,7 +46,8 @@ def attend(
 ) -> Tensor:
     k_cache, v_cache, mask = layer.k_cache, layer.v_cache, layout.mask
     plain_cache = k_cache.shape == v_cache.shape and k_cache.is_contiguous()
-    if not (plain_cache and accepts(q, k, v, k_cache)):
+    fits = k.shape[1] == v.shape[1] == k_cache[0].numel()  # the twin words the error otherwise
+    if not (plain_cache and fits and accepts(q, k, v, k_cache)):
         return launch_python(attend_in_torch, q, k, v, write_slots, layout, layer)
     _, kv_heads, dim = k_cache.shape
     out = new_output(*q.shape)

@@ -1,0 +1,72 @@
+"""Trains a small head with the recipe, and again with each of its choices undone.
+
+Every run sees the same answers for one epoch and drafts one step. The figure is the acceptance at
+the first position on held-out answers. Writes results/recipe.json, and resumes from it.
+"""
+
+import argparse
+import json
+import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from machine import DEVICE, RESULTS, save
+
+from sgl_eagle3.checkpoint import local_folder
+from sgl_eagle3.cli.demo import TARGET
+from sgl_eagle3.model.loading import TargetWeights
+from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.teacher.samples import answer_tokens, passes
+from sgl_eagle3.train.corpus import hold_out, read_usable
+from sgl_eagle3.train.design import plan_new_head
+from sgl_eagle3.train.fit import Learner, fit
+from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
+
+RECIPE = Recipe(steps=1, epochs=1)
+DRAFT_VOCABULARY = 4096
+CHANGES = {
+    "the recipe": {},
+    "no pointing loss": {"pointing_loss": 0},
+    "no state loss": {"state_loss": 0},
+    "PyTorch's initialisation": {"silent_start": False, "copying_start": False},
+    "AdamW at 2e-3": {"muon": False, "learning_rate": 2e-3},
+}
+
+
+def acceptance(folder, samples, held_out, recipe) -> float:
+    torch.manual_seed(0)
+    plan, target = plan_new_head(folder, DRAFT_VOCABULARY, None), TargetWeights.load(folder)
+    sizes = channel_sizes(samples)
+    drafter = new_drafter(plan, target, samples, sizes, recipe)
+    learner = Learner(Student(drafter, target, sizes, recipe, DEVICE), Ranks(device=DEVICE))
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = Path(scratch, "fit.pt")
+        fit(learner, samples, seconds=math.inf, checkpoint=checkpoint, report=lambda _: None)
+    right = [n for some in passes(held_out) for text in drafter.accepted(some, 1) for n in text]
+    return sum(right) / len(right)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shards", type=Path, nargs="+", help="features-* files that `train` left")
+    parser.add_argument("--target", default=TARGET)
+    args = parser.parse_args()
+    torch.set_flush_denormal(True)
+    samples, held_out = hold_out(read_usable(args.shards))
+    sizes = {"answer_tokens": answer_tokens(samples), "held_out_tokens": answer_tokens(held_out)}
+    earlier = RESULTS / "recipe.json"
+    saved = json.loads(earlier.read_text()) if earlier.exists() else {}
+    found = saved["acceptance"] if sizes.items() <= saved.items() else {}
+    for name, changes in CHANGES.items():
+        if name not in found:
+            recipe = replace(RECIPE, **changes)
+            found[name] = round(acceptance(local_folder(args.target), samples, held_out, recipe), 4)
+            save("recipe", {**sizes, "acceptance": found})
+        print(f"{found[name]:.3f}  {name}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
