@@ -1,10 +1,11 @@
-"""Trains a small head with the recipe, and again with each of its choices undone.
+"""Trains a small head with the recipe, and again with each of its main choices undone.
 
-Every run sees the same answers for one epoch and drafts one step. The figure is the acceptance at
+Every run sees as many answer tokens, once, and drafts one step. The figure is the acceptance at
 the first position on held-out answers. Writes results/recipe.json, and resumes from it.
 """
 
 import argparse
+import itertools
 import json
 import math
 import tempfile
@@ -16,8 +17,11 @@ from machine import DEVICE, RESULTS, save
 
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import TARGET
+from sgl_eagle3.cli.numbers import positive
 from sgl_eagle3.model.loading import TargetWeights
+from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.samples import answer_tokens, passes
 from sgl_eagle3.train.corpus import hold_out, read_usable
 from sgl_eagle3.train.design import plan_new_head
@@ -49,21 +53,34 @@ def acceptance(folder, samples, held_out, recipe) -> float:
     return sum(right) / len(right)
 
 
+def first_tokens(samples, tokens):
+    totals = itertools.accumulate(len(sample.answer) for sample in samples)
+    return [sample for sample, total in zip(samples, totals, strict=True) if total <= tokens]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shards", type=Path, nargs="+", help="features-* files that `train` left")
+    parser.add_argument("--one-source", required=True, help="one of that run's prompt files")
+    parser.add_argument("--tokens", type=positive, default=30_000, help="answer tokens in a run")
     parser.add_argument("--target", default=TARGET)
     args = parser.parse_args()
     torch.set_flush_denormal(True)
+    folder = local_folder(args.target)
     samples, held_out = hold_out(read_usable(args.shards))
-    sizes = {"answer_tokens": answer_tokens(samples), "held_out_tokens": answer_tokens(held_out)}
+    one_source = set(map(tuple, map(Chat(folder).prompt, read_prompts(args.one_source))))
+    unmixed = [sample for sample in samples if tuple(sample.prompt) in one_source]
+    runs = {name: (samples, replace(RECIPE, **changes)) for name, changes in CHANGES.items()}
+    runs[f"only {Path(args.one_source).stem}"] = (unmixed, RECIPE)
+
+    sizes = {"answer_tokens": args.tokens, "held_out_tokens": answer_tokens(held_out)}
     earlier = RESULTS / "recipe.json"
     saved = json.loads(earlier.read_text()) if earlier.exists() else {}
     found = saved["acceptance"] if sizes.items() <= saved.items() else {}
-    for name, changes in CHANGES.items():
+    for name, (texts, recipe) in runs.items():
         if name not in found:
-            recipe = replace(RECIPE, **changes)
-            found[name] = round(acceptance(local_folder(args.target), samples, held_out, recipe), 4)
+            texts = first_tokens(texts, args.tokens)
+            found[name] = round(acceptance(folder, texts, held_out, recipe), 4)
             save("recipe", {**sizes, "acceptance": found})
         print(f"{found[name]:.3f}  {name}", flush=True)
 

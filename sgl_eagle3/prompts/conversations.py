@@ -1,5 +1,6 @@
 """Turns one row of a data set, in any of the usual shapes, into a chat."""
 
+import contextlib
 from typing import Any, TypedDict
 
 
@@ -61,9 +62,12 @@ def _answer(value: Any) -> Conversation:
 
 
 def _messages(turns: Any, whole: bool) -> Conversation:
-    opening = _opening(turns)
-    later = turns[len(opening) :] if whole and isinstance(turns, list) else []
-    return opening + [_message(turn) for turn in later]
+    messages = _opening(turns)
+    if whole and isinstance(turns, list):
+        with contextlib.suppress(UnusableRow):  # a tool call or an image ends what can be kept
+            for turn in turns[len(messages) :]:
+                messages.append(_message(turn))
+    return messages
 
 
 def _opening(turns: Any) -> Conversation:

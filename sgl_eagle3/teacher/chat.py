@@ -14,6 +14,10 @@ from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.teacher.samples import Sample, TokenIds
 
 
+class TemplateRefusal(Exception):
+    """The chat template does not take a conversation; the text is its reason."""
+
+
 class Chat:
     def __init__(self, folder: Path) -> None:
         try:
@@ -55,11 +59,7 @@ class Chat:
                 messages, add_generation_prompt=to_answer, tokenize=False
             )
         except TemplateError as error:
-            raise UserError(
-                f"the target's chat template refuses the chat that ends with "
-                f"{shown(repr(messages[-1]['content']))}: {shown(error)}",
-                "correct or remove such rows",
-            ) from error
+            raise TemplateRefusal(shown(error)) from error
         return text
 
     def _encode(self, text: str) -> TokenIds:

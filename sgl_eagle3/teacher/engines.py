@@ -48,3 +48,4 @@ def open_teacher(spec: TeacherSpec, ranks: Ranks) -> Iterator[Teacher]:
         with contextlib.closing(Client("target", port)) as client:
             yield SglangTeacher(client, capture)
             ranks.wait_for_all()
+    ranks.wait_for_all()  # until rank 0's server has left every device

@@ -1,17 +1,19 @@
 """The target in an SGLang server, at any tensor-parallel size."""
 
 import contextlib
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
 from sgl_eagle3.bench.client import Client
 from sgl_eagle3.bench.flags import target_flags
 from sgl_eagle3.bench.server import Server, Spawn, signals_unwind, start_server, wait_until_ready
-from sgl_eagle3.errors import UserError
+from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.teacher.capture import REQUEST_PREFIX, Capture
 from sgl_eagle3.teacher.samples import Sample, TokenIds
 
@@ -19,21 +21,39 @@ from sgl_eagle3.teacher.samples import Sample, TokenIds
 _RECORDING_FLAGS = ("--disable-radix-cache", "--cuda-graph-backend-prefill", "disabled")
 # Under torchrun, the server's ranks would otherwise wait at the trainer's rendezvous.
 _OWN_RENDEZVOUS = {"TORCHELASTIC_USE_AGENT_STORE": "False"}
+_UNRECORDED = ("--pp", "--pipeline-parallel", "--dp", "--data-parallel", "--enable-dp", "--nnodes")
+_EXIT_SECONDS = 60
 
 
 @contextlib.contextmanager
 def recording_server(
     target: Path, capture: Capture, launch_flags: Sequence[str], log: Path, spawn: Spawn
 ) -> Iterator[Server]:
+    """Leaves only once the server's processes have given their memory back."""
     flags = [*target_flags(str(target), launch_flags), *_RECORDING_FLAGS]
-    with (
-        signals_unwind(),
-        start_server(
-            "target", flags, log, capture.environment() | _OWN_RENDEZVOUS, spawn
-        ) as server,
-    ):
+    env = capture.environment() | _OWN_RENDEZVOUS
+    with signals_unwind(), start_server("target", flags, log, env, spawn) as server:
         wait_until_ready(server)
+        processes = psutil.Process(server.process.pid).children(recursive=True)
         yield server
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while any(map(_holds_memory, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
+def require_recordable(launch_flags: Sequence[str]) -> None:
+    if flag := next((word for word in launch_flags if word.startswith(_UNRECORDED)), None):
+        raise UserError(
+            f"hidden states cannot be recorded with {shown(flag)}",
+            "leave it out, and spread the target with --tp-size",
+        )
+
+
+def _holds_memory(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.NoSuchProcess:
+        return False
 
 
 class SglangTeacher:
@@ -56,5 +76,5 @@ class SglangTeacher:
         except FileNotFoundError:
             raise UserError(
                 "the SGLang server recorded no hidden states",
-                "unset SGL_EAGLE3 and SGLANG_PLUGINS, and leave out pipeline and data parallelism",
+                "unset SGL_EAGLE3 and SGLANG_PLUGINS, which keep the plugin out of it",
             ) from None

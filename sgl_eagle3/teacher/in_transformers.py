@@ -31,11 +31,12 @@ class TransformersTeacher:
         use_grouped_attention(model)
         self._device = device
         self._stops = torch.tensor(list(stops), dtype=torch.long, device=device)
-        self._tapped: list[Tensor] = []
+        tapped: list[Tensor] = []
+        self._tapped = tapped  # a hook that held `self` would keep the model alive
         decoder = model.get_decoder()
         boundaries = [*decoder.layers, decoder.norm]
         for tap in taps:
-            boundaries[tap].register_forward_pre_hook(lambda _, args: self._tapped.append(args[0]))
+            boundaries[tap].register_forward_pre_hook(lambda _, args: tapped.append(args[0]))
 
     @torch.no_grad()
     def read(self, texts: list[Tensor]) -> list[Tensor]:

@@ -19,6 +19,7 @@ from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.settings import Settings
 
 GIB = 2**30
+_DECODE_STEP_SECONDS = 0.02  # a batch's steps come one after another, however fast the device
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Budget:
                 "spread it over several devices with --engine sglang --tp-size N",
             )
         self.require_memory(free - self._teacher_bytes * self.streams)
-        used = sum(file.stat().st_size for file in work.glob("*.safetensors"))
+        used = sum(file.stat().st_size for file in work.glob("*-*"))
         room = shutil.disk_usage(work).free + used - self._other_files
         if self._stored_states > room:
             smaller = f"add --disk-gib {math.floor(9 * room / GIB) / 10:g}, or " * (room > 0)
@@ -99,6 +100,8 @@ class Budget:
                 new = max(1, settings.max_new_tokens * length // settings.longest_text)
                 ways.append(f"use --max-prompt-tokens {length - new} --max-new-tokens {new}")
                 break
+        if self.streams and settings.engine == "sglang":
+            ways.append("leave the head more room with a lower --mem-fraction-static")
         if self.streams:
             ways.append(f"store all states with --disk-gib {math.ceil(self._all_states / GIB)}")
         return ways or ["lower --draft-vocab-size, or use a device with more memory"]
@@ -136,9 +139,11 @@ class Budget:
         streamed = 1 - self._stored_states / self._all_states
         reading = self.target.seconds(load.tokens * (1 + streamed * self.recipe.epochs), device)
         learning = estimate.learning_seconds(self.plan, self.recipe, load.answer_tokens, device)
-        return min(
-            (reading + learning) / self.ranks.count, 60 * (self.settings.minutes or math.inf)
-        )
+        writers = self.ranks.count if self.settings.engine == "transformers" else 1
+        batches = math.ceil(load.tokens / self.settings.batch_tokens / writers)
+        decoding = batches * self.settings.max_new_tokens * _DECODE_STEP_SECONDS
+        seconds = decoding + (reading + learning) / self.ranks.count
+        return min(seconds, 60 * (self.settings.minutes or math.inf))
 
 
 def free_memory(ranks: Ranks) -> float:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import TypeVar
 
 import torch
 
+from sgl_eagle3.errors import shown
 from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.ranks import Ranks
-from sgl_eagle3.teacher.chat import Chat
+from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
 from sgl_eagle3.teacher.samples import Sample, Teacher, with_states
 from sgl_eagle3.train.settings import Settings
 from sgl_eagle3.train.storage import read_shard, write_shard
@@ -19,6 +21,7 @@ from sgl_eagle3.train.storage import read_shard, write_shard
 _T = TypeVar("_T")
 _SORTED_POOL = 1024  # prompts sorted by length together, so that a batch has little padding
 _HELD_OUT_TEXTS, _HELD_OUT_TOKENS = 64, 32_000
+_REASONS_NAMED = 5
 
 
 def mix(files: Sequence[Sequence[_T]], seed: int) -> list[_T]:
@@ -28,15 +31,35 @@ def mix(files: Sequence[Sequence[_T]], seed: int) -> list[_T]:
     return [row for turn in turns for row in turn if row is not None]
 
 
-def texts(
-    conversations: Iterable[Conversation], chat: Chat, settings: Settings
-) -> Iterator[Sample]:
-    """Those that fit the limits. One without an answer is for the target to answer."""
-    for conversation in conversations:
-        given = list(chat.given_answers(conversation))
-        for text in given or [unanswered(chat.prompt(conversation))]:
-            if text.prompt_length <= settings.max_prompt_tokens:
-                yield replace(text, tokens=text.tokens[: _full_length(text, settings)])
+class Texts:
+    """The texts that fit the limits. One without an answer is for the target to answer."""
+
+    def __init__(self, chats: Sequence[Conversation], chat: Chat, settings: Settings) -> None:
+        self._conversations, self._chat, self._settings = chats, chat, settings
+        self._skipped: defaultdict[str, list[str]] = defaultdict(list)
+
+    def __iter__(self) -> Iterator[Sample]:
+        limit = self._settings.max_prompt_tokens
+        for turns in self._conversations:
+            opening = next(turn["content"] for turn in turns if turn["role"] == "user")
+            try:
+                found = list(self._chat.given_answers(turns))
+                found = found or [unanswered(self._chat.prompt(turns))]
+            except TemplateRefusal as refusal:
+                self._skipped[f"the chat template says: {refusal}"].append(opening)
+                continue
+            for text in found:
+                if text.prompt_length > limit:
+                    self._skipped[f"longer than --max-prompt-tokens {limit}"].append(opening)
+                else:
+                    yield replace(text, tokens=text.tokens[: _full_length(text, self._settings)])
+
+    def skipped(self) -> list[str]:
+        """So far: a line for each of the first few reasons."""
+        return [
+            f"skipped {len(chats):,}, such as '{shown(chats[0][:40])}': {reason}"
+            for reason, chats in itertools.islice(self._skipped.items(), _REASONS_NAMED)
+        ]
 
 
 def unanswered(prompt: list[int]) -> Sample:
@@ -48,8 +71,14 @@ def _full_length(text: Sample, settings: Settings) -> int:
 
 
 @dataclass(frozen=True)
+class _Job:
+    is_answered: bool
+    keeps_states: bool
+
+
+@dataclass(frozen=True)
 class Corpus:
-    """Shards in a folder that all ranks see. One that is already there is not written again."""
+    """Shards in a folder that all ranks see. No prompt is answered twice."""
 
     folder: Path
     settings: Settings
@@ -62,44 +91,61 @@ class Corpus:
         writers = self.ranks.count if self.settings.engine == "transformers" else 1
         batches, shards = self._batches(texts), list[Path]()
         while some := list(itertools.islice(batches, writers)):
-            room = self.settings.disk_gib * 2**30 - sum(path.stat().st_size for path in shards)
-            new = [self.shard(len(shards) + index) for index in range(len(some))]
-            self._write(new, some, room)
+            new = [self._shard(len(shards) + index) for index in range(len(some))]
+            self._write(new, some, earlier=shards)
             shards += new
             yield shards
 
-    def shard(self, index: int) -> Path:
-        return self.folder / f"features-{index:05}.safetensors"
-
-    def answered_by_target(self, samples: list[Sample], name: str) -> list[Sample]:
-        path = self.folder / f"{name}.safetensors"
-        self._write([path], [[unanswered(sample.prompt) for sample in samples]], room=0)
+    def answered_by_target(self, samples: list[Sample], shards: int) -> list[Sample]:
+        path = self.folder / f"held-out-{shards}.safetensors"
+        prompts = [unanswered(sample.prompt) for sample in samples]
+        self._write([path], [prompts], earlier=map(self._shard, range(shards)))
         return read_usable([path])
 
-    def _batches(self, texts: Iterator[Sample]) -> Iterator[list[Sample]]:
-        while pool := list(itertools.islice(texts, _SORTED_POOL)):
-            batch: list[Sample] = []
-            for text in sorted(pool, key=lambda text: text.prompt_length):
-                slots = (len(batch) + 1) * _full_length(text, self.settings)
-                if batch and slots > self.settings.batch_tokens:
-                    yield batch
-                    batch = []
-                batch.append(text)
-            yield batch
+    def _shard(self, index: int) -> Path:
+        return self.folder / f"features-{index:05}.safetensors"
 
-    def _write(self, paths: list[Path], batches: list[list[Sample]], room: float) -> None:
-        if self.ranks.firsts(all(path.exists() for path in paths)):
+    def _batches(self, texts: Iterator[Sample]) -> Iterator[list[Sample]]:
+        rng = random.Random(0)
+        while pool := list(itertools.islice(texts, _SORTED_POOL)):
+            batches: list[list[Sample]] = [[]]
+            for text in sorted(pool, key=lambda text: text.prompt_length):
+                slots = (len(batches[-1]) + 1) * _full_length(text, self.settings)
+                if batches[-1] and slots > self.settings.batch_tokens:
+                    batches.append([])
+                batches[-1].append(text)
+            # A run that stops within a pool must not be left with its shortest prompts.
+            yield from rng.sample(batches, len(batches))
+
+    def _write(
+        self, paths: list[Path], batches: list[list[Sample]], earlier: Iterable[Path]
+    ) -> None:
+        """Rank i writes the i-th. Only rank 0 looks first, since NFS remembers a missing file."""
+        rank = self.ranks.rank
+        jobs = self.ranks.firsts(self._jobs(paths, batches, earlier) if rank == 0 else {})
+        if not jobs:
             return
         teacher = self.teacher()
-        for writer, (path, batch) in enumerate(zip(paths, batches, strict=True)):
-            room -= self.state_bytes * sum(_full_length(text, self.settings) for text in batch)
-            if writer == self.ranks.rank and not path.exists():
-                samples = [text for text in batch if len(text.answer)]
-                if prompts := [text.prompt for text in batch if not len(text.answer)]:
-                    samples += teacher.answer(prompts, self.settings.max_new_tokens)
-                keep = room >= 0
-                write_shard(path, with_states(samples, teacher) if keep else samples, keep)
+        if job := jobs.get(rank):
+            texts = read_shard(paths[rank]) if job.is_answered else batches[rank]
+            samples = [text for text in texts if len(text.answer)]
+            if prompts := [text.prompt for text in texts if not len(text.answer)]:
+                samples += teacher.answer(prompts, self.settings.max_new_tokens)
+            if job.keeps_states:
+                samples = with_states(samples, teacher)
+            write_shard(paths[rank], samples, job.keeps_states)
         self.ranks.wait_for_all()
+
+    def _jobs(
+        self, paths: list[Path], batches: list[list[Sample]], earlier: Iterable[Path]
+    ) -> dict[int, _Job]:
+        room = self.settings.disk_gib * 2**30 - sum(path.stat().st_size for path in earlier)
+        jobs = {}
+        for rank, (path, batch) in enumerate(zip(paths, batches, strict=True)):
+            room -= self.state_bytes * sum(_full_length(text, self.settings) for text in batch)
+            if not path.exists() or (room >= 0 and read_shard(path)[0].states is None):
+                jobs[rank] = _Job(is_answered=path.exists(), keeps_states=room >= 0)
+        return jobs
 
 
 def read_usable(shards: Iterable[Path]) -> list[Sample]:

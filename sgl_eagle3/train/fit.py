@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import random
+import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +29,7 @@ _REPORTS = 10
 @dataclass(frozen=True)
 class Progress:
     done: float  # share of the run
-    loss: float
+    loss: float  # for each token, since the last report
 
 
 class Learner:
@@ -44,7 +46,9 @@ class Learner:
         ]
         self._model = student
         if ranks.count > 1:
-            self._model = DistributedDataParallel(student, broadcast_buffers=False)
+            # Torch renames this option, but 2.9 knows only the old name.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                self._model = DistributedDataParallel(student, broadcast_buffers=False)
 
     def backward(self, batch: Sequence[Sample], steps: int) -> float:
         """Leaves the whole batch's gradient on every rank, and returns this rank's mean loss."""
@@ -92,11 +96,11 @@ def fit(
     size = batch_tokens(answer_tokens(samples))
     batches = _batches(itertools.islice(order, taken, None), size, ranks.count)
     resumed_at, started = done, time.monotonic()
-    saved_at = started
+    saved_at, losses = started, []
 
     while done < 1:
         batch = next(batches)
-        loss = learner.backward(batch, recipe.steps_at(done))
+        losses.append(learner.backward(batch, recipe.steps_at(done)))
         update, taken = update + 1, taken + len(batch)
         learner.update(recipe.learning_rate * min(update / _WARM_UP_UPDATES, 1 - done))
         now = time.monotonic()
@@ -109,7 +113,8 @@ def fit(
             write_checkpoint(checkpoint, place | {"states": [p.state_dict() for p in parts]})
             saved_at = time.monotonic()
         if is_milestone:
-            report(Progress(done, loss))
+            report(Progress(done, statistics.mean(ranks.everyones(statistics.mean(losses)))))
+            losses.clear()
 
 
 def _batches(samples: Iterator[Sample], tokens: int, at_least: int) -> Iterator[list[Sample]]:

@@ -56,7 +56,7 @@ def start_copying(head: Head, embedding: Tensor, lm_head: Tensor) -> None:
     # The values are the embedding's main axes, whitened; o_proj turns them back into logits.
     encode = axes[:, -values:] * variances[-values:].clamp(min=_RIDGE).rsqrt()
     gram = lm_head.T @ lm_head
-    gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
+    gram.diagonal().add_(_RIDGE * gram.diagonal().mean().clamp(min=1e-12))
     decode = torch.linalg.solve(gram, lm_head.T @ (embedded @ encode))
     decode *= _COPIED_LOGIT / values / head.norm.weight[:, None].clamp(min=_RIDGE)
     attention.v_proj.weight[:values, : plan.hidden_size] = encode.T

@@ -1,4 +1,4 @@
-"""What decides how much a head learns from each token. benchmark/recipe.py tries each choice."""
+"""What decides how much a head learns from a token. benchmark/recipe.py tries the main ones."""
 
 from dataclasses import dataclass, replace
 

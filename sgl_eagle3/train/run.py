@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import math
 import time
@@ -10,6 +11,7 @@ from dataclasses import replace
 
 import torch
 
+from sgl_eagle3.bench.flags import revisions
 from sgl_eagle3.bench.server import Spawn, spawn_sglang
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.checkpoint.export import stock_gaps, write_head
@@ -23,6 +25,7 @@ from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.ranks import Ranks, join_ranks
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.engines import TeacherSpec, open_teacher
+from sgl_eagle3.teacher.in_sglang import require_recordable
 from sgl_eagle3.teacher.samples import Sample, Teacher, answer_tokens, passes, with_states
 from sgl_eagle3.train import corpus, design, estimate
 from sgl_eagle3.train.budget import Budget, Workload, free_memory
@@ -31,7 +34,7 @@ from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.settings import Settings
 from sgl_eagle3.train.storage import read_manifest, write_manifest
 from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
-from sgl_eagle3.train.workspace import digest, open_work_folder
+from sgl_eagle3.train.workspace import digest, fingerprint, open_work_folder
 
 Say = Callable[[str], None]
 
@@ -54,19 +57,25 @@ class _Run:
         self.seconds = 60 * (settings.minutes or math.inf)
         files = [read_prompts(name, whole=settings.keep_answers) for name in settings.prompts]
         self.conversations = corpus.mix(files, seed=0)
-        self.folder = local_folder(settings.target)
+        require_recordable(settings.launch_flags)
+        self.folder = local_folder(settings.target, revisions(settings.launch_flags)[0])
         self.first_head = local_folder(settings.start_from) if settings.start_from else None
         if self.first_head:
             self.plan = design.plan_fine_tuning(self.folder, self.first_head)
         else:
             self.plan = design.plan_new_head(self.folder, settings.draft_vocab_size, settings.taps)
         self.target, _ = design.read_text_target(self.folder)
+        if self.target.quantization and settings.engine == "transformers":
+            raise UserError(
+                f"the target is quantized ({shown(self.target.quantization)})",
+                "add --engine sglang, which runs it as it will be served",
+            )
         self.settings = settings = _within_context(settings, self.target.context_length)
         self.chat = Chat(self.folder)
         recipe = Recipe(settings.steps, settings.epochs).for_head(self.plan, bool(self.first_head))
         self.recipe = replace(recipe, learning_rate=settings.learning_rate or recipe.learning_rate)
         limits = (settings.max_prompt_tokens, settings.max_new_tokens, settings.batch_tokens)
-        name = digest(settings.target, self.plan.taps, limits, self.conversations)
+        name = digest(fingerprint(self.folder), self.plan.taps, limits, self.conversations)
         inputs = [self.folder, self.first_head or self.folder]
         self.work = open_work_folder(settings.out, name, inputs, ranks)
 
@@ -78,7 +87,14 @@ class _Run:
 
         engine = (settings.engine, settings.launch_flags, self.work / "target.log", spawn)
         spec = TeacherSpec(self.folder, self.plan.taps, self.chat.stops, *engine)
-        teacher = functools.cache(lambda: running_target.enter_context(open_teacher(spec, ranks)))
+
+        @functools.cache
+        def teacher() -> Teacher:
+            started = running_target.enter_context(open_teacher(spec, ranks))
+            if budget.streams:  # only now is it known how much a server takes
+                budget.require_memory(free_memory(ranks))
+            return started
+
         store = corpus.Corpus(self.work, settings, ranks, teacher, estimate.state_bytes(self.plan))
         samples, held_out = self._answers(store)
         if any(sample.states is None for sample in samples + held_out):
@@ -88,19 +104,16 @@ class _Run:
             streamed_from = None
             teacher.cache_clear()
             running_target.close()  # its memory is now the head's
+            gc.collect()
         budget.require_memory(free_memory(ranks))
         self._export(self._learn(samples, held_out, streamed_from))
 
     def _budget(self) -> Budget:
         sampled = self.conversations[:_SAMPLED_CHATS]
-        first = list(corpus.texts(sampled, self.chat, self.settings))
+        found = corpus.Texts(sampled, self.chat, self.settings)
+        if not (first := list(found)):
+            raise self._too_few(0, found)
         texts = len(first) * len(self.conversations) / len(sampled)
-        if too_long := sum(
-            len(self.chat.prompt(c)) > self.settings.max_prompt_tokens for c in sampled
-        ):
-            self.say(f"{too_long / len(sampled):.0%} of the prompts are too long, and are skipped")
-        if not first:
-            raise self._too_few(0)
         workload = Workload.of(first, texts, self.settings)
         cost = estimate.TargetCost.of(self.folder, self.plan, self.target.dtype)
         budget = Budget(self.settings, self.plan, self.recipe, cost, workload, self.ranks)
@@ -114,7 +127,8 @@ class _Run:
         wanted = read_manifest(manifest) if ranks.firsts(manifest.exists()) else None
         samples: list[Sample] = []
         count = 0
-        for shards in store.grow(corpus.texts(self.conversations, self.chat, settings)):
+        texts = corpus.Texts(self.conversations, self.chat, settings)
+        for shards in store.grow(iter(texts)):
             samples += corpus.read_usable(shards[count:wanted])
             count, tokens = len(shards[:wanted]), answer_tokens(samples)
             self.say(f"{len(samples):,} answers so far, {tokens:,} tokens")
@@ -126,9 +140,11 @@ class _Run:
             write_manifest(manifest, count)
         samples, held_out = corpus.hold_out(samples)
         if samples and settings.keep_answers:  # a server accepts only what the target would say
-            held_out = store.answered_by_target(held_out, f"held-out-{count}")
+            held_out = store.answered_by_target(held_out, count)
         if not samples or not held_out:
-            raise self._too_few(len(held_out))
+            raise self._too_few(len(held_out), texts)
+        for line in texts.skipped():
+            self.say(line)
         return samples, held_out
 
     def _learn(
@@ -151,7 +167,8 @@ class _Run:
         self.say(f"learning from {len(samples):,} answers; {len(held_out)} are held out")
         if self.first_head:
             self.say(f"at the start      {self._measure(drafter, held_out, teacher)}")
-        name = digest(plan, recipe, self.settings.start_from, self.settings.minutes, len(samples))
+        start = self.first_head and fingerprint(self.first_head)
+        name = digest(plan, recipe, start, self.settings.minutes, len(samples))
         fit(
             Learner(student, self.ranks, teacher),
             samples,
@@ -192,10 +209,11 @@ class _Run:
                 "raise --disk-gib until all states are stored, or use --engine transformers",
             )
 
-    def _too_few(self, count: int) -> UserError:
+    def _too_few(self, count: int, texts: corpus.Texts) -> UserError:
+        cause = f"{count} different prompts gave an answer of 2 tokens or more, and 2 are needed"
         return UserError(
-            f"{count} different prompts gave a usable answer, and training needs at least 2",
-            f"add prompts, or raise --max-prompt-tokens from {self.settings.max_prompt_tokens}",
+            "\n  ".join([cause, *texts.skipped()]),
+            "add prompts, or raise --max-prompt-tokens or --max-new-tokens",
         )
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from sgl_eagle3.teacher.engines import Engine
 
-# Prompt and answer slots in one batch of the target's KV cache.
-_BATCH_TOKENS, _BATCH_TOKENS_PER_MINUTE = 40_000, 1000
+# Prompt and answer slots in one batch. SGLang queues what its KV cache cannot hold at once.
+_BATCH_TOKENS = {"transformers": 40_000, "sglang": 160_000}
+_FULL_BATCH_MINUTES = 40
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,5 @@ class Settings:
     @property
     def batch_tokens(self) -> int:
         """A batch of answers is not interrupted, so a short run takes small ones."""
-        if self.minutes is None:
-            return _BATCH_TOKENS
-        return min(_BATCH_TOKENS, int(_BATCH_TOKENS_PER_MINUTE * self.minutes))
+        share = min(1, (self.minutes or _FULL_BATCH_MINUTES) / _FULL_BATCH_MINUTES)
+        return max(1, int(share * _BATCH_TOKENS[self.engine]))

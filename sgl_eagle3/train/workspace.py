@@ -5,13 +5,31 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from sgl_eagle3.checkpoint.source import Folder
+from sgl_eagle3.checkpoint.weights import weight_files
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.ranks import Ranks
+
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def digest(*values: Any) -> str:
     """Files are named by all that shapes them, so that a run resumes only its own."""
     return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
+
+
+def fingerprint(model: Path) -> str:
+    """Of a model's settings and a sample of its weights: a path says nothing of either."""
+    found = hashlib.sha256()
+    for file in sorted([*model.glob("*.json"), *model.glob("*.jinja")]):
+        found.update(file.read_bytes())
+    for file in (model / name for name in weight_files(Folder(model))):
+        size = file.stat().st_size
+        with file.open("rb") as weights:
+            for part in range(_SAMPLES):
+                weights.seek(size * part // _SAMPLES)
+                found.update(weights.read(_SAMPLE_BYTES))
+    return found.hexdigest()
 
 
 def open_work_folder(out: Path, name: str, inputs: list[Path], ranks: Ranks) -> Path:

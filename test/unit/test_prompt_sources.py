@@ -23,6 +23,7 @@ def write_parquet(path, rows):
     "row",
     [
         {"messages": [ASKED, ANSWERED]},
+        {"messages": [ASKED, ANSWERED, {"role": "assistant", "content": None}, ASKED]},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "7"}]},
         {"instruction": "Q", "input": "", "output": "7"},
         {"instruction": "Q", "Response": "7"},

@@ -6,7 +6,6 @@ from tokenizers import AddedToken
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
-from sgl_eagle3.errors import UserError
 from sgl_eagle3.teacher import in_transformers
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
@@ -67,9 +66,3 @@ def test_answers_stop_at_the_tokens_of_both_configs(tmp_path, target):
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
     chat, tokenizer = chat_with(HARMONY, tmp_path, target)
     assert chat.stops == {3, 4, tokenizer.eos_token_id}
-
-
-def test_a_templates_refusal_names_the_chat(tmp_path, target):
-    chat, _ = chat_with("{{ raise_exception('no system role') }}", tmp_path, target)
-    with pytest.raises(UserError, match="'Hello'.*no system role"):
-        chat.prompt([{"role": "user", "content": "Hello"}])

@@ -1,5 +1,6 @@
 """The command, from prompts to a head."""
 
+import gc
 import json
 import re
 import shutil
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 from sgl_eagle3.check import check
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.teacher.in_transformers import TransformersTeacher
 from sgl_eagle3.teacher.samples import Sample
 from sgl_eagle3.train import budget, settings
 from sgl_eagle3.train.corpus import hold_out, mix, read_usable
@@ -31,13 +33,63 @@ def test_the_head_passes_the_check_without_a_finding(train, target, tmp_path, ca
 
 
 def test_states_beyond_the_disk_budget_are_streamed(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(settings, "_BATCH_TOKENS", 400)
+    monkeypatch.setitem(settings._BATCH_TOKENS, "transformers", 400)
     assert train(tmp_path / "stored") == 0
     assert train(tmp_path / "mixed", f"--disk-gib={450_000 / 2**30}") == 0
     assert sum(shard.stat().st_size for shard in shards(tmp_path / "mixed")) < 450_000
     assert {s.states is None for s in read_usable(shards(tmp_path / "mixed"))} == {True, False}
     heads = (load_file(tmp_path / run / "model.safetensors") for run in ("stored", "mixed"))
     assert_close(*heads, atol=2e-2, rtol=0)
+
+    monkeypatch.setattr(TransformersTeacher, "answer", lambda *_: pytest.fail("it answered again"))
+    assert train(tmp_path / "mixed") == 0
+    assert all(sample.states is not None for sample in read_usable(shards(tmp_path / "mixed")))
+
+
+def test_the_target_is_unloaded_before_the_head_learns(train, tmp_path, monkeypatch):
+    alive = []
+
+    def count_targets(*_, **__):
+        alive.append(sum(type(each) is TransformersTeacher for each in gc.get_objects()))
+
+    gc.collect()
+    monkeypatch.setattr("sgl_eagle3.train.run.fit", count_targets)
+    assert train(tmp_path / "head", "--keep-answers") == 0
+    assert alive == [0]
+
+
+def test_a_run_that_stops_early_has_long_prompts_too(train, tmp_path, monkeypatch):
+    monkeypatch.setitem(settings._BATCH_TOKENS, "transformers", 200)
+    (tmp_path / "prompts.txt").write_text("\n".join("x" * n for n in range(1, 100)))
+    assert train(tmp_path / "head", "--answer-tokens=150", "--epochs=1") == 0
+    lengths = [sample.prompt_length for sample in read_usable(shards(tmp_path / "head"))]
+    assert len(lengths) < 20 and max(lengths) > 60
+
+
+def test_skipped_chats_are_counted_with_their_reason(train, target, tmp_path, capsys):
+    model = shutil.copytree(target.folder, tmp_path / "model")
+    strict = "{% if '3' in messages[0].content %}{{ raise_exception('no threes') }}{% endif %}"
+    (model / "chat_template.jinja").write_text(strict + "{{ messages[0].content }}")
+    assert train(tmp_path / "head", "--max-prompt-tokens=10", "--epochs=1", model=model) == 0
+    said = capsys.readouterr().out
+    assert re.search("skipped 13, such as 'question .*': the chat template says: no threes", said)
+    assert re.search("skipped 18, .*longer than --max-prompt-tokens 10", said)
+
+
+def test_a_target_replaced_in_its_folder_is_asked_again(train, tmp_path):
+    for seed in (1, 2):
+        model = tiny.Target(tmp_path / "model", seed=seed).folder
+        assert train(tmp_path / "head", "--epochs=1", "--draft-vocab-size=1", model=model) == 0
+    assert len(shards(tmp_path / "head")) == 2
+
+
+def test_a_quantized_target_is_sent_to_sglang(train, target, tmp_path, capsys):
+    def quantized(config):
+        return config | {"quantization_config": {"quant_method": "mxfp4"}}
+
+    model = tiny.edited_copy(target.folder, tmp_path / "model", config=quantized)
+    assert train(tmp_path / "head", model=model) == 1
+    assert "add --engine sglang" in capsys.readouterr().err
 
 
 def test_given_answers_are_learned_but_the_targets_own_are_measured(train, target, tmp_path):
@@ -118,7 +170,9 @@ def test_a_model_is_never_overwritten(train, target, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--max-prompt-tokens=3"], "raise --max-prompt-tokens from 3"),
+        (["--max-prompt-tokens=3"], "longer than --max-prompt-tokens 3"),
+        (["--max-new-tokens=1"], "or --max-new-tokens"),
+        (["--engine=sglang", "--pp-size=2"], "recorded with --pp-size"),
         (["--max-new-tokens=600"], "context of 512"),
         (["--taps=2,9"], "layers from 1 to 8"),
         (["--tp-size", "2"], "add --engine sglang"),
