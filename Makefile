@@ -29,5 +29,5 @@ $(BIN)/uv:
 	touch $@
 
 .venv/.dev-installed: setup.py | $(BIN)/uv
-	$(INSTALL) --editable '.[serve,train,dev]'
+	$(INSTALL) --editable '.[serve,train,plot,dev]'
 	touch $@ .venv/.serve-installed

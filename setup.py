@@ -22,6 +22,7 @@ setup(
     extras_require={
         "serve": ["sglang==0.5.23"],
         "train": ["jinja2", "psutil", "pyarrow", "torch>=2.9", "transformers>=5"],
+        "plot": ["matplotlib"],
         "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "scipy"],
     },
     entry_points={

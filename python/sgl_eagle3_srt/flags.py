@@ -1,4 +1,4 @@
-"""Our launch flag. ServerArgs has no field for it, so it travels as an attribute."""
+"""Our launch flags. ServerArgs has no fields for them, so they travel as an attribute."""
 
 import argparse
 import os
@@ -7,32 +7,50 @@ from typing import Any
 
 from sgl_eagle3.errors import UserError, shown
 
-_ON_FAULT = ("fallback", "error")
-_VARIABLE = "SGL_EAGLE3_ON_FAULT"
+_SWITCH = ("auto", "on", "off")
+# The first choice is the default.
+_FLAGS = {
+    "on_fault": (
+        ("fallback", "error"),
+        "What to do when the EAGLE3 head cannot be served: log why and serve without it "
+        "(fallback, the default), or exit (error).",
+    ),
+    "lookup": (
+        _SWITCH,
+        "Also draft continuations from the request's own text. auto, the default, is on for a CPU.",
+    ),
+    "governor": (
+        _SWITCH,
+        "Draft less, or not at all, when that is faster. auto, the default, is on for a CPU.",
+    ),
+}
+
+
+def _variable(name: str) -> str:
+    return f"SGL_EAGLE3_{name.upper()}"
 
 
 def add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> None:
     original(parser)
-    parser.add_argument(
-        "--eagle3-on-fault",
-        choices=_ON_FAULT,
-        help="What to do when the EAGLE3 head cannot be served: log why and serve without it "
-        f"(fallback, the default), or exit (error). Also {_VARIABLE}.",
-    )
+    for name, (choices, meaning) in _FLAGS.items():
+        flag = f"--eagle3-{name.replace('_', '-')}"
+        parser.add_argument(flag, choices=choices, help=f"{meaning} Also {_variable(name)}.")
 
 
 def keep_flags(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
     server_args = original(cls, args)
-    server_args._eagle3_on_fault = getattr(args, "eagle3_on_fault", None)
+    server_args._eagle3_flags = {name: getattr(args, f"eagle3_{name}", None) for name in _FLAGS}
     return server_args
 
 
 def from_command_line(server_args: Any) -> bool:
-    return hasattr(server_args, "_eagle3_on_fault")
+    return hasattr(server_args, "_eagle3_flags")
 
 
-def stops_on_fault(server_args: Any) -> bool:
-    choice = getattr(server_args, "_eagle3_on_fault", None) or os.environ.get(_VARIABLE)
-    if choice and choice not in _ON_FAULT:
-        raise UserError(f"{_VARIABLE} is {shown(choice)}", f"set it to {' or '.join(_ON_FAULT)}")
-    return choice == "error"
+def choice(server_args: Any, name: str) -> str:
+    """The flag's, else its variable's, else the default."""
+    choices, _ = _FLAGS[name]
+    given = getattr(server_args, "_eagle3_flags", {}).get(name) or os.environ.get(_variable(name))
+    if given and given not in choices:
+        raise UserError(f"{_variable(name)} is {shown(given)}", f"set it to {' or '.join(choices)}")
+    return given or choices[0]

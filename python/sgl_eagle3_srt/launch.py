@@ -8,7 +8,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from sgl_eagle3 import __version__
-from sgl_eagle3.check import Launch, Plan, Report, check
+from sgl_eagle3.check import Finding, Launch, Plan, Report, check
 from sgl_eagle3.check.backends import choose_backends
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import USUAL_KERNELS, tree_window_switch
@@ -46,8 +46,12 @@ def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
         return
 
     logger.info("sgl-eagle3 %s: all hooks applied", __version__)
-    log_findings(report.findings)
-    status = Status(report.plan, list(report.findings), flags.stops_on_fault(server_args))
+    stops_on_fault = flags.choice(server_args, "on_fault") == "error"
+    status = Status(report.plan, list(report.findings), stops_on_fault)
+    if report.verdict != "unusable":
+        status.lookup = _steers(server_args, "lookup", status)
+        status.governor = _steers(server_args, "governor", status)
+    log_findings(status.findings)
     if report.verdict == "unusable":
         if status.stops_on_fault:
             _stop(server_args, report)
@@ -57,6 +61,23 @@ def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
     elif report.plan:
         declare_resolution(server_args, _SOURCE, **_arguments(report.plan))
     attach(server_args, status)
+
+
+def _steers(server_args: Any, feature: str, status: Status) -> bool:
+    """Lookup and the governor change the decode loop, and have run only on a CPU."""
+    args, choice = resolving_view(server_args), flags.choice(server_args, feature)
+    obstacles = {
+        "--speculative-use-rejection-sampling": args.speculative_use_rejection_sampling,
+        "--speculative-num-steps 0": args.speculative_num_steps == 0,
+        "--speculative-adaptive": feature == "governor" and args.speculative_adaptive,
+        "--enable-two-batch-overlap": feature == "governor" and args.enable_two_batch_overlap,
+        "--enable-pdmux": feature == "governor" and args.enable_pdmux,
+    }
+    obstacle = next((flag for flag, is_given in obstacles.items() if is_given), None)
+    if obstacle and choice == "on":
+        message = f"--eagle3-{feature} stays off, since it cannot work with {obstacle}"
+        status.findings.append(Finding("not-steered", "warning", message, "drop one of the two"))
+    return not obstacle and (choice == "on" or choice == "auto" and args.device == "cpu")
 
 
 def _feature_left_to_sglang(args: Any) -> str | None:

@@ -28,6 +28,8 @@ def announce(status: Status) -> None:
             f"; taps {list(plan.taps)}, fc input {plan.fc_in}, the {plan.embedding}'s embedding, "
             f"the {plan.lm_head}'s lm_head, {plan.draft_vocab_size} draft tokens in the vocabulary"
         )
+    if steering := [name for name in ("lookup", "governor") if getattr(status, name)]:
+        summary += f"; with {' and '.join(steering)}"
     logger.info(summary)
     if get_observability().enable_metrics:
         from prometheus_client import Gauge  # only after SGLang has named its folder

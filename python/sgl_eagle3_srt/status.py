@@ -1,5 +1,6 @@
 """What is known about the draft. It rides on ServerArgs from the launcher to every rank."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -28,6 +29,9 @@ class Status:
     findings: list[Finding]
     stops_on_fault: bool
     plain: bool = False
+    lookup: bool = False
+    governor: bool = False
+    steps_in_gear: Mapping[Any, int] = field(default_factory=dict)
     graphs: dict[str, bool] = field(default_factory=dict)  # whether each runner has captured
 
     @property
@@ -40,6 +44,12 @@ class Status:
         return {
             "mode": self.mode,
             "graphs": self.graphs,
+            "lookup": self.lookup,
+            "governor": self.governor,
+            "gears": [
+                {"steps": steps, "draft_tokens": nodes, "batches": count}
+                for (steps, nodes), count in sorted(self.steps_in_gear.items())
+            ],
             "plan": self.plan.to_json() if self.plan else None,
             "findings": [finding.to_json() for finding in self.findings],
         }

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,30 +16,41 @@ TokenIds = list[int]
 
 _REQUEST_TIMEOUT_SECONDS = 1800
 _PROBE_TIMEOUT_SECONDS = 5
-# A server is still busy for a moment after its last answer, and would refuse the flush.
-_FLUSH_WAIT_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Completion:
     token_ids: TokenIds
     verify_steps: int  # 0 without speculation, and until a streamed answer is complete
+    steps_by_accepted: list[int]  # how many accepted no draft, one, two, and so on
 
     @classmethod
     def from_reply(cls, reply: dict[str, Any]) -> "Completion":
-        return cls(reply["output_ids"], reply["meta_info"].get("spec_verify_ct", 0))
+        meta = reply["meta_info"]
+        counts = meta.get("spec_correct_drafts_histogram", [])
+        return cls(reply["output_ids"], meta.get("spec_verify_ct", 0), counts)
+
+
+@dataclass(frozen=True)
+class Answer(Completion):
+    first_token_seconds: float
+    seconds: float
+
+
+def loopback(port: int) -> str:
+    return f"http://127.0.0.1:{port}"
 
 
 class Client:
-    def __init__(self, name: str, port: int) -> None:
-        self.name, self.port = name, port
-        self.url = f"http://127.0.0.1:{port}"
+    def __init__(self, name: str, url: str, api_key: str | None = None) -> None:
+        self.name, self.url = name, url
         self._http = httpx.Client(
-            base_url=self.url,
-            timeout=_REQUEST_TIMEOUT_SECONDS,
-            trust_env=False,  # a proxy from the environment cannot reach our loopback
-            # A kept connection can expire while the other server has its turn.
-            limits=httpx.Limits(max_keepalive_connections=0),
+            base_url=url,
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            timeout=httpx.Timeout(_REQUEST_TIMEOUT_SECONDS, connect=_PROBE_TIMEOUT_SECONDS),
+            trust_env=False,  # a proxy cannot reach our loopback, and would be timed too
+            # A kept connection can expire while another server has its turn.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
 
     def close(self) -> None:
@@ -56,9 +68,6 @@ class Client:
     def generate(self, **body: Any) -> Any:
         return self._request("POST", "/generate", json=body).json()
 
-    def flush_cache(self) -> None:
-        self._request("POST", "/flush_cache", params={"timeout": _FLUSH_WAIT_SECONDS})
-
     def tokenize(self, conversation: Conversation) -> TokenIds:
         """The conversation in the server's own chat template, ready to be answered."""
         return self._request("POST", "/tokenize", json={"messages": conversation}).json()["tokens"]
@@ -75,9 +84,22 @@ class Client:
             self._refuse_if_aborted(reply)
         return [Completion.from_reply(reply) for reply in replies]
 
-    def stream(self, prompt: TokenIds, max_new_tokens: int) -> Iterator[Completion]:
-        """The greedy answer so far, each time that it grows."""
-        body = {"input_ids": prompt, "sampling_params": _greedy(max_new_tokens), "stream": True}
+    def answer(self, prompt: TokenIds, max_new_tokens: int, cache_salt: str) -> Answer:
+        """Streams the first token and then the rest, so that the client takes no CPU in between."""
+        start = time.perf_counter()
+        updates = self.stream(prompt, max_new_tokens, max_new_tokens + 1, cache_salt=cache_salt)
+        arrivals = [(update, time.perf_counter() - start) for update in updates]
+        if not arrivals:
+            raise self._refusal("/generate", "its stream was empty")
+        (_, first), (whole, seconds) = arrivals[0], arrivals[-1]
+        return Answer(**vars(whole), first_token_seconds=first, seconds=seconds)
+
+    def stream(
+        self, prompt: TokenIds, max_new_tokens: int, interval: int = 1, **more: Any
+    ) -> Iterator[Completion]:
+        """The greedy answer so far, each time that it has grown by `interval` tokens."""
+        sampling = _greedy(max_new_tokens) | {"stream_interval": interval}
+        body = {"input_ids": prompt, "sampling_params": sampling, "stream": True, **more}
         with self._open("POST", "/generate", json=body) as response:
             # Not iter_lines: it also breaks at U+2028, which may stand unescaped in the text.
             pending = b""
@@ -90,7 +112,9 @@ class Client:
                         yield Completion.from_reply(reply)
 
     def explain_silence(self, error: httpx.TransportError) -> UserError:
-        return UserError(f"the {self.name} server stopped answering ({error})", "see its log")
+        return UserError(
+            f"the {self.name} server does not answer ({error})", "check its address and its log"
+        )
 
     def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
         with self._open(method, path, **options) as response:
@@ -120,6 +144,8 @@ class Client:
             "/tokenize": "use a target with a chat template, or pass --chat-template",
             "/generate": "if a prompt is too long, shorten it or lower --max-new-tokens",
         }.get(path, "check that the launch flags leave this endpoint open")
+        if "Unauthorized" in str(reason):
+            remedy = "set SGL_EAGLE3_API_KEY to the server's key"
         return UserError(f"the {self.name} server refused {path}: {shown(reason)}", remedy)
 
 

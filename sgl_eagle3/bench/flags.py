@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
+from sgl_eagle3.check import Tree
 from sgl_eagle3.errors import UserError
 
 _SPECULATIVE_PREFIXES = ("--spec", "--eagle3-", "--enable-multi-layer-eagle")
@@ -25,6 +26,14 @@ def revisions(launch_flags: Sequence[str]) -> tuple[str | None, str | None]:
     parser.add_argument("--speculative-draft-model-revision")
     given, _ = parser.parse_known_args(launch_flags)
     return given.revision, given.speculative_draft_model_revision
+
+
+def tree_flags(tree: Tree) -> list[str]:
+    return [
+        *("--speculative-num-steps", str(tree.steps)),
+        *("--speculative-eagle-topk", str(tree.topk)),
+        *("--speculative-num-draft-tokens", str(tree.draft_tokens)),
+    ]
 
 
 def target_flags(target: str, launch_flags: Sequence[str]) -> list[str]:

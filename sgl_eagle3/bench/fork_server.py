@@ -44,10 +44,14 @@ class ForkServerEnded(RuntimeError):
     pass
 
 
+def has_accelerator() -> bool:
+    return any(Path("/dev", node).exists() for node in _ACCELERATORS)
+
+
 @contextlib.contextmanager
 def quickest_spawn() -> Iterator[Spawn]:
-    """Forks where that is safe, which spares two servers five of their six imports of SGLang."""
-    if sys.platform != "linux" or any(Path("/dev", node).exists() for node in _ACCELERATORS):
+    """Forks where that is safe, which spares each server its three imports of SGLang."""
+    if sys.platform != "linux" or has_accelerator():
         yield spawn_sglang
         return
     with contextlib.closing(ForkServer({}, output=subprocess.DEVNULL)) as forks:

@@ -1,54 +1,33 @@
-"""Runs a whole comparison on a ready pair, and holds its result."""
+"""A comparison's result, as `bench --json` prints it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from rich.console import Console
-from rich.progress import track
-
-from sgl_eagle3.bench.figures import Figures, summarize
-from sgl_eagle3.bench.pair import Pair
-from sgl_eagle3.bench.rounds import alternate, batched
-from sgl_eagle3.prompts import Conversation
+from sgl_eagle3.bench.figures import Figures
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class Trial:
+    steps: int
+    topk: int
+    draft_tokens: int
+    speedup: float | None  # None if the launch failed
+
+
+@dataclass(kw_only=True)
 class Report:
     version: int = 1  # goes up when a key is removed or changes its meaning
-    prompts: int
+    prompts: dict[str, int] = field(default_factory=dict)  # by kind of answer
     max_new_tokens: int
     repeats: int
-    mode: str
-    findings: list[dict[str, Any]]
-    results: list[Figures]
+    side_by_side: bool
+    results: list[Figures] = field(default_factory=list)  # the baseline first, at each load
+    speculation: dict[str, dict[str, Any]] = field(default_factory=dict)  # from /server_info
+    not_started: dict[str, str] = field(default_factory=dict)  # and why
+    search: list[Trial] = field(default_factory=list)
+    best_flags: list[str] = field(default_factory=list)
 
-
-def compare(
-    pair: Pair,
-    conversations: Sequence[Conversation],
-    *,
-    max_new_tokens: int,
-    concurrencies: Sequence[int] = (1,),
-    repeats: int = 1,
-) -> Report:
-    prompts = [pair.plain.tokenize(conversation) for conversation in conversations]
-    results = []
-    for concurrency in concurrencies:
-        batches = batched(prompts, concurrency)
-        rounds = track(
-            alternate(pair, batches, max_new_tokens, repeats),
-            f"Measuring at concurrency {concurrency}",
-            total=len(batches) * repeats,
-            console=Console(stderr=True),
-            auto_refresh=False,  # drawing during a turn would take CPU time from the server
-            transient=True,
-        )
-        results.append(summarize(list(rounds)))
-    return Report(
-        prompts=len(prompts),
-        max_new_tokens=max_new_tokens,
-        repeats=repeats,
-        results=results,
-        **pair.speculation(),  # asked last, since a server can fall back while serving
-    )
+    def headline(self, server: str) -> list[Figures]:
+        """At each concurrency. Looping answers count only if there are no others."""
+        kind = self.results[0].answers
+        return [each for each in self.results if (each.server, each.answers) == (server, kind)]

@@ -14,7 +14,7 @@ from typing import Protocol
 
 import httpx
 
-from sgl_eagle3.bench.client import Client
+from sgl_eagle3.bench.client import Client, loopback
 from sgl_eagle3.bench.launch_log import cause_of_exit
 from sgl_eagle3.errors import UserError
 
@@ -74,8 +74,8 @@ class ServerFailed(UserError):
 
 class Server(Client):
     def __init__(self, name: str, port: int, process: Process, log_path: Path) -> None:
-        super().__init__(name, port)
-        self.process = process
+        super().__init__(name, loopback(port))
+        self.port, self.process = port, process
         self.log_path = log_path
 
     @property

@@ -22,7 +22,7 @@ def show_answer(server: Client, question: str, max_new_tokens: int, console: Con
             text = _BRACKETS.format(text)
         return _inert(text, _DRAFTED_STYLE)
 
-    write(Text.assemble("\n", drafted("Marked text"), " was drafted by the head and accepted.\n"))
+    write(Text.assemble("\n", drafted("Marked text"), " was drafted and accepted.\n"))
     write(f"\n> {question}\n\n")
     prompt = server.tokenize([{"role": "user", "content": question}])
     shown, updates = "", 0

@@ -25,10 +25,11 @@ def run(args: argparse.Namespace) -> int:
 
     from rich.console import Console
 
-    from sgl_eagle3.bench.display import print_report, wait_visibly
+    from sgl_eagle3.bench.comparison import Comparison
+    from sgl_eagle3.bench.contenders import Lineup, started
+    from sgl_eagle3.bench.display import print_report
     from sgl_eagle3.bench.fork_server import quickest_spawn
-    from sgl_eagle3.bench.pair import start_pair
-    from sgl_eagle3.bench.report import compare
+    from sgl_eagle3.bench.report import Report
     from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS
     from sgl_eagle3.bench.streaming import show_answer
     from sgl_eagle3.checkpoint import local_folder
@@ -38,12 +39,13 @@ def run(args: argparse.Namespace) -> int:
     conversations = builtin_prompts()[:_MEASURED_PROMPTS]
     question = args.prompt or conversations[0][-1]["content"]
     console.print(f"Loading SGLang and {TARGET}.")
-    with (
-        quickest_spawn() as spawn,
-        start_pair(str(local_folder(TARGET)), str(HEAD), _SMALL_SERVERS, spawn) as pair,
-    ):
-        wait_visibly(pair)
-        show_answer(pair.eagle3, question, MAX_NEW_TOKENS, console)
-        report = compare(pair, conversations, max_new_tokens=MAX_NEW_TOKENS)
+    lineup = Lineup.of(str(local_folder(TARGET)), str(HEAD), _SMALL_SERVERS)
+    pair = [lineup.plain, lineup.ours]
+    report = Report(max_new_tokens=MAX_NEW_TOKENS, repeats=1, side_by_side=True)
+    comparison = Comparison(conversations, [1], report)
+    with quickest_spawn() as spawn, started(pair, spawn) as servers:
+        plain, ours = comparison.ready(pair, servers)
+        show_answer(ours, question, MAX_NEW_TOKENS, console)
+        comparison.measure([plain, ours])
     print_report(report, console)
     return 0

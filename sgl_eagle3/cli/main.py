@@ -11,7 +11,7 @@ from sgl_eagle3 import __version__
 from sgl_eagle3.errors import UserError
 
 COMMANDS = ("demo", "check", "convert", "train", "bench")
-_EXTRA_WITH_MODULE = {"sglang": "serve"} | dict.fromkeys(
+_EXTRA_WITH_MODULE = {"sglang": "serve", "matplotlib": "plot"} | dict.fromkeys(
     ("jinja2", "psutil", "pyarrow", "torch", "transformers"), "train"
 )
 
@@ -45,7 +45,9 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         return parser.parse_args(argv)
     if unknown:
         # Launch flags follow the positionals. Otherwise `--tp 2 A B` would make "2" the target.
-        parser.parse_known_args(argv[: argv.index(unknown[0], 1)])
+        before, _ = parser.parse_known_args(argv[: argv.index(unknown[0], 1)])
+        if getattr(before, "head", None) != getattr(args, "head", None):
+            parser.error("launch flags go after TARGET and HEAD")
     args.launch_flags = unknown
     return args
 

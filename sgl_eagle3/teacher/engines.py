@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, cast
 
-from sgl_eagle3.bench.client import Client
+from sgl_eagle3.bench.client import Client, loopback
 from sgl_eagle3.bench.server import Spawn, spawn_sglang
 from sgl_eagle3.ranks import Ranks
 from sgl_eagle3.teacher.capture import Capture, new_capture
@@ -45,7 +45,7 @@ def open_teacher(spec: TeacherSpec, ranks: Ranks) -> Iterator[Teacher]:
             ranks.wait_for_all()
     else:
         port, capture = ranks.firsts(cast(tuple[int, Capture], None))
-        with contextlib.closing(Client("target", port)) as client:
+        with contextlib.closing(Client("target", loopback(port))) as client:
             yield SglangTeacher(client, capture)
             ranks.wait_for_all()
     ranks.wait_for_all()  # until rank 0's server has left every device

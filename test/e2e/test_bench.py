@@ -1,13 +1,15 @@
 """`bench` and the demo's stream against real SGLang servers."""
 
-import functools
+import contextlib
 import io
 import json
 
 import pytest
 from rich.console import Console
 
-from sgl_eagle3.bench import pair
+from sgl_eagle3.bench import fork_server
+from sgl_eagle3.bench.contenders import Lineup, started
+from sgl_eagle3.bench.server import wait_until_ready
 from sgl_eagle3.bench.streaming import show_answer
 from sgl_eagle3.cli.main import main
 from support.echo_models import ECHOED, write_echo_head, write_echo_target
@@ -32,25 +34,34 @@ def head(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def forked_launches(launch, monkeypatch):
-    monkeypatch.setattr(pair, "start_pair", functools.partial(pair.start_pair, spawn=launch.fork))
+    monkeypatch.setattr(fork_server, "quickest_spawn", lambda: contextlib.nullcontext(launch.fork))
 
 
 def test_report(target, head, capsys):
-    options = ["--limit=4", "--max-new-tokens=13", "--concurrency=1,4", "--repeats=2", "--json"]
-    assert main(["bench", target, head, *options, *CHAIN]) == 0
+    options = ["--limit=4", "--max-new-tokens=13", "--concurrency=1,4", "--search=1", "--json"]
+    assert main(["bench", target, head, *options, *CHAIN, "--cuda-graph-bs-decode=1"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert [
-        (each["concurrency"], each["accept_length"], each["equal_outputs"], each["outputs"])
-        for each in report["results"]
-    ] == [(1, 13 / 3, 8, 8), (4, 13 / 3, 8, 8)]
-    assert report["mode"] == "graph"
+    keys = ("concurrency", "server", "accept_length", "acceptance_by_position", "equal_outputs")
+    drafting = (4, [1, 1, 1], 4)
+    assert [tuple(each[key] for key in keys) for each in report["results"]] == [
+        (concurrency, *row)
+        for concurrency in (1, 4)
+        for row in [("plain", None, [], 4), ("stock EAGLE3", *drafting), ("sgl-eagle3", *drafting)]
+    ]
+    assert all(each["first_token_ms"] > 0 < each["per_token_ms"] for each in report["results"])
+    assert {name: state["mode"] for name, state in report["speculation"].items()} == {
+        "sgl-eagle3": "graph"
+    }
+    assert [trial["steps"] for trial in report["search"]] == [3, 4]
+    fastest = max(report["search"], key=lambda trial: trial["speedup"])
+    assert report["best_flags"][:2] == ["--speculative-num-steps", str(fastest["steps"])]
 
 
-def test_streamed_answer_marks_the_drafts(target, head):
+def test_streamed_answer_marks_the_drafts(launch, target, head):
     console = Console(file=io.StringIO(), color_system=None)
-    with pair.start_pair(target, head, CHAIN) as servers:
-        servers.wait_until_ready()
-        show_answer(servers.eagle3, "Hi", 13, console)
+    with started([Lineup.of(target, head, CHAIN).ours], launch.fork) as [server]:
+        wait_until_ready(server)
+        show_answer(server, "Hi", 13, console)
     *_, answer, summary = console.file.getvalue().split("\n\n")
     assert answer.replace("«", "").replace("»", "") == ECHOED * 13
     assert summary.startswith("13 tokens in 4 passes")

@@ -4,7 +4,17 @@ import pytest
 import torch
 
 from support import eagle, tiny
-from support.eagle import CHAIN, EAGER, GRAPHS, TREE, assert_lossless, flags
+from support.eagle import (
+    CHAIN,
+    EAGER,
+    GOVERNOR,
+    GRAPHS,
+    LOOKUP,
+    SHIFTING,
+    TREE,
+    assert_lossless,
+    flags,
+)
 
 CHUNKED = ("--chunked-prefill-size", 32)
 
@@ -47,6 +57,26 @@ def test_graphs_and_eager_give_plain_decodings_output(launch, target, head, plai
 
 
 @pytest.mark.parametrize(
+    ("tree", "graphs", "env"),
+    [
+        pytest.param(CHAIN, GRAPHS, {}, id="chain"),
+        pytest.param(TREE, GRAPHS, {}, id="tree"),
+        pytest.param(TREE, EAGER, {}, id="eager"),
+        pytest.param(TREE, GRAPHS, {"TEST_OVERLAP": "1"}, id="overlap scheduler"),
+    ],
+)
+def test_so_do_lookup_and_the_governor(launch, target, head, plain_answers, tree, graphs, env):
+    steered = (*flags(target, head, tree, graphs), *CHUNKED, *LOOKUP, *GOVERNOR)
+    with launch(*steered, env=SHIFTING | env) as server:
+        answers = workload(server, target)
+        assert len(eagle.gears_used(server)) == 4 and eagle.codes(server) == []
+    for answer, plain in zip(answers, plain_answers, strict=True):
+        assert answer["output_ids"] == plain["output_ids"]
+        torch.testing.assert_close(eagle.logprobs(answer), eagle.logprobs(plain))
+    assert eagle.accept_length(answers) > 1.2
+
+
+@pytest.mark.parametrize(
     ("tree", "more", "env"),
     [
         pytest.param((1, 1, 2), (), {}, id="one step"),
@@ -62,9 +92,10 @@ def test_other_settings(launch, target, head, tree, more, env):
         assert server.info()["disable_overlap_schedule"] == ("TEST_OVERLAP" not in env)
 
 
-def test_a_request_may_run_to_the_end_of_the_context(launch, target, head):
+@pytest.mark.parametrize("more", [(), (*LOOKUP, *GOVERNOR)], ids=["head alone", "steered"])
+def test_a_request_may_run_to_the_end_of_the_context(launch, target, head, more):
     [prompt] = tiny.prompts(tiny.CONTEXT - 60)
-    with launch(*flags(target, head, TREE)) as server:
+    with launch(*flags(target, head, TREE), *more, env=SHIFTING) as server:
         settings = {"temperature": 0, "max_new_tokens": None}
         answer = server.generate(input_ids=prompt, sampling_params=settings, return_logprob=True)
     assert len(answer["output_ids"]) > 40

@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import chisquare
 
 from support import eagle, tiny
-from support.eagle import CHAIN, TREE, flags
+from support.eagle import CHAIN, GOVERNOR, LOOKUP, SHIFTING, TREE, flags
 
 SAMPLES, LENGTH = 600, 4  # the first token comes from prefill, and three from verification
 TEMPERATURE, TOP_K = 0.5, 3
@@ -25,8 +25,10 @@ def exact_distribution(target, prompt):
     return sequences
 
 
-def p_value(server, target):
+def p_value(server, target, repeats=False):
     prompt = target.training_text[0, :10].tolist()  # where the head's drafts are worth verifying
+    if repeats:  # lookup then finds the likeliest continuation, which the head drafts too
+        prompt = target.training_text[0, :16].tolist() + prompt
     settings = {"temperature": TEMPERATURE, "top_k": TOP_K, "max_new_tokens": LENGTH}
     answers = server.generate(input_ids=[prompt] * SAMPLES, sampling_params=settings)
     assert eagle.accept_length(answers) > 1.1
@@ -50,7 +52,14 @@ def test_sampling_is_exact_and_a_biased_verifier_is_caught(launch, target, head,
         assert p_value(server, target) < 1e-5
 
 
+@pytest.mark.parametrize("tree", [CHAIN, TREE], ids=["chain", "tree"])
+def test_so_it_is_with_lookup_and_the_governor(launch, target, head, tree):
+    with launch(*flags(target, head, tree), *LOOKUP, *GOVERNOR, env=SHIFTING) as server:
+        assert p_value(server, target, repeats=True) > 1e-5
+
+
 def test_rejection_sampling_is_exact(launch, target, head_of):
     head = head_of("llama", draft_vocab_size=tiny.VOCAB, token_map="none")
-    with launch(*flags(target, head), "--speculative-use-rejection-sampling") as server:
+    with launch(*flags(target, head), "--speculative-use-rejection-sampling", *LOOKUP) as server:
+        assert not eagle.status(server)["lookup"] and eagle.codes(server) == ["not-steered"]
         assert p_value(server, target) > 1e-5

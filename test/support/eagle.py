@@ -9,6 +9,9 @@ CHAIN, TREE = (3, 1, 4), (3, 4, 8)
 EAGER = ("--cuda-graph-backend-decode", "disabled")
 # Leaving out 3 makes a batch of three pad, and one of five runs eagerly.
 GRAPHS = ("--cuda-graph-bs-decode", 1, 2, 4)
+LOOKUP, GOVERNOR = ("--eagle3-lookup", "on"), ("--eagle3-governor", "on")
+# Drafting never pays on a tiny model, so tests make every shift between two of four gears happen.
+SHIFTING = {"TEST_GEARS": "3,3,0,0,3,3,1,1,3,3,2,2,0,0,2,2,1,1,0,0,1,1,2,2,3"}
 TOLERANCE = 1e-4  # of a log-probability in float32
 
 
@@ -29,6 +32,10 @@ def flags(target, head=None, tree=CHAIN, graphs=GRAPHS):
 
 def status(server):
     return server.info()["internal_states"][0]["eagle3"]
+
+
+def gears_used(server):
+    return [(gear["steps"], gear["draft_tokens"]) for gear in status(server)["gears"]]
 
 
 def codes(server):

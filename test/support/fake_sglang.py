@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FINDING = {"code": "fc-width", "level": "error", "message": "too \x1b[2J wide", "remedy": "swap it"}
 CONTEXT_LENGTH = 100
@@ -19,11 +19,13 @@ CONTEXT_LENGTH = 100
 
 def record(**entry):
     with open(os.environ["JOURNAL"], "a") as journal:
-        journal.write(json.dumps({"server": "eagle3" if head else "plain", **entry}) + "\n")
+        journal.write(json.dumps({"server": kind, **entry}) + "\n")
 
 
 def answer(prompt, length):
-    meta_info = {"spec_verify_ct": -(-(length - 1) // 3)} if head else {}
+    steps = -(-(length - 1) // 3)
+    speculated = {"spec_verify_ct": steps, "spec_correct_drafts_histogram": [0, 0, steps]}
+    meta_info = speculated if head else {}
     if head == "aborts":
         meta_info["finish_reason"] = {"type": "abort", "message": "no room"}
     tokens = list(itertools.islice(itertools.cycle(prompt), length))
@@ -35,7 +37,7 @@ class Handler(BaseHTTPRequestHandler):
         state = {"mode": "graph", "findings": []}
         if head == "unusable":
             state = {"mode": "plain", "findings": [FINDING]}
-        self.reply({"internal_states": [{"eagle3": state}]})
+        self.reply({"internal_states": [{"eagle3": state} if kind == "ours" else {}]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")
@@ -54,15 +56,16 @@ class Handler(BaseHTTPRequestHandler):
         if head == "dies":
             print("RuntimeError: bad kernel", flush=True)
             os._exit(1)
-        if body.get("stream"):
-            updates = [answer(prompts, so_far) for so_far in range(1, length + 1, 3)]
-            events = [json.dumps(update, ensure_ascii=False) for update in updates] + ["[DONE]"]
-            self.reply("".join(f"data: {event}\n\n" for event in events))
-        elif max(map(len, prompts)) > CONTEXT_LENGTH:
+        if not body.get("stream"):
+            self.reply([answer(prompt, length) for prompt in prompts])
+        elif len(prompts) > CONTEXT_LENGTH:
             self.reply({"error": {"message": "longer than the context"}}, status=400)
         else:
-            time.sleep(0 if head else 0.05)
-            self.reply([answer(prompt, length) for prompt in prompts])
+            time.sleep(0.01 if head else 0.05)
+            interval = max(3, body["sampling_params"]["stream_interval"])
+            updates = [answer(prompts, so_far) for so_far in [*range(1, length, interval), length]]
+            events = [json.dumps(update, ensure_ascii=False) for update in updates] + ["[DONE]"]
+            self.reply("".join(f"data: {event}\n\n" for event in events))
 
     def reply(self, content, status=200):
         self.send_response(status)
@@ -77,10 +80,11 @@ if __name__ == "__main__":
     parser.add_argument("--speculative-draft-model-path", default="")
     args, _ = parser.parse_known_args()
     head = os.path.basename(args.speculative_draft_model_path)
+    kind = "plain" if not head else "stock" if os.environ.get("SGL_EAGLE3") == "0" else "ours"
     scheduler = subprocess.Popen(["sleep", "120"])
     record(flags=sys.argv[1:], pids=[os.getpid(), scheduler.pid])
-    if head == "crashes":
+    if head == "crashes" or (head, kind) == ("needs-us", "stock"):
         raise ValueError("no such tensor")
     if head == "hangs":
         scheduler.wait()
-    HTTPServer((args.host, args.port), Handler).serve_forever()
+    ThreadingHTTPServer((args.host, args.port), Handler).serve_forever()

@@ -1,6 +1,7 @@
 """`sgl-eagle3 bench` and `demo` as a user runs them, with a stand-in for SGLang."""
 
 import io
+import itertools
 import json
 import re
 import signal
@@ -12,7 +13,9 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from sgl_eagle3.bench.pair import start_pair
+from sgl_eagle3.bench import memory
+from sgl_eagle3.bench.contenders import Lineup, started
+from sgl_eagle3.bench.server import spawn_sglang, wait_until_ready
 from sgl_eagle3.bench.streaming import show_answer
 from sgl_eagle3.cli import demo
 from sgl_eagle3.cli.main import main
@@ -39,40 +42,102 @@ def bench(fake_engine, tmp_path):
     return bench
 
 
+@pytest.fixture
+def running(fake_engine):
+    lineup = Lineup.of("target", "sound")
+    with started([lineup.plain, lineup.ours], spawn_sglang) as servers:
+        wait_until_ready(*servers)
+        yield servers
+
+
 def test_json_report(bench, fake_engine, capsys, temporary_folder):
     options = ["--concurrency", "1,2", "--max-new-tokens", "10", "--tp", "2", "--json"]
-    assert bench("sound", *options) == 0
+    assert bench("sound", *options, prompts="abcdefghij\nklmnopqrst\nuuu\n") == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["version"], report["mode"], report["prompts"]) == (1, "graph", 3)
+    assert (report["version"], report["prompts"]) == (1, {"ordinary": 2, "looping": 1})
     assert report["launch_flags"] == ["--tp", "2"]
-    assert [
-        (each["concurrency"], each["accept_length"], each["equal_outputs"], each["outputs"])
-        for each in report["results"]
-    ] == [(1, 10 / 3, 3, 3), (2, 10 / 3, 4, 4)]
+    assert report["speculation"] == {"sgl-eagle3": {"mode": "graph", "findings": []}}
+    keys = ("answers", "concurrency", "server", "accept_length", "equal_outputs")
+    assert [tuple(each[key] for key in keys) for each in report["results"]] == [
+        (kind, concurrency, server, accept_length, outputs)
+        for kind, concurrency, outputs in [
+            ("ordinary", 1, 2),
+            ("ordinary", 2, 2),
+            ("looping", 1, 1),
+        ]
+        for server, accept_length in [("plain", None), ("stock EAGLE3", 3), ("sgl-eagle3", 3)]
+    ]
     # The stand-in's plain server takes at least 50 ms for its 10 tokens.
-    assert 0 < report["results"][0]["plain_tokens_per_second"] < 200
+    plain, _, ours, *_ = report["results"]
+    assert 0 < plain["tokens_per_second"] < 200 and plain["first_token_ms"] > 50
+    assert ours["acceptance_by_position"] == [1, 1]
     assert fake_engine.survivors() == []
     assert list(temporary_folder.iterdir()) == []
 
 
-def test_servers_are_warmed_flushed_and_alternated(bench, fake_engine, capsys):
-    assert bench("sound", "--limit", "2", "--repeats", "2") == 0
-    steps = []
-    for entry in fake_engine.entries("path"):
-        if entry["path"] == "/generate":
-            [[token]], sampling = entry["body"]["input_ids"], entry["body"]["sampling_params"]
-            assert sampling["temperature"] == 0
-            steps.append(f"{entry['server']}:{chr(token)}{sampling['max_new_tokens']}")
-        elif entry["path"] == "/flush_cache":
-            steps.append(f"{entry['server']}:flush")
+def requests_seen(fake_engine):
+    return [entry for entry in fake_engine.entries("path") if entry["path"] == "/generate"]
+
+
+def test_servers_are_warmed_and_take_turns_with_empty_caches(bench, fake_engine, capsys):
+    assert bench("sound", "--limit", "2", "--repeats", "2", "--no-stock") == 0
+    steps, salts = [], {}
+    for entry in requests_seen(fake_engine)[2:]:  # the first two look for loops
+        [token], sampling = entry["body"]["input_ids"], entry["body"]["sampling_params"]
+        assert sampling["temperature"] == 0
+        salt = salts.setdefault(entry["body"]["cache_salt"], len(salts))
+        steps.append(f"{entry['server']}:{chr(token)}{sampling['max_new_tokens']}/{salt}")
     assert " ".join(steps) == (
-        "plain:a16 eagle3:a16 "
-        "plain:flush eagle3:flush plain:a128 eagle3:a128 eagle3:b128 plain:b128 "
-        "plain:flush eagle3:flush eagle3:a128 plain:a128 plain:b128 eagle3:b128"
+        "plain:a24/0 ours:a24/1 "
+        "plain:a128/2 ours:a128/2 ours:b128/2 plain:b128/2 "
+        "ours:a128/3 plain:a128/3 plain:b128/3 ours:b128/3"
     )
+    assert re.search(r"x \(\S+\) +\d+ +\S+ +2\.95 +4/4", capsys.readouterr().out)
+
+
+def test_on_an_accelerator_one_server_runs_at_a_time(bench, fake_engine, monkeypatch, capsys):
+    monkeypatch.setattr(memory, "has_accelerator", lambda: True)
+    assert bench("sound") == 0
+    order = [entry["server"] for entry in fake_engine.entries("server")]
+    assert [server for server, _ in itertools.groupby(order)] == ["plain", "stock", "ours"]
+    assert "one after the other" in capsys.readouterr().out
+
+
+def test_a_head_that_stock_refuses_is_still_measured(bench, capsys):
+    assert bench("needs-us") == 0
     out = capsys.readouterr().out
-    assert re.search(r"x +2\.98 +4/4", out)
-    assert "Speedup per repeat at concurrency 1" in out
+    assert "stock EAGLE3 server did not start: ValueError: no such tensor" in out
+    assert "Acceptance by position, sgl-eagle3: 1.00 1.00" in out
+
+
+def test_running_servers_gate_and_plot(running, tmp_path, capsys):
+    picture, (plain, ours) = tmp_path / "plot.svg", [server.url for server in running]
+    (tmp_path / "prompts.txt").write_text("a\nb\nc\n")
+    gate = ["--prompts", str(tmp_path / "prompts.txt"), "--min-speedup=1"]
+    assert main(["bench", *gate, "--plot", str(picture), "--url", plain, f"{ours}/v1/"]) == 0
+    assert "requests in flight" in picture.read_text()
+    assert main(["bench", *gate, "--url", ours, plain]) == 1
+    assert "at concurrency 1 is below --min-speedup 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "",
+        "target",
+        "--tp 2 target head",
+        "target head --url http://127.0.0.1:1",
+        "--url 127.0.0.1:1",
+        "--url http://127.0.0.1:1 --min-speedup 1",
+        "target head --plot figures.txt",
+        "target head --concurrency 1,0",
+        "target head --limit x",
+    ],
+)
+def test_wrong_usage(words):
+    with pytest.raises(SystemExit) as exit:
+        main(["bench", *words.split()])
+    assert exit.value.code == 2
 
 
 @pytest.mark.parametrize(
@@ -81,7 +146,7 @@ def test_servers_are_warmed_flushed_and_alternated(bench, fake_engine, capsys):
         ("unusable", "a", "has no figures\nerror[fc-width]: too \\x1b[2J wide\n  remedy: swap it"),
         ("crashes", "a", "status 1 while starting:\n  ValueError: no such tensor\n"),
         ("dies", "a", "  RuntimeError: bad kernel\n"),
-        ("aborts", "a", "the EAGLE3 server refused /generate: no room"),
+        ("aborts", "a", "the stock EAGLE3 server refused /generate: no room"),
         ("sound", "a" * 101, "longer than the context"),
     ],
 )
@@ -102,7 +167,7 @@ def test_log_of_a_failed_launch_is_kept(bench, capsys):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_ends_both_servers_quietly(fake_engine, number):
+def test_a_signal_ends_all_servers_quietly(fake_engine, number):
     models = [fake_engine.model("target"), fake_engine.model("hangs")]
     command = [sys.executable, "-m", "sgl_eagle3", "bench", *models]
     with subprocess.Popen(
@@ -112,18 +177,11 @@ def test_a_signal_ends_both_servers_quietly(fake_engine, number):
         # A background job inherits ignored signals.
         preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
     ) as process:
-        assert eventually(lambda: len(fake_engine.entries("pids")) == 2)
+        assert eventually(lambda: len(fake_engine.entries("pids")) == 3)
         process.send_signal(number)
         assert "Traceback" not in process.communicate(timeout=30)[1]
     assert process.returncode == 128 + number
     assert fake_engine.survivors() == []
-
-
-@pytest.mark.parametrize("option", [["--concurrency", "1,0"], ["--limit", "x"]])
-def test_counts_must_be_positive(option):
-    with pytest.raises(SystemExit) as exit:
-        main(["bench", "target", "head", *option])
-    assert exit.value.code == 2
 
 
 def test_demo_marks_drafts_and_compares(fake_engine, monkeypatch, capsys):
@@ -132,16 +190,14 @@ def test_demo_marks_drafts_and_compares(fake_engine, monkeypatch, capsys):
     assert main(["demo", "--prompt", "abcdefg"]) == 0
     out = capsys.readouterr().out
     assert "\na«bc»d«ef»g«ab»c" in out
-    assert "127 tokens in 43 passes" in out
-    assert re.search(r"x +2\.98 +1/1", out)
+    assert "128 tokens in 44 passes" in out
+    assert re.search(r" 2\.95 +1/1", out)
 
 
-def test_answer_is_coloured_but_cannot_control_the_terminal(fake_engine, monkeypatch):
+def test_answer_is_coloured_but_cannot_control_the_terminal(running, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     console = Console(file=io.StringIO(), force_terminal=True, color_system="standard")
-    with start_pair("target", "sound") as pair:
-        pair.wait_until_ready()
-        show_answer(pair.eagle3, "[b]\x1b\u2028é!", 7, console)
+    show_answer(running[1], "[b]\x1b\u2028é!", 7, console)
     assert "[\x1b[1;32mb]\x1b[0m\\x1b\x1b[1;32m\\u2028é\x1b[0m!" in console.file.getvalue()
 
 

@@ -1,49 +1,88 @@
 import pytest
 
-from sgl_eagle3.bench.client import Completion
+from sgl_eagle3.bench.client import Answer
 from sgl_eagle3.bench.figures import summarize
 from sgl_eagle3.bench.flags import revisions, server_flags
 from sgl_eagle3.bench.launch_log import cause_of_exit
-from sgl_eagle3.bench.rounds import Round, Turn, batched
+from sgl_eagle3.bench.looping import loops
+from sgl_eagle3.bench.rounds import Load, Turn
+from sgl_eagle3.bench.search import climb
+from sgl_eagle3.check import Tree
 from sgl_eagle3.errors import UserError
 
 
-def timed(batch, plain_seconds, eagle3_seconds, *, repeat=0, tokens=12, steps=4, token=0):
-    plain = Turn([Completion([0] * tokens, 0)], plain_seconds)
-    return Round(repeat, batch, plain, Turn([Completion([token] * tokens, steps)], eagle3_seconds))
+def timed(group, plain_seconds, seconds, *, repeat=0, tokens=12, steps=(1, 3), token=0):
+    plain = Answer([0] * tokens, 0, [], 0, plain_seconds)
+    ours = Answer([token] * tokens, sum(steps), list(steps), seconds / 2, seconds)
+    return Turn("ours", repeat, group, [ours], seconds), Turn(
+        "plain", repeat, group, [plain], plain_seconds
+    )
+
+
+def figures_of(pairs):
+    return summarize(*zip(*pairs, strict=True), "ordinary", 1)
 
 
 def test_figures_are_pooled_not_averaged():
-    figures = summarize(
-        [timed(0, 3, 1, tokens=30, steps=10), timed(0, 1, 1, tokens=2, steps=2, repeat=1, token=7)]
+    long = timed(0, 3, 1, tokens=21, steps=(2, 6, 2))
+    figures = figures_of([long, timed(0, 1, 1, tokens=3, steps=(2,), repeat=1, token=7)])
+    assert (figures.tokens_per_second, figures.speedup, figures.speedup_per_repeat) == (
+        12,
+        2,
+        [3, 1],
     )
-    assert (figures.plain_tokens_per_second, figures.eagle3_tokens_per_second) == (8, 16)
-    assert (figures.speedup, figures.speedup_per_repeat) == (2, [3, 1])
-    assert figures.accept_length == 32 / 12
+    assert (figures.accept_length, figures.acceptance_by_position) == (22 / 12, [8 / 12, 2 / 8])
+    assert (figures.first_token_ms, figures.per_token_ms) == (500, 137.5)
     assert (figures.equal_outputs, figures.outputs) == (1, 2)
 
 
-def test_no_accept_length_without_a_verification():
-    assert summarize([timed(0, 1, 1, tokens=1, steps=0)]).accept_length is None
+def test_one_token_gives_no_accept_length_and_no_latency():
+    figures = figures_of([timed(0, 1, 1, tokens=1, steps=())])
+    assert figures.accept_length is figures.per_token_ms is None
 
 
 def test_interval_matches_the_normal_approximation():
     # The ratio is the mean of 100 values of 1 or 3: 2 +- 1.96 * 1 / 10.
-    figures = summarize([timed(batch, 1 + 2 * (batch % 2), 1) for batch in range(100)])
+    figures = figures_of(timed(group, 1 + 2 * (group % 2), 1) for group in range(100))
     assert figures.speedup_interval == pytest.approx((1.804, 2.196), abs=0.025)
 
 
 def test_noise_that_hits_both_servers_does_not_widen_the_interval():
-    figures = summarize([timed(batch, 2 * (batch + 1), batch + 1) for batch in range(8)])
+    figures = figures_of(timed(group, 2 * (group + 1), group + 1) for group in range(8))
     assert figures.speedup_interval == pytest.approx((2, 2))
 
 
 def test_repeats_of_few_prompts_give_no_interval():
-    assert summarize([timed(0, 2, 1, repeat=n) for n in range(8)]).speedup_interval is None
+    assert figures_of(timed(0, 2, 1, repeat=n) for n in range(8)).speedup_interval is None
 
 
-def test_last_batch_is_filled_from_the_start():
-    assert batched([[1], [2], [3]], 2) == [[[1], [2]], [[3], [1]]]
+@pytest.mark.parametrize(
+    ("concurrency", "groups"),
+    [(1, "a b c d e f g h i"), (2, "abcd efghi"), (5, "abcdefghi"), (11, "abcdefghiab")],
+)
+def test_each_turn_fills_the_places_in_flight(concurrency, groups):
+    assert " ".join(map("".join, Load("abcdefghi", concurrency).groups)) == groups
+
+
+def test_an_answer_loops_when_it_repeats_more_than_a_phrase():
+    fresh = list(range(90))
+    assert loops(fresh + [100, 101, 102] * 14)
+    assert not loops(fresh + fresh[:12]) and not loops([1])
+
+
+@pytest.mark.parametrize("start", [Tree(3, 1, 4), Tree(2, 8, 32)])
+def test_the_search_climbs_to_the_fastest_tree_past_failed_launches(start):
+    def speedup(tree):
+        assert tree.steps < tree.draft_tokens <= 1 + tree.topk + (tree.steps - 1) * tree.topk**2
+        if tree.topk < 16:
+            return (
+                9 - abs(tree.steps - 4) - abs(tree.topk - 4) / 4 - abs(tree.draft_tokens - 13) / 9
+            )
+
+    tried = climb(start, speedup(start), speedup, launches=60)
+    best = max(tried, key=lambda tree: tried[tree] or 0)
+    assert (best.steps, best.topk) == (4, 4) and 11 <= best.draft_tokens <= 15
+    assert len(climb(start, speedup(start), speedup, launches=2)) == 3
 
 
 def test_speculative_flags_reach_the_eagle3_server_only():

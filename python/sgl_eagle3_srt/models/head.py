@@ -55,6 +55,27 @@ class Eagle3Head(LlamaForCausalLMEagle3):
         own = self.model.embed_tokens.weight
         super().set_embed_and_head(own if self.plan.embedding == "head" else embed, head)
 
+    @property
+    def can_keep_up(self) -> bool:
+        """Only in a first layer do keys and values depend on their own position alone."""
+        return len(self.model.layers) == 1 and not self.model.is_mrope_enabled
+
+    @torch.no_grad()
+    def keep_up(
+        self, taps: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor, pool: Any
+    ) -> None:
+        """Writes the KV that a forward pass would, without its attention, MLP and lm_head."""
+        layer = self.model.layers[0]
+        state = _projected(self.model, taps) if self.plan.taps else taps.clone()
+        embedded = layer.input_layernorm(self.model.embed_tokens(tokens))
+        inputs = torch.cat([embedded, layer.hidden_norm(state)], -1)
+        _, k, v = layer.self_attn.forward_prepare_native(positions, inputs)
+        cached = layer.self_attn.attn
+        by_head = (len(k), cached.tp_k_head_num, -1)
+        pool.set_kv_buffer(
+            cached, slots, k.view(by_head), v.view(by_head), cached.k_scale, cached.v_scale
+        )
+
     def load_weights(self, weights: Weights) -> None:
         if self._has_loaded:  # an update while serving, which may bring any subset
             super().load_weights(self._planned(weights, {}))
@@ -133,6 +154,15 @@ def _norm_the_residual(_norm: object, inputs: tuple[Tensor, ...], normed: Tensor
     inputs[0].copy_(normed)
 
 
+def _projected(model: Any, taps: Tensor) -> Tensor:
+    if model.input_norm is not None:
+        taps = model.input_norm(taps)
+    if model.fc_norm is not None:
+        parts = zip(model.fc_norm, taps.chunk(len(model.fc_norm), -1), strict=True)
+        taps = torch.cat([norm(part) for norm, part in parts], -1)
+    return model.fc(taps)
+
+
 def _always_project_taps(model: Any) -> None:
     """Stock tells taps from its own state by width, and would skip an fc that keeps the width."""
     stock_forward = model.forward
@@ -141,12 +171,7 @@ def _always_project_taps(model: Any) -> None:
     def forward(input_ids: Tensor, positions: Tensor, batch: Any, *args: Any, **kwargs: Any) -> Any:
         state = batch.spec_info.hidden_states
         if not batch.forward_mode.is_decode_or_idle():
-            if model.input_norm is not None:
-                state = model.input_norm(state)
-            if model.fc_norm is not None:
-                parts = zip(model.fc_norm, state.chunk(len(model.fc_norm), -1), strict=True)
-                state = torch.cat([norm(part) for norm, part in parts], -1)
-            state = model.fc(state)
+            state = _projected(model, state)
         with rebound(batch.spec_info, "hidden_states", state):
             return stock_forward(input_ids, positions, batch, *args, **kwargs)
 

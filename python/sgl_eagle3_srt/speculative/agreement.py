@@ -43,6 +43,8 @@ def agree(scheduler: Any, status: Status, ranks: Ranks) -> None:
     everyone = ranks.gather(mine)
     if conflict := _backend_conflict(everyone):
         ranks.stop(conflict.render())
+    status.lookup = all(resolved.status.lookup for resolved in everyone)
+    status.governor = all(resolved.status.governor for resolved in everyone)
 
     plain = [rank for rank, resolved in enumerate(everyone) if resolved.status.plain]
     if len(plain) == len(everyone):

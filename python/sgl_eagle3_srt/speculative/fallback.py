@@ -28,7 +28,7 @@ def _remedy(outvoted: Outvoted, otherwise: str) -> str:
     return _MORE_MEMORY if any(fault.out_of_memory for fault in outvoted.faults) else otherwise
 
 
-def _report(status: Status, ranks: Ranks, findings: list[Finding]) -> None:
+def report(status: Status, ranks: Ranks, findings: list[Finding]) -> None:
     """Every rank keeps the findings, and one logs them."""
     news = [finding for finding in findings if finding not in status.findings]
     status.findings += news
@@ -39,8 +39,16 @@ def _report(status: Status, ranks: Ranks, findings: list[Finding]) -> None:
 def to_eager(status: Status, ranks: Ranks, phase: str, outvoted: Outvoted) -> None:
     message = "\n".join([f"the {phase} phase runs without graphs, more slowly", *outvoted.facts()])
     remedy = _remedy(outvoted, _MORE_DETAIL)
-    _report(status, ranks, [Finding("capture-failed", "warning", message, remedy)])
+    report(status, ranks, [Finding("capture-failed", "warning", message, remedy)])
     status.graphs[phase] = False
+
+
+def to_ungoverned(status: Status, ranks: Ranks, outvoted: Outvoted) -> None:
+    forget_graph_inputs()
+    message = "\n".join(["the governor is off, so drafting goes on under load", *outvoted.facts()])
+    remedy = _remedy(outvoted, _MORE_DETAIL)
+    report(status, ranks, [Finding("not-steered", "warning", message, remedy)])
+    status.governor = False
 
 
 def draft_failed(outvoted: Outvoted) -> Finding:
@@ -51,12 +59,13 @@ def draft_failed(outvoted: Outvoted) -> Finding:
 
 def to_plain(scheduler: Any, status: Status, ranks: Ranks, findings: list[Finding]) -> None:
     """Undoes speculation in whatever the scheduler has built so far."""
-    _report(status, ranks, findings)
+    report(status, ranks, findings)
     if any(ranks.gather(status.stops_on_fault)):
         ranks.stop(findings[0].message.partition("\n")[0])
     if ranks.rank == 0:
         logger.error(SERVING_PLAIN)
     status.plain, status.plan, status.graphs = True, None, {}
+    status.lookup = status.governor = False
 
     get_context().override("sgl_eagle3.fallback", **NO_SPECULATION)
     scheduler.spec_algorithm = SpeculativeAlgorithm.NONE

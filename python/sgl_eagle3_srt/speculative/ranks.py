@@ -68,6 +68,14 @@ class Ranks:
             dist.all_gather_object(values, value, self._group)
         return values
 
+    def firsts(self, number: int) -> int:
+        """Rank 0's number, on every rank."""
+        if self._group is None:
+            return number
+        shared = torch.tensor([number], device="cpu")
+        dist.broadcast(shared, 0, self._group)
+        return int(shared)
+
     @contextlib.contextmanager
     def together(self, stage: str) -> Iterator[None]:
         """Either all ranks pass this block, or all raise `Outvoted`, or all exit."""

@@ -12,7 +12,6 @@ from sgl_eagle3_srt.speculative.draft_extend_runner import Eagle3DraftExtendGrap
 from sgl_eagle3_srt.speculative.draft_runner import Eagle3DraftGraphRunner
 from sgl_eagle3_srt.speculative.guarded_capture import eager_would_fail_too
 from sgl_eagle3_srt.speculative.ranks import Outvoted
-from sgl_eagle3_srt.status import status_of
 
 _RUNNERS = {
     stock.EAGLEDraftCudaGraphRunner: Eagle3DraftGraphRunner,
@@ -71,9 +70,11 @@ class Eagle3DraftWorker(stock.EagleDraftWorker):
 
 
 class Eagle3Worker(stock.EAGLEWorkerV2):
+    draft_worker_cls = Eagle3DraftWorker
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.ranks, _ = startup.current()
-        with self.ranks.together("load"), rebound(stock, "EagleDraftWorker", Eagle3DraftWorker):
+        self.ranks, self.status = startup.current()
+        with self.ranks.together("load"), rebound(stock, "EagleDraftWorker", self.draft_worker_cls):
             super().__init__(*args, **kwargs)
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
@@ -87,8 +88,3 @@ class Eagle3Worker(stock.EAGLEWorkerV2):
     def init_cuda_graphs(self) -> None:
         with self.ranks.together("graphs"):
             super().init_cuda_graphs()
-
-
-def choose_class(original: Callable[..., type], algorithm: Any, server_args: Any) -> type:
-    worker = original(algorithm, server_args)
-    return Eagle3Worker if worker is stock.EAGLEWorkerV2 and status_of(server_args) else worker

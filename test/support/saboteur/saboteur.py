@@ -3,6 +3,7 @@
 TEST_FAULT=NAME:RANK  that rank, or `all`, fails as `FAULTS[NAME]` says
 TEST_SPY=FOLDER       each eager forward of the head is saved there
 TEST_OVERLAP=1        the overlap scheduler runs, as it does on CUDA
+TEST_GEARS=0,3,...    the governor chooses these gears, by index, over and over
 """
 
 import itertools
@@ -109,6 +110,10 @@ FAULTS = {
     "warm-up": (f"{WORKER}.draft_forward", fail),
     "draft-capture": (CAPTURE_ONE, failing_recording("eagle_draft_cuda_graph_runner")),
     "extend-capture": (CAPTURE_ONE, failing_recording("eagle_draft_extend_cuda_graph_runner")),
+    "gears": (
+        "sglang.srt.speculative.eagle_worker_v2.EAGLEWorkerV2.build_adaptive_runtime_state",
+        fail,
+    ),
     "death": (f"{WORKER}.draft_forward", die),
     "sticky": (f"{WORKER}.draft_forward", poison_device),
 }
@@ -150,7 +155,19 @@ def gather_rows(indices, *buffers):
     return tuple(buffer[indices] for buffer in buffers)
 
 
+def shift_through(indices):
+    order = itertools.cycle(indices)
+
+    def choose(original, governor, requests):
+        original(governor, requests)
+        return governor.gears[min(next(order), len(governor.gears) - 1)]
+
+    HookRegistry.register("sgl_eagle3.drafting.governor.Governor.choose", choose, HookType.AROUND)
+
+
 def install():
+    if gears := os.environ.get("TEST_GEARS"):
+        shift_through(map(int, gears.split(",")))
     if fault := os.environ.get("TEST_FAULT"):
         name, rank = fault.split(":")
         inject(name, rank)

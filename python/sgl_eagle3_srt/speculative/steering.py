@@ -1,0 +1,121 @@
+"""The worker with lookup or the governor. Without them, a decode step is SGLang's alone."""
+
+import functools
+from typing import Any
+
+from sglang.srt.speculative import eagle_worker_v2 as stock
+
+from sgl_eagle3.drafting.governor import OFF
+from sgl_eagle3.drafting.lookup import Lookup
+from sgl_eagle3_srt.models.head import Eagle3Head
+from sgl_eagle3_srt.rebinding import rebound
+from sgl_eagle3_srt.speculative import fallback
+from sgl_eagle3_srt.speculative.gearbox import Gearbox
+from sgl_eagle3_srt.speculative.grafting import Grafter, draft_ranked
+from sgl_eagle3_srt.speculative.head_watch import HeadWatch
+from sgl_eagle3_srt.speculative.ranks import Outvoted
+from sgl_eagle3_srt.speculative.worker import Eagle3DraftWorker, Eagle3Worker
+from sgl_eagle3_srt.status import status_of
+
+
+class SteeredDraftWorker(Eagle3DraftWorker):
+    grafter: Grafter
+    gearbox: Gearbox | None = None
+
+    def draft_forward(self, forward_batch: Any) -> Any:
+        if self.topk == 1:
+            return super().draft_forward(forward_batch)
+        return draft_ranked(super().draft_forward, forward_batch)
+
+    def draft(self, batch: Any, **options: Any) -> Any:
+        build = functools.partial(self.grafter.build_verify_input, stock.build_eagle_verify_input)
+        with rebound(stock, "build_eagle_verify_input", build):
+            return super().draft(batch, **options)
+
+    def _draft_extend_for_decode(self, batch: Any, batch_result: Any, **options: Any) -> None:
+        if not (self.gearbox and self.gearbox.stays_off and self._can_keep_up):
+            super()._draft_extend_for_decode(batch, batch_result, **options)
+            return
+        taps, tokens = batch_result.logits_output.hidden_states, batch_result.next_token_ids
+        runner = self.draft_runner
+        runner.model.keep_up(
+            taps, tokens, batch.seq_lens, batch.out_cache_loc, runner.token_to_kv_pool
+        )
+        self.gearbox.skip_draft_extend(batch, batch_result)
+
+    @functools.cached_property
+    def _can_keep_up(self) -> bool:
+        runner = self.draft_runner
+        is_plain_pool = not runner.kv_index_translator.is_translating
+        return isinstance(runner.model, Eagle3Head) and runner.model.can_keep_up and is_plain_pool
+
+
+class SteeredWorker(Eagle3Worker):
+    draft_worker_cls = SteeredDraftWorker
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._watch = HeadWatch()
+
+    def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
+        super().alloc_memory_pool(*args, **kwargs)
+        with self.ranks.together("lookup"):
+            config, rows = self.target_worker.model_config, len(self.req_to_token_pool.req_to_token)
+            sizes = (rows, config.context_len, config.vocab_size)
+            lookup = Lookup(*sizes, self.device) if self.status.lookup else None
+            self.draft_worker.grafter = Grafter(lookup, self.device)
+
+    def init_cuda_graphs(self) -> None:
+        super().init_cuda_graphs()
+        if not self.status.governor:
+            return
+        try:
+            with self.ranks.together("the governor's graphs"):
+                gearbox = Gearbox(self, self.ranks)
+                gearbox.build_lower_gears()
+        except Outvoted as outvoted:
+            fallback.to_ungoverned(self.status, self.ranks, outvoted)
+        else:
+            self.draft_worker.gearbox, self.status.steps_in_gear = gearbox, gearbox.steps_in
+        gearbox = None
+        fallback.free_memory()
+
+    def forward_batch_generation(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        gearbox = self.draft_worker.gearbox
+        if batch.forward_mode.is_extend():
+            result = super().forward_batch_generation(batch, *args, **kwargs)
+            self.draft_worker.grafter.start_texts(batch, result.next_token_ids)
+            if gearbox:
+                gearbox.before_prefill()
+            return result
+
+        if gearbox:
+            gearbox.before_decode(len(batch.seq_lens))
+        head_state = batch.spec_info
+        result = super().forward_batch_generation(batch, *args, **kwargs)
+        self.draft_worker.grafter.note_accepted(batch, result)
+        if self._watch.is_watching and not (gearbox and gearbox.gear == OFF):
+            self._watch_head(head_state, result)
+        if gearbox:
+            gearbox.after_decode(result)
+        return result
+
+    def on_verify_complete_cpu(self, accepted: list[int], batch_size: int = 0) -> None:
+        super().on_verify_complete_cpu(accepted, batch_size)
+        if gearbox := self.draft_worker.gearbox:
+            gearbox.on_step_end(len(accepted))
+
+    def _watch_head(self, head_state: Any, result: Any) -> None:
+        guesses, target_ids = head_state.topk_index[:, 0], self.draft_worker.hot_token_id
+        guesses = guesses if target_ids is None else target_ids[guesses]
+        if finding := self._watch.observe(
+            guesses, result.next_token_ids.view(len(guesses), -1)[:, 0]
+        ):
+            fallback.report(self.status, self.ranks, [finding])
+
+
+def choose_class(original: Any, algorithm: Any, server_args: Any) -> Any:
+    worker, status = original(algorithm, server_args), status_of(server_args)
+    if worker is not stock.EAGLEWorkerV2 or status is None:
+        return worker
+    return SteeredWorker if status.lookup or status.governor else Eagle3Worker

@@ -1,0 +1,29 @@
+"""Draws a report: speedup by concurrency, and acceptance by position."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from sgl_eagle3.bench.report import Report
+
+
+def plot(report: Report, path: Path) -> None:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    speed, acceptance = figure.subplots(1, 2)
+    servers = dict.fromkeys(figures.server for figures in report.results)
+    for number, server in enumerate(servers):
+        rows = report.headline(server)
+        # A dollar sign would start mathematics.
+        style = {"color": f"C{number}", "marker": "o", "label": server.replace("$", r"\$")}
+        levels = [str(row.concurrency) for row in rows]
+        speed.plot(levels, [row.speedup for row in rows], **style)
+        spreads = [row.speedup_interval or row.speedup_per_repeat for row in rows]
+        speed.vlines(levels, [*map(min, spreads)], [*map(max, spreads)], color=f"C{number}")
+        if rates := rows[0].acceptance_by_position:
+            acceptance.plot([str(position + 1) for position in range(len(rates))], rates, **style)
+    speed.set(xlabel="requests in flight", ylabel="speedup", ylim=(0, None))
+    acceptance.set(xlabel="draft position", ylabel="accepted, if all before were", ylim=(0, 1.02))
+    speed.legend(frameon=False)
+    for axes in (speed, acceptance):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=120)

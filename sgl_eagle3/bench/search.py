@@ -1,0 +1,64 @@
+"""Climbs from one tree to its fastest neighbour. Each tree needs a launch of its own."""
+
+from collections.abc import Callable
+from dataclasses import astuple, replace
+
+from sgl_eagle3.bench.comparison import Comparison
+from sgl_eagle3.bench.contenders import Lineup
+from sgl_eagle3.bench.flags import tree_flags
+from sgl_eagle3.bench.report import Trial
+from sgl_eagle3.bench.server import Spawn
+from sgl_eagle3.check import Tree
+
+
+def neighbours(tree: Tree) -> list[Tree]:
+    steps, topk, tokens = astuple(tree)
+    moves = [
+        (steps, topk, tokens * 3 // 2),
+        (steps, topk, tokens * 3 // 4),
+        (steps + 1, topk, tokens),
+        (steps - 1, topk, tokens),
+        (steps, topk // 2, tokens),
+        (steps, topk * 2, max(tokens, steps + 3) if topk == 1 else tokens),
+    ]
+    trees = [_feasible(*move) for move in moves if min(move) > 0]
+    return [each for each in dict.fromkeys(trees) if each != tree]
+
+
+def _feasible(steps: int, topk: int, tokens: int) -> Tree:
+    most = 1 + topk + (steps - 1) * topk**2
+    return Tree(steps, topk, min(max(tokens, steps + 1), most))
+
+
+def climb(
+    start: Tree, speedup: float, measure: Callable[[Tree], float | None], launches: int
+) -> dict[Tree, float | None]:
+    tried: dict[Tree, float | None] = {start: speedup}
+    for _ in range(launches):
+        best = max(tried, key=lambda tree: tried[tree] or 0)
+        untried = [tree for tree in neighbours(best) if tree not in tried]
+        if not untried:
+            break
+        tried[untried[0]] = measure(untried[0])
+    return tried
+
+
+def search(done: Comparison, lineup: Lineup, launches: int, spawn: Spawn) -> None:
+    """Adds to a finished comparison's report, at its first concurrency."""
+    report = done.report
+    assert lineup.tree is not None
+
+    def measure(tree: Tree) -> float | None:
+        trial = Comparison((), (), replace(report, results=[], speculation={}, not_started={}))
+        trial.loads = dict([next(iter(done.loads.items()))])
+        candidate = replace(lineup.ours.with_tree(tree), name=str(tree), may_fail=True)
+        # Where plain decoding can take turns with it, the machine's drift cancels out.
+        trial.launch([lineup.plain, candidate] if report.side_by_side else [candidate], spawn)
+        if trial.report.not_started:
+            return None
+        plain = trial.report.results[0] if report.side_by_side else report.results[0]
+        return trial.report.results[-1].tokens_per_second / plain.tokens_per_second
+
+    tried = climb(lineup.tree, report.headline(lineup.ours.name)[0].speedup, measure, launches)
+    report.search = [Trial(t.steps, t.topk, t.draft_tokens, found) for t, found in tried.items()]
+    report.best_flags = tree_flags(max(tried, key=lambda tree: tried[tree] or 0))

@@ -1,0 +1,121 @@
+"""Chooses, for each batch, the size of draft that has lately given the most tokens per second."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_MEMORY_STEPS = 64  # of one request; acceptance further back fades
+_LEAST_WEIGHT = 4
+_TRIAL_STEPS = 2
+_TRIAL_SHARE = 0.005  # of the time, which trying one gear again may lose
+_PATIENCE_STEPS = 16
+_LEAST_LOSS = 0.1  # of a step: even a tie is not tried all the time
+
+
+class Gear(NamedTuple):
+    steps: int  # of the head
+    nodes: int  # that the target verifies for each request, the root included
+
+
+OFF = Gear(0, 1)
+
+
+def gears_up_to(top: Gear, topk: int) -> list[Gear]:
+    """Few, since each has graphs of its own. No two have the same steps."""
+    chains, trees = [Gear(1, 2), Gear(2, 3), Gear(4, 5)], [Gear(1, 2), Gear(2, 4), Gear(3, 8)]
+    lower = chains if topk == 1 else trees
+    return [OFF, *(g for g in lower if g.steps < top.steps and g.nodes < top.nodes), top]
+
+
+class Acceptance:
+    """How often the likeliest node is accepted, the second likeliest, and so on.
+
+    A smaller draft is the start of a larger one, so each step measures all lower gears too.
+    """
+
+    def __init__(self, drafts: int) -> None:
+        self._rates = [0.5 / (1 + rank) for rank in range(drafts)]
+        self._weights = [_MEMORY_STEPS / 2] * drafts
+
+    def observe(self, hits: Sequence[int], requests: int) -> None:
+        fading = (1 - 1 / _MEMORY_STEPS) ** requests
+        self._weights = [max(_LEAST_WEIGHT, weight * fading) for weight in self._weights]
+        rates = self._rates
+        for rank, count in enumerate(hits):
+            self._weights[rank] += requests
+            rates[rank] += (count - requests * rates[rank]) / self._weights[rank]
+        if hits:
+            # Nodes that were not drafted follow those that were, so a run of copying shifts up.
+            falloff = max(0.0, rates[len(hits) - 1]) ** (1 / len(hits))
+            for rank in range(len(hits), len(rates)):
+                rates[rank] = min(rates[rank - 1], max(rates[rank], rates[rank - 1] * falloff))
+
+    def tokens(self, gear: Gear) -> float:
+        return 1 + sum(self._rates[: gear.nodes - 1])
+
+
+@dataclass
+class _Timing:
+    samples: deque[float] = field(default_factory=lambda: deque(maxlen=_TRIAL_STEPS + 1))
+    fresh: int = 0  # samples since `waited` began
+    waited: float = 0.0  # seconds in other gears
+    patience: float = math.inf
+
+    def add(self, seconds: float) -> None:
+        self.samples.append(seconds)
+        self.fresh += 1
+        if self.fresh == _TRIAL_STEPS:
+            self.fresh, self.waited, self.patience = 0, 0.0, 4 * self.patience
+
+
+class Governor:
+    def __init__(self, gears: Sequence[Gear]) -> None:
+        self.gears = gears
+        self._acceptance = Acceptance(gears[-1].nodes - 1)
+        self._timings: defaultdict[int, dict[Gear, _Timing]] = defaultdict(
+            lambda: {gear: _Timing() for gear in gears}
+        )
+        self._held_back: tuple[Sequence[int], int] = ((), 0)
+
+    def choose(self, requests: int) -> Gear:
+        timings = self._timings[_size_class(requests)]
+        speeds: dict[Gear, float] = {}
+        seconds = 0.0
+        for gear, timing in timings.items():
+            tokens = self._acceptance.tokens(gear)
+            if len(timing.samples) >= _TRIAL_STEPS:
+                seconds = min(timing.samples)  # noise only ever adds time
+                speeds[gear] = tokens / seconds
+            elif not speeds or tokens / seconds > max(speeds.values()):
+                return gear  # it would win if it cost no more than the gear below
+        best = max(speeds, key=speeds.__getitem__)
+        # A gear that loses the lead may only have met a stall, so it is soon tried again.
+        timings[best].patience = _PATIENCE_STEPS * min(timings[best].samples)
+        for gear, speed in speeds.items():
+            step = self._acceptance.tokens(gear) / speed
+            loss = _TRIAL_STEPS * step * max(_LEAST_LOSS, 1 - speed / speeds[best])
+            if timings[gear].waited > min(timings[gear].patience, loss / _TRIAL_SHARE):
+                return gear
+        return best
+
+    def observe(
+        self, gear: Gear, requests: int, hits: Sequence[int], seconds: float | None
+    ) -> None:
+        """`hits` counts the requests that accepted each node. Not every step can be timed."""
+        # One step late, so that no choice depends on the token that was just sampled.
+        self._acceptance.observe(*self._held_back)
+        self._held_back = hits, requests
+        if seconds:
+            for each, timing in self._timings[_size_class(requests)].items():
+                if each == gear:
+                    timing.add(seconds)
+                else:
+                    timing.waited += seconds
+
+
+def _size_class(requests: int) -> int:
+    """Rounds up to 1, 2, ... 8, 10, 12, 14, 16, 20, and so on."""
+    unit = 1 << max(0, requests.bit_length() - 3)
+    return -(-requests // unit) * unit
