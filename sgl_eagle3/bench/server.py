@@ -96,7 +96,7 @@ def start_server(
 ) -> Iterator[Server]:
     """Start a server without waiting for it, so that several can load at once."""
     with contextlib.ExitStack() as cleanup:
-        port = cleanup.enter_context(_reserved_port())
+        port = cleanup.enter_context(reserved_port())
         log_path.write_bytes(b"")
         process = spawn([*flags, "--host", "127.0.0.1", "--port", str(port)], env or {}, log_path)
         cleanup.callback(process.wait)
@@ -132,7 +132,7 @@ def signals_unwind() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reserved_port() -> Iterator[int]:
+def reserved_port() -> Iterator[int]:
     # SGLang binds minutes later. A socket that is bound but not listening keeps the port from
     # being handed out again, and SO_REUSEADDR lets the server bind beside it.
     with socket.socket() as placeholder:

@@ -11,7 +11,7 @@ Verdict = Literal["ok", "repaired", "unusable"]
 
 USE_ANOTHER_HEAD = "use a head trained for this target, or make one with `sgl-eagle3 train`"
 CONVERT = "none needed here; `sgl-eagle3 convert` writes a corrected copy for other engines"
-MEASURE = "measure it with `sgl-eagle3 bench`: a wrong setting shows as a low accept length"
+MEASURE = "run `sgl-eagle3 probe TARGET HEAD`, which measures the other readings too"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,10 @@ from sgl_eagle3.errors import shown
 DEFAULT_COUNT = 3
 # Their trainers record the layers, so a config without them has lost something.
 _DIALECTS_THAT_LIST_IDS = ("modelopt", "deepspec")
-_STATE_THE_IDS = f"list the layers' outputs that it was trained on in eagle_config.{IDS}"
+_STATE_THE_IDS = (
+    f"list the layers' outputs that it was trained on in eagle_config.{IDS}, "
+    "or let `sgl-eagle3 probe` find them"
+)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Write a checked head anew, for an engine that runs without this plugin."""
+"""Write a checked head anew, with a config that says what its Plan does."""
 
 from dataclasses import replace
 from functools import partial
@@ -15,12 +15,12 @@ from sgl_eagle3.checkpoint.token_map import map_tensors, planned_ids
 from sgl_eagle3.checkpoint.weights import read_chunks
 from sgl_eagle3.errors import UserError, shown
 
-Engine = Literal["sglang", "speculators"]
+Engine = Literal["plugin", "sglang", "speculators"]
 
 
 def convert(plan: Plan, head: HeadSpec, target: TargetSpec, out: Path, to: Engine) -> None:
     """Weights are copied in pieces, bit for bit. Only names, config and token map change."""
-    _require_new(out, head.source.name, target.name)
+    require_new(out, head.source.name, target.name)
     if target.dtype == "float32":
         # The Plan has SGLang's choice, float16, to which other loaders would round the weights.
         plan = replace(plan, dtype="float32")
@@ -38,6 +38,7 @@ def convert(plan: Plan, head: HeadSpec, target: TargetSpec, out: Path, to: Engin
         tensors |= map_tensors(list(range(plan.draft_vocab_size)), plan.vocab_size)
     if to == "sglang":
         _require_stock_serves(plan, target)
+    if to != "speculators":
         write_folder(sglang_config(plan), tensors, out)
     else:
         if gaps := speculators_gaps(plan):
@@ -72,7 +73,7 @@ def _inexpressible(engine: str, gaps: list[str], remedy: str) -> UserError:
     return UserError(f"{engine} cannot express this head: it has {'; '.join(gaps)}", remedy)
 
 
-def _require_new(out: Path, *inputs: str) -> None:
+def require_new(out: Path, *inputs: str) -> None:
     remedy = "give --out a new or empty folder, outside the head's and the target's"
     for folder in map(Path, inputs):
         if folder.is_dir() and out.resolve().is_relative_to(folder.resolve()):

@@ -10,7 +10,7 @@ from importlib import import_module
 from sgl_eagle3 import __version__
 from sgl_eagle3.errors import UserError
 
-COMMANDS = ("demo", "check", "convert", "train", "bench")
+COMMANDS = ("demo", "check", "convert", "probe", "train", "bench")
 _EXTRA_WITH_MODULE = {"sglang": "serve", "matplotlib": "plot"} | dict.fromkeys(
     ("jinja2", "psutil", "pyarrow", "torch", "transformers"), "train"
 )

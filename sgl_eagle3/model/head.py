@@ -30,8 +30,7 @@ class Head(nn.Module):
             self.fc = nn.Linear(plan.fc_in, plan.hidden_size, plan.fc_bias)
         self.layers = nn.ModuleList(_Layer(plan, index) for index in range(plan.layers))
         self.norm = _norm(plan, plan.hidden_size)
-        sizes = layer_config(plan) | {"hidden_size": plan.heads * plan.head_dim}
-        self.rope = LlamaRotaryEmbedding(LlamaConfig(**sizes))
+        self.rope = rotary_embedding(plan)
 
     def project(self, taps: Tensor) -> Tensor:
         """From the target's states [tokens, taps x target hidden] to the head's first state."""
@@ -103,6 +102,11 @@ class _Layer(nn.Module):
         state = state[rows] + attention.o_proj(attend(self.index, q, k, v).flatten(1))
         x = self.post_attention_layernorm(state)
         return state + mlp.down_proj(F.silu(mlp.gate_proj(x)) * mlp.up_proj(x))
+
+
+def rotary_embedding(plan: Plan) -> nn.Module:
+    sizes = layer_config(plan) | {"hidden_size": plan.heads * plan.head_dim}
+    return LlamaRotaryEmbedding(LlamaConfig(**sizes))
 
 
 def _norm(plan: Plan, width: int, learned: bool = True) -> nn.RMSNorm:

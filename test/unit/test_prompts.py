@@ -150,4 +150,4 @@ def test_size_limit(write, monkeypatch):
 
 
 def test_builtin_prompts():
-    assert len(set(texts(builtin_prompts()))) == 12
+    assert len(set(texts(builtin_prompts()))) == 24

@@ -69,15 +69,15 @@ class SteeredWorker(Eagle3Worker):
         super().init_cuda_graphs()
         if not self.status.governor:
             return
+        gearbox = Gearbox(self, self.ranks)
         try:
             with self.ranks.together("the governor's graphs"):
-                gearbox = Gearbox(self, self.ranks)
                 gearbox.build_lower_gears()
         except Outvoted as outvoted:
             fallback.to_ungoverned(self.status, self.ranks, outvoted)
+            del gearbox
         else:
             self.draft_worker.gearbox, self.status.steps_in_gear = gearbox, gearbox.steps_in
-        gearbox = None
         fallback.free_memory()
 
     def forward_batch_generation(self, batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,73 @@
+"""Measure a head's acceptance, and find the settings that its config got wrong."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+from sgl_eagle3.cli.numbers import positive
+from sgl_eagle3.errors import UserError, shown
+
+TAKES_LAUNCH_FLAGS = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", metavar="TARGET", help="the model: a folder or Hugging Face id")
+    add("head", metavar="HEAD", help="its EAGLE3 head: a folder or Hugging Face id")
+    add("--prompts", metavar="FILE", help="a file or a Hub dataset (default: a built-in set)")
+    add("--out", type=Path, metavar="DIR", help="a new folder for the corrected head")
+    add(
+        "--engine",
+        choices=("transformers", "sglang"),
+        help="what runs the target (default: sglang if it is quantized or has launch flags)",
+    )
+    add("--steps", type=positive, default=3, metavar="N", help="drafts in a row (default: 3)")
+    add("--seed", type=int, default=0, help="picks the prompts, and the half that confirms")
+    add("--json", action="store_true", help="print the report as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from sgl_eagle3.bench.flags import revisions
+    from sgl_eagle3.checkpoint import local_folder
+    from sgl_eagle3.checkpoint.convert import require_new
+    from sgl_eagle3.checkpoint.export import stock_gaps
+    from sgl_eagle3.cli.progress import counting
+    from sgl_eagle3.probe import summary
+    from sgl_eagle3.probe.diagnosis import diagnose
+    from sgl_eagle3.probe.run import recorded_texts
+    from sgl_eagle3.probe.subject import Subject
+    from sgl_eagle3.prompts import builtin_prompts, read_prompts
+    from sgl_eagle3.teacher.engines import Engine
+    from sgl_eagle3.teacher.in_sglang import require_recordable
+
+    conversations = builtin_prompts() if args.prompts is None else read_prompts(args.prompts)
+    require_recordable(args.launch_flags)
+    target, head = map(local_folder, (args.target, args.head), revisions(args.launch_flags))
+    out = args.out and args.out.expanduser()
+    if out:
+        require_new(out, str(target), str(head))
+    subject = Subject.read(target, head)
+    needs_sglang = bool(args.launch_flags or subject.target.quantization)
+    if needs_sglang and args.engine == "transformers":
+        raise UserError("launch flags and quantized targets need SGLang", "leave out --engine")
+    engine: Engine = args.engine or ("sglang" if needs_sglang else "transformers")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+    with counting() as count:
+        answered = count("The target answers", "prompts")
+        how = (engine, args.launch_flags, device, args.seed, answered)
+        with recorded_texts(subject, conversations, *how) as texts:
+            scorer = subject.scorer(device)
+            found = diagnose(subject, scorer, texts, args.steps, count("The head drafts", "trials"))
+
+    report = dataclasses.asdict(found) | {"target": args.target, "head": args.head}
+    print(json.dumps(report, indent=2) if args.json else summary.render(found, bool(out)))
+    if out and found.verdict != "unrelated":
+        gaps = stock_gaps(subject.write(found.reading, out))
+        needs = f"; serving it needs this plugin, since it has {'; '.join(gaps)}" if gaps else ""
+        print(f"wrote {shown(out)}{needs}", file=sys.stderr)
+    return int(found.verdict == "unrelated")

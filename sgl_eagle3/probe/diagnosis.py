@@ -1,0 +1,93 @@
+"""From a search to what the user is told."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from sgl_eagle3.model.acceptance import Round, accept_length, by_position
+from sgl_eagle3.probe.reading import Reading
+from sgl_eagle3.probe.scoring import Scorer
+from sgl_eagle3.probe.search import Search
+from sgl_eagle3.probe.subject import Subject
+from sgl_eagle3.probe.texts import Text
+
+_LEAST_GAIN = 1.005  # of the accept length; a surer but smaller gain is not worth a new config
+_CONTEXT_EDGES = (0, 64, 128, 256, 512, 1024, 2048)
+_FEWEST_ROUNDS = 20  # in a range of contexts that is reported
+
+Verdict = Literal["ok", "corrected", "unrelated"]
+
+
+@dataclass(frozen=True)
+class Change:
+    setting: str
+    declared: Any  # None for the taps of a head that cannot be served as it is
+    best: Any
+    gain: float | None  # the accept length that is lost without this change alone
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    """The dictionaries have the keys `declared` and `best`."""
+
+    version: int = 1
+    verdict: Verdict
+    steps: int
+    prompts: int
+    accept_length: dict[str, float | None]
+    acceptance_by_position: dict[str, list[float]]
+    accept_length_by_context: dict[str, dict[int, float]]  # by each range's first length
+    changes: list[Change]
+    reading: Reading = field(repr=False)
+
+
+def diagnose(
+    subject: Subject,
+    scorer: Scorer,
+    texts: Sequence[Text],
+    steps: int,
+    on_score: Callable[[], None] = lambda: None,
+) -> Diagnosis:
+    def length(reading: Reading) -> float:
+        return accept_length(scorer.rounds(reading, texts, steps))
+
+    # norm_output shows only from the second step on.
+    search = Search(scorer, subject.options, texts, max(2, steps), on_score)
+    declared = Reading.of(subject.plan)
+    found = search.best(declared)
+    start = declared if subject.is_servable else declared.but(taps=found.taps)
+    best = search.confirmed(found, start)
+    is_related = search.uses_the_target(best)
+    if not is_related or length(best) < _LEAST_GAIN * length(start):
+        best = start
+
+    changes = [
+        Change(name, was, getattr(best, name), length(best) - length(best.but(**{name: was})))
+        for name, was in vars(start).items()
+        if was != getattr(best, name)
+    ]
+    if is_related and not subject.is_servable:
+        changes.insert(0, Change("taps", None, best.taps, None))
+    rounds = {
+        "declared": scorer.rounds(declared, texts, steps) if subject.is_servable else [],
+        "best": scorer.rounds(best, texts, steps),
+    }
+    return Diagnosis(
+        verdict="unrelated" if not is_related else "corrected" if changes else "ok",
+        steps=steps,
+        prompts=len(texts),
+        accept_length={key: accept_length(r) if r else None for key, r in rounds.items()},
+        acceptance_by_position={k: by_position(r, steps) if r else [] for k, r in rounds.items()},
+        accept_length_by_context={key: _by_context(r) for key, r in rounds.items()},
+        changes=changes,
+        reading=best,
+    )
+
+
+def _by_context(rounds: Sequence[Round]) -> dict[int, float]:
+    ranges = defaultdict(list)
+    for each in sorted(rounds, key=lambda each: each.context):
+        ranges[_CONTEXT_EDGES[bisect.bisect(_CONTEXT_EDGES, each.context) - 1]].append(each)
+    return {at: accept_length(some) for at, some in ranges.items() if len(some) >= _FEWEST_ROUNDS}

@@ -1,0 +1,84 @@
+"""Runs the target once, for the texts that all readings are then scored on."""
+
+import contextlib
+import gc
+import itertools
+import random
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from sgl_eagle3.bench.server import ServerFailed, Spawn, spawn_sglang
+from sgl_eagle3.errors import UserError
+from sgl_eagle3.probe.subject import Subject
+from sgl_eagle3.probe.texts import MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, Text, record, usable_prompts
+from sgl_eagle3.prompts import Conversation
+from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.teacher.chat import Chat
+from sgl_eagle3.teacher.engines import Engine, TeacherSpec, open_teacher
+
+MOST_PROMPTS, _FEWEST_PROMPTS = 24, 6
+
+
+@contextlib.contextmanager
+def recorded_texts(
+    subject: Subject,
+    conversations: Sequence[Conversation],
+    engine: Engine,
+    launch_flags: Sequence[str],
+    device: torch.device,
+    seed: int,
+    on_text: Callable[[], None] = lambda: None,
+    spawn: Spawn = spawn_sglang,
+) -> Iterator[list[Text]]:
+    """The target has left its devices by the time that they are handed over."""
+    target, chat = subject.target, Chat(subject.folder)
+    longest = min(MAX_PROMPT_TOKENS, target.context_length - MAX_NEW_TOKENS - 2)
+    shuffled = random.Random(seed).sample(conversations, len(conversations))
+    prompts = list(itertools.islice(usable_prompts(chat, shuffled, longest), MOST_PROMPTS))
+    _require_enough(len(prompts), f"have up to {longest:,} tokens and suit the chat template")
+    boundaries = tuple(range(target.layers + 1))
+    tokens = sum(len(prompt) + MAX_NEW_TOKENS for prompt in prompts)
+    with _scratch(2 * tokens * (len(boundaries) + 1) * target.hidden_size) as folder:
+        log = folder / "target.log"
+        spec = TeacherSpec(subject.folder, boundaries, chat.stops, engine, launch_flags, log, spawn)
+        texts = []
+        with open_teacher(spec, Ranks(device=device)) as teacher:
+            for text in record(teacher, prompts, len(boundaries), target.hidden_size, folder):
+                texts.append(text)
+                on_text()
+        del teacher
+        gc.collect()
+        _require_enough(len(texts), "got an answer of two tokens or more")
+        yield texts
+
+
+def _require_enough(count: int, what: str) -> None:
+    if count < _FEWEST_PROMPTS:
+        raise UserError(
+            f"{count} different prompts {what}, and {_FEWEST_PROMPTS} are needed",
+            "give more with --prompts, or leave it out for the built-in ones",
+        )
+
+
+@contextlib.contextmanager
+def _scratch(size: int) -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="sgl-eagle3-probe-"))
+    try:
+        if shutil.disk_usage(folder).free < size:
+            raise UserError(
+                f"the hidden states need {size / 2**30:.1f} GiB in {folder.parent}",
+                "set TMPDIR to a folder with that much room, or give shorter --prompts",
+            )
+        yield folder
+    except ServerFailed:  # its message points to the log
+        for path in folder.glob("*.pt"):
+            path.unlink()
+        raise
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,99 @@
+"""How well a head drafts recorded texts, under any reading."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sgl_eagle3.model import Head, acceptance
+from sgl_eagle3.model.drafter import Drafter, Step
+from sgl_eagle3.model.head import rotary_embedding
+from sgl_eagle3.model.precision import matmul_dtype, mixed_precision
+from sgl_eagle3.probe.reading import Reading
+from sgl_eagle3.probe.texts import Text
+from sgl_eagle3.teacher.samples import Sample, passes, states_of
+
+_LOGITS_AT_ONCE = 1 << 22
+_BLOCK_TOKENS = 32  # neighbours are alike, so only such blocks count as independent
+
+
+@dataclass(frozen=True)
+class Score:
+    """For each drafted token: minus the logarithm of the true token's rank, over the steps.
+
+    Unlike acceptance, this still climbs where nothing is accepted. Unlike a likelihood, it gains
+    nothing from a reading that only flattens the logits.
+    """
+
+    values: Tensor
+
+    @property
+    def mean(self) -> float:
+        return float(self.values.mean())
+
+    def lead_over(self, other: "Score") -> float:
+        """In standard errors."""
+        blocks = (self.values - other.values).split(_BLOCK_TOKENS)
+        gains = torch.stack([block.sum() for block in blocks])
+        return float((gains.mean() / gains.std() * len(gains) ** 0.5).nan_to_num())
+
+
+class Scorer:
+    def __init__(self, drafter: Drafter, embeddings: Mapping[str, Tensor]) -> None:
+        device = drafter.lm_head.device
+        self._plan, self._weights = drafter.head.plan, drafter.head.state_dict()
+        self._embeddings = {name: table.to(device) for name, table in embeddings.items()}
+        self._lm_head, self._ids = drafter.lm_head.to(matmul_dtype(device)), drafter.target_ids
+        self._sorted_ids, self._order = self._ids.sort()
+
+    def rounds(self, reading: Reading, texts: Sequence[Text], steps: int) -> list[acceptance.Round]:
+        drafter = self._drafter(reading)
+        return [
+            each
+            for some in passes(text.tapped(reading.taps) for text in texts)
+            for text in acceptance.rounds(drafter, some, steps)
+            for each in text
+        ]
+
+    @torch.no_grad()
+    def score(
+        self, reading: Reading, texts: Sequence[Text], steps: int, scrambled: bool = False
+    ) -> Score:
+        """With `scrambled`, each token gets the target's states of another."""
+        drafter, samples = self._drafter(reading), (text.tapped(reading.taps) for text in texts)
+        with mixed_precision(self._lm_head.device):
+            parts = [
+                sum(-self._ranks(step).log() * step.real for step in drafter.unroll(some, steps))
+                for some in passes(_scramble(samples) if scrambled else samples)
+            ]
+        return Score(torch.cat(parts).cpu() / steps)
+
+    def _ranks(self, step: Step) -> Tensor:
+        """From 1. A tie, a NaN and a token that the head cannot draft all count against it."""
+        size, ranks = max(1, _LOGITS_AT_ONCE // len(self._ids)), []
+        for output, token in zip(step.output.split(size), step.token.split(size), strict=True):
+            logits = output.to(self._lm_head.dtype) @ self._lm_head.T
+            rows = torch.searchsorted(self._sorted_ids, token).clamp(max=len(self._ids) - 1)
+            rows = self._order[rows]
+            beaten = (logits < logits.gather(1, rows[:, None])).sum(1, dtype=torch.int32)
+            ranks.append(len(self._ids) - beaten * (self._ids[rows] == token))
+        return torch.cat(ranks).float()
+
+    def _drafter(self, reading: Reading) -> Drafter:
+        # Only the number of taps matters to the head.
+        plan = reading.but(taps=self._plan.taps).applied_to(self._plan)
+        with torch.device("meta"):
+            head = Head(plan)
+        head.load_state_dict(self._weights, assign=True)
+        head.rope = rotary_embedding(plan).to(self._lm_head.device)
+        return Drafter(head, self._embeddings[reading.embedding], self._lm_head, self._ids)
+
+
+def _scramble(samples: Iterator[Sample]) -> Iterator[Sample]:
+    generator = torch.Generator().manual_seed(0)
+    for sample in samples:
+        states = states_of(sample)
+        # A text's first state is an outlier that heads rely on, and stays.
+        others = 1 + torch.randperm(len(states) - 1, generator=generator)
+        yield replace(sample, states=torch.cat([states[:1], states[others]]))
