@@ -6,13 +6,23 @@ BIN := .venv/bin
 # SGLang depends on a pre-release. Without bytecode, each of its processes imports twice as slowly.
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --prerelease=allow --compile-bytecode
 
-.PHONY: demo test lint
+# The two tested versions of SGLang. The newer one lies beside the older, on its dependencies.
+SGLANG := sglang==0.5.23
+NEWER := .venv/sglang-1.0.1
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: demo test test-slow lint
 
 demo: .venv/.serve-installed
 	$(BIN)/sgl-eagle3 demo
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: lint $(NEWER)/.installed
+	$(PYTEST) -m 'not slow'
+	PYTHONPATH=$(CURDIR)/$(NEWER) $(PYTEST) -m 'both_versions and not slow'
+
+test-slow: .venv/.dev-installed $(NEWER)/.installed
+	$(PYTEST) -m slow
+	PYTHONPATH=$(CURDIR)/$(NEWER) $(PYTEST) -m 'both_versions and slow'
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
@@ -25,9 +35,13 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 .venv/.serve-installed: setup.py | $(BIN)/uv
-	$(INSTALL) --editable '.[serve]'
+	$(INSTALL) --editable '.[serve]' $(SGLANG)
 	touch $@
 
 .venv/.dev-installed: setup.py | $(BIN)/uv
-	$(INSTALL) --editable '.[serve,train,plot,dev]'
+	$(INSTALL) --editable '.[serve,train,plot,dev]' $(SGLANG)
 	touch $@ .venv/.serve-installed
+
+$(NEWER)/.installed: | $(BIN)/uv
+	$(INSTALL) --no-deps --target $(NEWER) sglang==1.0.1 blake3 'meteorjson<4'
+	touch $@

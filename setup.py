@@ -20,7 +20,7 @@ setup(
     # No torch and no SGLang here: installing the plugin must not move a user's pins.
     install_requires=["httpx", "huggingface_hub", "numpy", "rich", "safetensors"],
     extras_require={
-        "serve": ["sglang==0.5.23"],
+        "serve": ["sglang>=0.5.23,<=1.0.1"],
         "train": ["jinja2", "psutil", "pyarrow", "torch>=2.9", "transformers>=5"],
         "plot": ["matplotlib"],
         "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "scipy"],

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(os.environ.get("BENCHMARK_RESULTS") or Path(__file__).parent / "results")
 GIB = 1 << 30
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -1,4 +1,5 @@
 import contextlib
+import os
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,8 @@ SABOTEUR = Path(__file__).parent / "support" / "saboteur"
 def launch(tmp_path_factory):
     """`with launch(*flags) as server:` gives a real SGLang server; see support/servers.py."""
     # Tiny models gain nothing from threads, and several servers may be up at once.
-    env = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(SABOTEUR)}
+    path = filter(None, [os.environ.get("PYTHONPATH"), str(SABOTEUR)])
+    env = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(path)}
     # Most tests count what the head alone drafts. The flags turn these on again.
     env |= {"SGL_EAGLE3_LOOKUP": "off", "SGL_EAGLE3_GOVERNOR": "off"}
     with Launcher(tmp_path_factory.mktemp("logs"), env=env) as launcher:

@@ -17,7 +17,8 @@ class Seam(Protocol):
 
 
 def _ours(name: str) -> Any:
-    return pkgutil.resolve_name(f"sgl_eagle3_srt.{name}")
+    module, attribute = name.rsplit(".", 1)  # so that a failed import shows its own cause
+    return pkgutil.resolve_name(f"sgl_eagle3_srt.{module}:{attribute}")
 
 
 def _owner_and_name(target: str) -> tuple[Any, str]:
@@ -107,6 +108,10 @@ class AttentionBackend(_Hook):
         name = _ours("cpu.activation.NAME")
         getattr(*_owner_and_name(self.target))(name)(_ours(self.hook))
         add_attention_backend_choices([name])
+
+
+def exists(target: str) -> bool:
+    return not broken([Uses(target)])
 
 
 def broken(seams: list[Seam]) -> list[str]:

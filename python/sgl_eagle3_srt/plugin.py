@@ -5,7 +5,7 @@ import multiprocessing
 from importlib.metadata import version
 
 from sgl_eagle3.errors import UserError
-from sgl_eagle3_srt import hooks, seams
+from sgl_eagle3_srt import hooks, seams, versions
 from sgl_eagle3_srt.switches import is_off
 
 logger = logging.getLogger(__name__)
@@ -27,9 +27,10 @@ def install() -> None:
         if multiprocessing.parent_process() is None:
             logger.error(
                 "sgl-eagle3: no hooks applied, so EAGLE3 runs unchecked: SGLang %s differs at\n"
-                "  %s\n  remedy: install SGLang 0.5.23, or a newer sgl-eagle3",
+                "  %s\n  remedy: install SGLang %s, or a newer sgl-eagle3",
                 version("sglang"),
                 "\n  ".join(problems),
+                " or ".join(versions.TESTED),
             )
         return
     for seam in wanted:

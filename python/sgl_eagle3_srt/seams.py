@@ -1,5 +1,6 @@
-"""Every name of SGLang that we hook, override or rebind. Written against 0.5.23."""
+"""Every name of SGLang that we hook, override or rebind. versions.py has those that differ."""
 
+from sgl_eagle3_srt import versions
 from sgl_eagle3_srt.hooks import Around, AttentionBackend, Replace, Resolution, Seam, Supply, Uses
 
 _SCHEDULER = "srt.managers.scheduler.Scheduler"
@@ -23,7 +24,7 @@ EAGLE3: list[Seam] = [
     Resolution(
         "srt.arg_groups.speculative_hook.handle_speculative_decoding", "models.config.resolve_draft"
     ),
-    Around("srt.utils.hf_transformers.config.get_config", "models.config.read_config", "model"),
+    Around(versions.GET_CONFIG, "models.config.read_config", "model"),
     Around(
         "srt.model_loader.utils.get_model_architecture", "models.head.choose_class", "model_config"
     ),
@@ -61,10 +62,7 @@ EAGLE3: list[Seam] = [
     Uses(f"{_TRITON}.forward_extend", "q k v layer forward_batch"),
     Uses(f"{_EXTEND_KERNELS}.extend_attention_fwd", "sliding_window_size skip_prefix_custom_mask"),
     Uses(f"{_EXTEND_KERNELS}.extend_attention_fwd_unified", "sliding_window_size"),
-    Around(
-        "srt.mem_cache.allocation_sizing.get_req_to_token_extra_context_len",
-        "speculative.context_limit.spare_columns",
-    ),
+    *versions.ROOM_FOR_TREES,
     Around(
         "srt.managers.tokenizer_manager.TokenizerManager._calculate_spec_decoding_metrics",
         "reporting.add_to_meta_info",
@@ -109,7 +107,7 @@ CPU_PLATFORM: list[Seam] = [
         "cpu.defaults.set_up_process",
         "numa_index world_size",
     ),
-    Replace("srt.utils.common.get_current_device_stream_fast", "cpu.graph_backend.current_stream"),
+    Replace(versions.CURRENT_STREAM, "cpu.graph_backend.current_stream"),
     AttentionBackend(
         "srt.layers.attention.attention_registry.register_attention_backend",
         "cpu.attention.CpuAttentionBackend",
@@ -186,7 +184,15 @@ CPU_PLATFORM: list[Seam] = [
         "cpu.sampling_ops.murmur_hash32",
         "seed positions col_indices",
     ),
-    Replace("kernels.ops.speculative.row_argmax.row_argmax", "cpu.sampling_ops.row_argmax"),
+    *versions.ROW_ARGMAX,
+    *versions.SAMPLING_SETTINGS,
+    Around(f"{_EAGLE_UTILS}.eagle_sample", "cpu.shortcuts.with_vector_argmax"),
+    Around("srt.layers.sampler.Sampler.forward", "cpu.shortcuts.with_vector_argmax"),
+    Around(
+        "srt.configs.hybrid_arch.mambaish_config",
+        "cpu.shortcuts.once_for_each_model",
+        "model_config",
+    ),
     Supply(f"{_EAGLE_UTILS}.tree_speculative_sampling_target_only", "cpu.sampling_ops.sample_tree"),
     Supply(f"{_EAGLE_UTILS}.chain_speculative_sampling_triton", "cpu.sampling_ops.sample_chain"),
     Supply(f"{_EAGLE_UTILS}.top_k_renorm_prob", "cpu.sampling_ops.keep_top_k"),

@@ -18,11 +18,11 @@ from sgl_eagle3.drafting.tree import Trees
 # continuation's own tokens, where it leaves the head's tree and further on.
 _ELSEWHERE, _RIVAL, _SHARED, _FIRST_OWN, _LATER_OWN = range(5)
 _MATCH_EDGES = (0, 1, 2, 3, 5, 8, 14, 23)
-_SURENESS_LEVELS = 12  # even in the square root of the head's probability
+SURENESS_LEVELS = 12  # even in the square root of the head's probability
 
 _PRIOR_TRIES = 8
 _HALF_LIFE_STEPS = 1024
-_COST_UNITS = 256  # whole numbers add up alike in any order, and so on every rank
+COST_UNITS = 256  # whole numbers add up alike in any order, and so on every rank
 _NEVER = 1 << 40
 
 
@@ -39,8 +39,8 @@ class Merger:
     def __init__(self, device: str) -> None:
         chances = _prior()
         self._prior = _PRIOR_TRIES * torch.stack([chances, torch.ones_like(chances)]).to(device)
-        self._counts = self._prior.clone()  # [hits and tries, cells]
-        self._match_edges = torch.tensor(_MATCH_EDGES, device=device)
+        self.counts = self._prior.clone()  # [hits and tries, cells]
+        self.match_edges = torch.tensor(_MATCH_EDGES, device=device)
         self._steps = 0
 
     def candidates(self, head: Trees, probabilities: Tensor, found: Continuation) -> Candidates:
@@ -61,9 +61,9 @@ class Merger:
         depths = torch.cat([head_depths, own_depths], 1)
         kinds = [(strays == differs).long() + is_shared, (past_shared > 0) + _FIRST_OWN]
         kind = torch.cat(kinds, 1)
-        match = torch.bucketize((found.matched + depths) * (kind > _ELSEWHERE), self._match_edges)
-        sureness = (probabilities.sqrt() * _SURENESS_LEVELS).long().clamp(0, _SURENESS_LEVELS - 1)
-        cells = (kind * (len(_MATCH_EDGES) + 1) + match) * _SURENESS_LEVELS
+        match = torch.bucketize((found.matched + depths) * (kind > _ELSEWHERE), self.match_edges)
+        sureness = (probabilities.sqrt() * SURENESS_LEVELS).long().clamp(0, SURENESS_LEVELS - 1)
+        cells = (kind * (len(_MATCH_EDGES) + 1) + match) * SURENESS_LEVELS
         cells[:, :count] += sureness
         return Candidates(trees, depths, cells, F.pad(past_shared < 0, (count, 0)))
 
@@ -76,7 +76,7 @@ class Merger:
     def best_chain(self, candidates: Candidates) -> Tensor:
         """The head's chain or the continuation, whichever promises more tokens after they part."""
         head, found = candidates.trees.tokens.chunk(2, 1)
-        chances = (_COST_UNITS**2 * (self._costs(candidates) / -_COST_UNITS).exp()).long()
+        chances = (COST_UNITS**2 * (self._costs(candidates) / -COST_UNITS).exp()).long()
         of_head, of_found = chances.chunk(2, 1)
         gain = (of_found - of_head).masked_fill_(head.eq(found).cumprod(1).bool(), 0)
         return torch.where(gain.sum(1, keepdim=True) > 0, found, head)
@@ -87,21 +87,24 @@ class Merger:
         wrong = trees.tokens != tokens.gather(1, depths)
         tried = (trees.along(wrong) == wrong) & (depths < counts[:, None]) & ~repeats
         outcomes = torch.stack([tried & ~wrong, tried]).flatten(1).float()
-        self._counts.index_add_(1, cells.flatten(), outcomes)
+        self.counts.index_add_(1, cells.flatten(), outcomes)
+        self.fade()
+
+    def fade(self) -> None:
         self._steps += 1
         if self._steps % _HALF_LIFE_STEPS == 0:
-            self._counts.lerp_(self._prior, 0.5)
+            self.counts.lerp_(self._prior, 0.5)
 
     def _costs(self, candidates: Candidates) -> Tensor:
         """Minus the logarithm of the chance that a node is accepted."""
-        hits, tries = self._counts[:, candidates.cells]
-        costs = ((tries / hits).log() * _COST_UNITS).long()
+        hits, tries = self.counts[:, candidates.cells]
+        costs = ((tries / hits).log() * COST_UNITS).long()
         return candidates.trees.along(costs).masked_fill_(candidates.repeats, _NEVER)
 
 
 def _prior() -> Tensor:
     """Where the counts start: as if head and lookup were independent, and the head calibrated."""
-    head = ((torch.arange(_SURENESS_LEVELS) + 0.5) / _SURENESS_LEVELS).square()
+    head = ((torch.arange(SURENESS_LEVELS) + 0.5) / SURENESS_LEVELS).square()
     matched = torch.tensor([*_MATCH_EDGES, 2 * _MATCH_EDGES[-1]])[:, None]
     found = (matched + 0.02) / (matched + 4)
     chances = {

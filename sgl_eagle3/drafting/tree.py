@@ -19,11 +19,11 @@ class Trees(NamedTuple):
         return cls(tokens, lineage.expand(requests, -1, -1))
 
     @classmethod
-    def linked(cls, tokens: Tensor, names: Tensor, parent_names: Tensor, depth: int) -> "Trees":
-        """From any names for the nodes. A parent that is no node is the root."""
-        is_parent = parent_names[:, :, None] == names[:, None]
-        lineage = (names[:, :, None] == names[:, None]) | is_parent
-        for _ in range((depth - 2).bit_length() if depth > 2 else 0):  # each doubles the reach
+    def with_parents(cls, tokens: Tensor, parents: Tensor) -> "Trees":
+        """The inverse of `parents`."""
+        numbers = torch.arange(1, tokens.shape[1] + 1, device=tokens.device)
+        lineage = (numbers[:, None] == numbers) | (parents[:, :, None] == numbers)
+        for _ in range(max(0, len(numbers) - 2).bit_length()):  # each doubles the reach
             lineage = (lineage[..., None] & lineage[:, None]).any(2)
         return cls(tokens, lineage)
 

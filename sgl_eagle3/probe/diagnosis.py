@@ -13,6 +13,8 @@ from sgl_eagle3.probe.search import Search
 from sgl_eagle3.probe.subject import Subject
 from sgl_eagle3.probe.texts import Text
 
+WEAK = 0.3  # acceptance at the first position
+
 _LEAST_GAIN = 1.005  # of the accept length; a surer but smaller gain is not worth a new config
 _CONTEXT_EDGES = (0, 64, 128, 256, 512, 1024, 2048)
 _FEWEST_ROUNDS = 20  # in a range of contexts that is reported
@@ -59,7 +61,8 @@ def diagnose(
     found = search.best(declared)
     start = declared if subject.is_servable else declared.but(taps=found.taps)
     best = search.confirmed(found, start)
-    is_related = search.uses_the_target(best)
+    first_acceptance = by_position(scorer.rounds(best, texts, steps), 1)[0]
+    is_related = first_acceptance >= WEAK or search.uses_the_target(best)
     if not is_related or length(best) < _LEAST_GAIN * length(start):
         best = start
 

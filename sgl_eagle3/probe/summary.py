@@ -5,9 +5,7 @@ from collections.abc import Iterator
 
 from sgl_eagle3.check.findings import USE_ANOTHER_HEAD
 from sgl_eagle3.errors import shown
-from sgl_eagle3.probe.diagnosis import Change, Diagnosis
-
-_WEAK = 0.3  # acceptance at the first position
+from sgl_eagle3.probe.diagnosis import WEAK, Change, Diagnosis
 
 
 def render(diagnosis: Diagnosis, is_written: bool) -> str:
@@ -40,7 +38,7 @@ def _conclusion(found: Diagnosis, is_written: bool) -> Iterator[str]:
     yield from map(_describe, found.changes)
     if found.changes and not is_written:
         yield "  remedy: add --out DIR, and serve the head that it writes"
-    if found.acceptance_by_position["best"][0] < _WEAK:
+    if found.acceptance_by_position["best"][0] < WEAK:
         yield "even so the head is weak here, as one for a sibling model or other traffic would be"
         yield "  remedy: fine-tune it with `sgl-eagle3 train --from`"
 

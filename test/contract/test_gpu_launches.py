@@ -11,6 +11,8 @@ from support import sglang_gates
 from support.checkpoints import TARGET, Pair
 from support.fake_gpus import FakeGpuHost
 
+pytestmark = pytest.mark.both_versions
+
 GENERATIONS = ("8.0", "9.0", "10.0", "11.0", "12.0", "gfx942")
 MIXED = ("8.0 9.0", "9.0 10.0")
 FAMILIES = {"gpt_oss": "GptOssForCausalLM", "llama": "LlamaForCausalLM"}

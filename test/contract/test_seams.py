@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.both_versions
+
 # SGLang is imported once; each case then runs in a fork of its own.
 SCRIPT = """
 import json, logging, os, sys
@@ -56,7 +58,7 @@ def outcomes():
 def test_every_hook_applies(outcomes):
     intact = outcomes["intact"]
     assert intact["errors"] == [] and intact["supplied"]
-    assert len(intact["wanted"]) > 30 and intact["patched"] == sorted(intact["wanted"])
+    assert len(intact["wanted"]) > 30 and intact["patched"] == sorted(set(intact["wanted"]))
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def plain_answers(launch, target):
         return workload(server, target)
 
 
+@pytest.mark.both_versions
 @pytest.mark.parametrize("tree", [CHAIN, TREE], ids=["chain", "tree"])
 def test_graphs_and_eager_give_plain_decodings_output(launch, target, head, plain_answers, tree):
     rounds = {}
@@ -61,7 +62,7 @@ def test_graphs_and_eager_give_plain_decodings_output(launch, target, head, plai
     [
         pytest.param(CHAIN, GRAPHS, {}, id="chain"),
         pytest.param(TREE, GRAPHS, {}, id="tree"),
-        pytest.param(TREE, EAGER, {}, id="eager"),
+        pytest.param(TREE, EAGER, {"SGL_EAGLE3_CPU_KERNELS": "torch"}, id="eager, in torch"),
         pytest.param(TREE, GRAPHS, {"TEST_OVERLAP": "1"}, id="overlap scheduler"),
     ],
 )
@@ -92,6 +93,7 @@ def test_other_settings(launch, target, head, tree, more, env):
         assert server.info()["disable_overlap_schedule"] == ("TEST_OVERLAP" not in env)
 
 
+@pytest.mark.both_versions
 @pytest.mark.parametrize("more", [(), (*LOOKUP, *GOVERNOR)], ids=["head alone", "steered"])
 def test_a_request_may_run_to_the_end_of_the_context(launch, target, head, more):
     [prompt] = tiny.prompts(tiny.CONTEXT - 60)

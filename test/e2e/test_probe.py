@@ -68,7 +68,7 @@ def test_sglang_on_two_ranks_gives_the_same_figures(launch, probe, target_of, he
     )
     ask = functools.partial(probe, head_of("gpt_oss").folder, "--json", target=target_of("gpt_oss"))
     (_, expected), (_, found) = ask(), ask("--tp-size", "2", *eagle.GRAPHS)
-    assert found["verdict"] == expected["verdict"] == "ok"
+    assert (found["verdict"], found["reading"]) == (expected["verdict"], expected["reading"])
     assert found["accept_length"] == pytest.approx(expected["accept_length"], rel=0.01)
 
 

@@ -5,7 +5,6 @@ its fault has been fixed there.
 """
 
 from dataclasses import dataclass
-from unittest import mock
 
 import pytest
 import torch
@@ -36,8 +35,7 @@ def run(tmp_path_factory):
     with InterpreterLauncher(folder / "logs") as launch:
         # The interpreter's time goes by layers x heads.
         small = {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
-        with mock.patch.dict(tiny._SIZES, small):
-            target = tiny.Target(folder / "target", "gpt_oss")
+        target = tiny.Target(folder / "target", "gpt_oss", **small)
         sizes = {"target_layers": 4, "taps": (1, 2, 3), "heads": 2, "kv_heads": 1}
         head = tiny.TrainedHead(folder / "head", target, draft_vocab_size=CHOICES, **sizes)
         bias = torch.full((tiny.VOCAB,), -100.0).index_fill(0, head.ids, 0)

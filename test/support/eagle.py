@@ -1,8 +1,10 @@
 """Launch flags for tiny models, and what it means for a server's answers to be right."""
 
 import httpx
-import torch
 
+from sgl_eagle3.testing.lossless import accept_length as accept_length
+from sgl_eagle3.testing.lossless import assert_is_models, greedy
+from sgl_eagle3.testing.lossless import logprobs as logprobs
 from support import tiny
 
 CHAIN, TREE = (3, 1, 4), (3, 4, 8)
@@ -12,7 +14,6 @@ GRAPHS = ("--cuda-graph-bs-decode", 1, 2, 4)
 LOOKUP, GOVERNOR = ("--eagle3-lookup", "on"), ("--eagle3-governor", "on")
 # Drafting never pays on a tiny model, so tests make every shift between two of four gears happen.
 SHIFTING = {"TEST_GEARS": "3,3,0,0,3,3,1,1,3,3,2,2,0,0,2,2,1,1,0,0,1,1,2,2,3"}
-TOLERANCE = 1e-4  # of a log-probability in float32
 
 
 def flags(target, head=None, tree=CHAIN, graphs=GRAPHS):
@@ -42,22 +43,8 @@ def codes(server):
     return [finding["code"] for finding in status(server)["findings"]]
 
 
-def greedy(server, prompts, lengths):
-    settings = [{"temperature": 0, "max_new_tokens": n, "ignore_eos": True} for n in lengths]
-    return server.generate(input_ids=prompts, sampling_params=settings, return_logprob=True)
-
-
-def logprobs(answer):
-    return torch.tensor([entry[0] for entry in answer["meta_info"]["output_token_logprobs"]])
-
-
-def assert_is_targets(target, prompt, answer, tolerance=TOLERANCE):
-    """Each token is transformers' first choice, or ties with it, at the same log-probability."""
-    tokens = answer["output_ids"]
-    reference = target.logprobs(prompt + tokens)[len(prompt) - 1 : -1]
-    chosen = reference[range(len(tokens)), tokens]
-    torch.testing.assert_close(chosen, reference.max(-1).values, atol=tolerance, rtol=0)
-    torch.testing.assert_close(logprobs(answer), chosen, atol=tolerance, rtol=0)
+def assert_is_targets(target, prompt, answer, **options):
+    assert_is_models(target.model, prompt, answer, **options)
 
 
 def assert_lossless(server, target, prompts=None, lengths=(30, 9, 20)):
@@ -70,10 +57,10 @@ def assert_lossless(server, target, prompts=None, lengths=(30, 9, 20)):
     return answers
 
 
-def accept_length(answers):
-    rounds = sum(answer["meta_info"]["spec_verify_ct"] for answer in answers)
-    return sum(len(answer["output_ids"]) - 1 for answer in answers) / rounds
-
-
 def post(server, route, **body):
     return httpx.post(f"{server.url}/{route}", json=body, timeout=60).raise_for_status().json()
+
+
+def flushes(server):
+    """Only an idle server does."""
+    return httpx.post(f"{server.url}/flush_cache", timeout=60).is_success

@@ -95,8 +95,8 @@ def _fork(*request):
 def _run(gpus, plugin, job, arguments):
     import torch
     from sglang.srt import platforms, plugins
-    from sglang.srt.utils import common
 
+    common = sys.modules.get("sglang.srt.utils.device") or sys.modules["sglang.srt.utils.common"]
     _gpus[:] = gpus
     if gpus[0].startswith("gfx"):
         torch.version.cuda, torch.version.hip = None, "7.0.0"

@@ -20,6 +20,8 @@ class InterpreterLauncher(Launcher):
         env = {
             "TRITON_INTERPRET": "1",
             "OMP_NUM_THREADS": "1",
+            "SGL_EAGLE3_LOOKUP": "off",
+            "SGL_EAGLE3_GOVERNOR": "off",
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         }
         super().__init__(log_folder, env)

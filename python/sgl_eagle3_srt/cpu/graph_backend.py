@@ -9,14 +9,14 @@ import msgspec
 import torch
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
-from sglang.srt.model_executor.runner_backend.base_cuda_graph_backend import BaseCudaGraphBackend
 
+from sgl_eagle3_srt import versions
 from sgl_eagle3_srt.cpu.kernels.graph import Graph, HostReadError
 
 logger = logging.getLogger(__name__)
 
 
-class CpuGraphBackend(BaseCudaGraphBackend):
+class CpuGraphBackend(versions.graph_backend_base()):  # type: ignore[misc]
     def __init__(self, runner: Any, *, enable_memory_saver: bool = False) -> None:
         self._graphs: dict[object, tuple[Graph, Any]] = {}
 

@@ -47,6 +47,14 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
         return extend_slots
 
+    @property
+    def hybrid_cls(self) -> type:
+        """Asked by our own worker."""
+        from sgl_eagle3_srt.cpu.kernels.hybrid import CompiledHybrid, Hybrid
+        from sgl_eagle3_srt.cpu.kernels.library import library
+
+        return CompiledHybrid if library() else Hybrid
+
     def get_full_graph_backend_cls(self) -> type:
         from sgl_eagle3_srt.cpu.graph_backend import CpuGraphBackend
 

@@ -10,6 +10,7 @@ from sglang.srt.speculative import eagle_worker_v2 as stock
 from torch import Tensor
 
 from sgl_eagle3.drafting.governor import OFF, Gear, Governor, gears_up_to
+from sgl_eagle3_srt import versions
 from sgl_eagle3_srt.rebinding import rebound
 from sgl_eagle3_srt.speculative.ranks import Ranks
 
@@ -37,11 +38,7 @@ class Gearbox:
         self._last_end = 0.0
 
     def build_lower_gears(self) -> None:
-        with (
-            stock.draft_tp_context(self._worker.draft_parallel_layout),
-            stock.speculative_moe_backend_context(),
-            stock.speculative_moe_a2a_backend_context(),
-        ):
+        with versions.building_runtime_states(self._worker):
             for gear in self._governor.gears[:-1]:
                 self._states[gear] = self._worker.build_adaptive_runtime_state(*gear)
 

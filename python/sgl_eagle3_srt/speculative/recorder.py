@@ -7,8 +7,8 @@ import threading
 from typing import Any
 
 import torch
-from sglang.srt.distributed import get_tp_group
 from sglang.srt.layers.aux_hidden_states import pack_aux_hidden_states
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from sgl_eagle3.teacher.capture import Capture
@@ -27,7 +27,7 @@ def record(model: Any, capture: Capture) -> None:
         for stretch in zip(batch.rids, batch.extend_prefix_lens_cpu, states, strict=True):
             capture.put(*stretch)
 
-    if get_tp_group().rank_in_group == 0:
+    if get_parallel().tp_group.rank_in_group == 0:
         model.logits_processor.register_forward_pre_hook(write)
 
 

@@ -7,6 +7,7 @@ from sglang.srt.speculative import eagle_worker_v2 as stock
 
 from sgl_eagle3.drafting.governor import OFF
 from sgl_eagle3.drafting.lookup import Lookup
+from sgl_eagle3_srt import versions
 from sgl_eagle3_srt.models.head import Eagle3Head
 from sgl_eagle3_srt.rebinding import rebound
 from sgl_eagle3_srt.speculative import fallback
@@ -22,10 +23,9 @@ class SteeredDraftWorker(Eagle3DraftWorker):
     grafter: Grafter
     gearbox: Gearbox | None = None
 
-    def draft_forward(self, forward_batch: Any) -> Any:
-        if self.topk == 1:
-            return super().draft_forward(forward_batch)
-        return draft_ranked(super().draft_forward, forward_batch)
+    def draft_forward(self, forward_batch: Any, **options: Any) -> Any:
+        draft = functools.partial(super().draft_forward, forward_batch, **options)
+        return draft() if self.topk == 1 else draft_ranked(draft)
 
     def draft(self, batch: Any, **options: Any) -> Any:
         build = functools.partial(self.grafter.build_verify_input, stock.build_eagle_verify_input)
@@ -46,7 +46,7 @@ class SteeredDraftWorker(Eagle3DraftWorker):
     @functools.cached_property
     def _can_keep_up(self) -> bool:
         runner = self.draft_runner
-        is_plain_pool = not runner.kv_index_translator.is_translating
+        is_plain_pool = not versions.translates_kv_slots(runner)
         return isinstance(runner.model, Eagle3Head) and runner.model.can_keep_up and is_plain_pool
 
 

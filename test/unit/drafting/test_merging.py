@@ -11,8 +11,8 @@ from sgl_eagle3_srt.cpu.kernels.graph import Graph
 
 def tree_of(*paths):
     names = {path: name for name, path in enumerate(paths)}
-    rows = [path[-1] for path in paths], [*names.values()], [names.get(p[:-1], -1) for p in paths]
-    return Trees.linked(*torch.tensor(rows)[:, None], depth=max(map(len, paths)))
+    rows = [path[-1] for path in paths], [names.get(path[:-1], -1) + 1 for path in paths]
+    return Trees.with_parents(*torch.tensor(rows)[:, None])
 
 
 def paths_of(trees):

@@ -46,7 +46,7 @@ class Library:
 
     def encode(self, kernel: str, arguments: tuple[Argument, ...]) -> bytes:
         """One call of a program, as csrc/program.c reads it."""
-        address = ctypes.cast(getattr(self._library, kernel), ctypes.c_void_p).value
+        address = ctypes.c_void_p.from_buffer(getattr(self._library, kernel)).value
         layout = "".join("d" if isinstance(value, float) else "q" for value in arguments)
         words = (v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in arguments)
         return struct.pack(f"qq{layout}", address, len(arguments), *words)

@@ -8,7 +8,9 @@
 #define PANEL (2 * LANES)
 #define MAX_ROWS (LANES == 16 ? 8 : 6)  // what the registers hold
 #define BLOCK_BYTES (256 << 10)         // of x, kept in L2 while the panels pass
+#define LINE 64
 #define PREFETCH_BYTES 4096
+#define INPUTS 4  // in one round of the inner loop
 
 typedef struct {
   const char *panels;
@@ -23,30 +25,43 @@ typedef struct {
   float *y;
 } Linear;
 
-INLINE void tile(const Linear *a, const char *panel, i64 column, i64 row, const int rows,
-                 const int is_bfloat16) {
-  const float *x = a->x + row * a->x_stride;
-  const i64 stride = a->x_stride, inputs = a->inputs;
+// A panel's tiles share the fetching of what follows, so that memory works while all of them do.
+typedef struct {
+  const char *next;
+  i64 step;  // for each cache line of the panel
+} Fetch;
+
+INLINE void add_input(const char *weights, const float *x, i64 stride, vec *low, vec *high,
+                      const int rows, const int is_bfloat16) {
+  vec w_low, w_high;
+  if (is_bfloat16) {
+    const uvec pair = *(const uvec *)weights;
+    w_low = (vec)(pair << 16), w_high = (vec)(pair & 0xffff0000u);
+  } else {
+    w_low = ((const vec *)weights)[0], w_high = ((const vec *)weights)[1];
+  }
+  UNROLL for (int r = 0; r < rows; r++) {
+    const vec value = splat(x[r * stride]);
+    low[r] += value * w_low, high[r] += value * w_high;
+    __asm__("" : "+v"(low[r]), "+v"(high[r]));  // or the compiler interleaves inputs, and spills
+  }
+}
+
+INLINE void tile(const Linear *a, const char *panel, Fetch fetch, i64 column, i64 row,
+                 const int rows, const int is_bfloat16) {
+  const float *x = a->x + row * a->x_stride, *end = x + a->inputs;
+  const i64 stride = a->x_stride, input_bytes = PANEL * (is_bfloat16 ? 2 : 4);
   vec low[MAX_ROWS], high[MAX_ROWS];
   UNROLL for (int r = 0; r < rows; r++) low[r] = high[r] = splat(0);
 
-  for (i64 k = 0; k < inputs; k++) {
-    vec w_low, w_high;
-    __builtin_prefetch(panel + PREFETCH_BYTES, 0, 2);
-    if (is_bfloat16) {
-      uvec pair = *(const uvec *)panel;
-      w_low = (vec)(pair << 16), w_high = (vec)(pair & 0xffff0000u);
-      panel += sizeof(vec);
-    } else {
-      __builtin_prefetch(panel + PREFETCH_BYTES + sizeof(vec), 0, 2);
-      w_low = ((const vec *)panel)[0], w_high = ((const vec *)panel)[1];
-      panel += 2 * sizeof(vec);
-    }
-    UNROLL for (int r = 0; r < rows; r++) {
-      vec value = splat(x[r * stride + k]);
-      low[r] += value * w_low, high[r] += value * w_high;
-    }
+  for (; x + INPUTS <= end; x += INPUTS, panel += INPUTS * input_bytes) {
+    UNROLL for (int line = 0; line < INPUTS * input_bytes / LINE; line++)
+      __builtin_prefetch(fetch.next, 0, 2), fetch.next += fetch.step;
+    UNROLL for (int k = 0; k < INPUTS; k++)
+      add_input(panel + k * input_bytes, x + k, stride, low, high, rows, is_bfloat16);
   }
+  for (; x < end; x++, panel += input_bytes)
+    add_input(panel, x, stride, low, high, rows, is_bfloat16);
 
   const i64 width = MIN(PANEL, a->outputs - column);
   UNROLL for (int r = 0; r < rows; r++) {
@@ -63,13 +78,14 @@ INLINE void tile(const Linear *a, const char *panel, i64 column, i64 row, const 
 }
 
 // Constant arguments let the compiler keep every sum in a register.
-#define TILE_OF(n)                                                   \
-  case n:                                                            \
-    if (a->weight->is_bfloat16) tile(a, panel, column, row, n, 1);   \
-    else tile(a, panel, column, row, n, 0);                          \
+#define TILE_OF(n)                                                        \
+  case n:                                                                 \
+    if (a->weight->is_bfloat16) tile(a, panel, fetch, column, row, n, 1); \
+    else tile(a, panel, fetch, column, row, n, 0);                        \
     break;
 
-static void any_tile(const Linear *a, const char *panel, i64 column, i64 row, i64 rows) {
+static void any_tile(const Linear *a, const char *panel, Fetch fetch, i64 column, i64 row,
+                     i64 rows) {
   switch (rows) {
     TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
 #if MAX_ROWS == 8
@@ -84,11 +100,14 @@ void linear(const Linear *a) {
   const i64 block = MAX(4, BLOCK_BYTES / (a->inputs * 4 * MAX_ROWS)) * MAX_ROWS;
   for (i64 first = 0; first < a->rows; first += block) {
     const i64 rows = MIN(block, a->rows - first), tiles = (rows + MAX_ROWS - 1) / MAX_ROWS;
+    const i64 share = panel_bytes / tiles, step = (LINE + tiles - 1) / tiles;
 #pragma omp for schedule(static) nowait
     for (i64 p = 0; p < panels; p++)
       for (i64 t = 0; t < tiles; t++) {
         const i64 start = rows * t / tiles, stop = rows * (t + 1) / tiles;
-        any_tile(a, a->weight->panels + p * panel_bytes, p * PANEL, first + start, stop - start);
+        const char *panel = a->weight->panels + p * panel_bytes;
+        const Fetch fetch = {panel + PREFETCH_BYTES + share * (tiles - 1 + t), step};
+        any_tile(a, panel, fetch, p * PANEL, first + start, stop - start);
       }
   }
 #pragma omp barrier

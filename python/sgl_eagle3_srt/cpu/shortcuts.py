@@ -1,0 +1,30 @@
+"""Two small calls in SGLang's decode step that a CPU feels. Neither result changes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgl_eagle3_srt.rebinding import rebound
+
+_torch_argmax = torch.argmax
+
+
+def _argmax(values: Tensor, dim: int | None = None, **options: Any) -> Tensor:
+    if options or dim != -1 or values.ndim != 2 or values.dtype != torch.float32:
+        return _torch_argmax(values, dim, **options)
+    return torch.from_numpy(values.detach().numpy().argmax(-1))
+
+
+def with_vector_argmax(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """NumPy's argmax uses vector instructions, and torch's does not."""
+    with rebound(torch, "argmax", _argmax):
+        return original(*args, **kwargs)
+
+
+def once_for_each_model(original: Callable[[Any], Any], model_config: Any) -> Any:
+    """Asking a transformers config a hundred questions takes a third of a millisecond."""
+    if "_eagle3_mambaish" not in vars(model_config):
+        model_config._eagle3_mambaish = original(model_config)
+    return model_config._eagle3_mambaish

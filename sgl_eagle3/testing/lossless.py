@@ -1,0 +1,71 @@
+"""Holds a real server's greedy answers to transformers."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from sgl_eagle3.bench.client import Client
+from sgl_eagle3.bench.contenders import Contender, started
+from sgl_eagle3.bench.fork_server import quickest_spawn
+from sgl_eagle3.bench.server import wait_until_ready
+from sgl_eagle3.testing.target import prompts
+
+TOLERANCE = 1e-4  # of a log-probability in float32
+
+_FLAGS = "--speculative-algorithm EAGLE3 --max-total-tokens 4096 --cuda-graph-bs-decode 1 2 4"
+_ENV = {
+    "SGLANG_PLATFORM": "sgl_eagle3_cpu",
+    "SGL_EAGLE3_GOVERNOR": "off",  # drafting never pays on a tiny model
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def assert_lossless(target: str | Path, head: str | Path, *launch_flags: str) -> None:
+    """Launches on the CPU. The server must speculate, and give transformers' greedy tokens."""
+    model = AutoModelForCausalLM.from_pretrained(
+        target, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+    )
+    pair = ["--model-path", str(target), "--speculative-draft-model-path", str(head)]
+    ours = Contender("EAGLE3", (*pair, *_FLAGS.split(), *launch_flags), _ENV)
+    texts = prompts(5, 21, 9)
+    with quickest_spawn() as spawn, started([ours], spawn) as [server]:
+        wait_until_ready(server)
+        status = server.info()["internal_states"][0].get("eagle3")
+        if not status or status["mode"] == "plain":
+            raise AssertionError(f"the server is not speculating through this plugin: {status}")
+        answers = greedy(server, texts, lengths=(60, 9, 40))
+    for prompt, answer in zip(texts, answers, strict=True):
+        assert_is_models(model, prompt, answer)
+    if accept_length(answers) <= 1:
+        raise AssertionError("the server accepted no draft")
+
+
+def greedy(server: Client, texts: Sequence[list[int]], lengths: Sequence[int]) -> Any:
+    settings = [{"temperature": 0, "max_new_tokens": n, "ignore_eos": True} for n in lengths]
+    return server.generate(input_ids=texts, sampling_params=settings, return_logprob=True)
+
+
+def logprobs(answer: Mapping[str, Any]) -> Tensor:
+    return torch.tensor([entry[0] for entry in answer["meta_info"]["output_token_logprobs"]])
+
+
+@torch.no_grad()
+def assert_is_models(
+    model: Any, prompt: list[int], answer: Mapping[str, Any], tolerance: float = TOLERANCE
+) -> None:
+    """Each token is transformers' first choice, or ties with it, at the same log-probability."""
+    tokens = answer["output_ids"]
+    reference = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    reference = reference.log_softmax(-1)
+    chosen = reference[range(len(tokens)), tokens]
+    torch.testing.assert_close(chosen, reference.max(-1).values, atol=tolerance, rtol=0)
+    torch.testing.assert_close(logprobs(answer), chosen, atol=tolerance, rtol=0)
+
+
+def accept_length(answers: Sequence[Mapping[str, Any]]) -> float:
+    rounds: int = sum(answer["meta_info"]["spec_verify_ct"] for answer in answers)
+    return sum(len(answer["output_ids"]) - 1 for answer in answers) / rounds
