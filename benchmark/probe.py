@@ -33,6 +33,7 @@ from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.model.loading import TargetWeights
 from sgl_eagle3.probe.diagnosis import diagnose
 from sgl_eagle3.probe.run import recorded_texts
+from sgl_eagle3.probe.scoring import Score, Scorer
 from sgl_eagle3.probe.subject import Subject
 from sgl_eagle3.probe.texts import MAX_NEW_TOKENS, usable_prompts
 from sgl_eagle3.prompts import builtin_prompts, read_prompts
@@ -116,6 +117,27 @@ def whole_command() -> dict:
     return {"seconds": round(time.perf_counter() - start), "peak_gib": round(peak, 2)}
 
 
+class Remembering(Scorer):
+    """The seeds deal out the same texts, so each text is scored once under each reading."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer, self._known = scorer, {}
+
+    def score(self, reading, texts, steps, scrambled=False):
+        return Score(
+            torch.cat([s.values for s in self._each("score", reading, texts, steps, scrambled)])
+        )
+
+    def rounds(self, reading, texts, steps):
+        return list(itertools.chain(*self._each("rounds", reading, texts, steps)))
+
+    def _each(self, method, reading, texts, *options):
+        for text in texts:
+            if (key := (method, reading, id(text), *options)) not in self._known:
+                self._known[key] = getattr(self._scorer, method)(reading, [text], *options)
+            yield self._known[key]
+
+
 class Cases:
     def __init__(self, target: Path, scratch: Path, running: contextlib.ExitStack) -> None:
         self.target, self.scratch, self.sound = target, scratch, Subject.read(target, HEAD)
@@ -123,6 +145,7 @@ class Cases:
         self.texts = running.enter_context(recording)
         self._spawn = running.enter_context(quickest_spawn())
         self._served: dict[int, float] = {}
+        self._sound_scorer = Remembering(self.sound.scorer(DEVICE))
 
     def served(self, head: Path) -> float:
         """The accept length on the probe's prompts. Equal heads share one launch."""
@@ -172,7 +195,7 @@ class Cases:
 
     def unspoiled(self, seed: int) -> str:
         texts = random.Random(seed).sample(self.texts, len(self.texts))
-        return diagnose(self.sound, self.sound.scorer(DEVICE), texts, STEPS).verdict
+        return diagnose(self.sound, self._sound_scorer, texts, STEPS).verdict
 
 
 def main() -> None:

@@ -32,7 +32,8 @@ from sgl_eagle3.cli.numbers import positive
 from sgl_eagle3.prompts import read_prompts
 
 EDITING = Path(__file__).with_name("editing.jsonl")
-WORKLOADS = ("chat", "editing", "load", "random-head", "transformers")
+# Each workload takes every Nth prompt, to keep the whole near half an hour on two cores.
+EVERY = {"chat": 1, "editing": 2, "load": 2, "random-head": 8, "llama-cpp": 8, "transformers": 20}
 
 
 def peak_gib(server: Server) -> float:
@@ -44,7 +45,7 @@ def peak_gib(server: Server) -> float:
 
 def run(name: str, servers: list[Server], peers: list, args: argparse.Namespace) -> None:
     path = EDITING if name == "editing" else args.prompts
-    every = {"random-head": 4, "transformers": 10}.get(name, 1)
+    every = EVERY[name]
     concurrencies = [4, 16, 32] if name == "load" else [1]
     report = Report(max_new_tokens=MAX_NEW_TOKENS, repeats=args.repeats, side_by_side=True)
     Comparison(read_prompts(path)[::every], concurrencies, report).measure(servers, peers)
@@ -66,7 +67,7 @@ def run(name: str, servers: list[Server], peers: list, args: argparse.Namespace)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path, help="a file of chat prompts")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--only", nargs="+", choices=EVERY, default=list(EVERY))
     parser.add_argument("--repeats", type=positive, default=2, metavar="N")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="from build_llama_cpp.sh")
     parser.add_argument("--gguf", choices=("f16", "bf16"), default="bf16", help="take the faster")
@@ -90,8 +91,10 @@ def main() -> None:
                 run(name, servers[:1], [Transformers("transformers", target), lookup], args)
             elif name == "random-head":
                 run(name, [servers[0], servers[3]], [], args)
-            else:
-                run(name, servers[:3], [] if name == "load" else llamas, args)
+            elif name in ("chat", "load"):
+                run(name, servers[:3], [], args)
+            elif name == "editing" or llamas:
+                run(name, servers[:3], llamas, args)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""An SGLang plugin for tests, which is idle unless one of its variables is set.
+"""An SGLang plugin for tests, which changes no result unless one of its variables is set.
 
 TEST_FAULT=NAME:RANK  that rank, or `all`, fails as `FAULTS[NAME]` says
 TEST_SPY=FOLDER       each eager forward of the head is saved there
@@ -9,6 +9,7 @@ TEST_GEARS=0,3,...    the governor chooses these gears, by index, over and over
 import itertools
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.models import llama, llama_eagle3
+from sglang.srt.plugins import hook_registry
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.speculative import eagle_worker_v2
 
@@ -165,7 +167,16 @@ def shift_through(indices):
     HookRegistry.register("sgl_eagle3.drafting.governor.Governor.choose", choose, HookType.AROUND)
 
 
+def propagate_patch(original, wrapped, _source):
+    """SGLang's own searches all 9,000 modules for each hook, which is half of a forked launch."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("sglang", "sgl_eagle3")):
+            for key in [key for key, value in vars(module).items() if value is original]:
+                setattr(module, key, wrapped)
+
+
 def install():
+    hook_registry._propagate_patch = propagate_patch
     if gears := os.environ.get("TEST_GEARS"):
         shift_through(map(int, gears.split(",")))
     if fault := os.environ.get("TEST_FAULT"):
