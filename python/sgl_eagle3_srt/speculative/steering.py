@@ -7,10 +7,9 @@ from sglang.srt.speculative import eagle_worker_v2 as stock
 
 from sgl_eagle3.drafting.governor import OFF
 from sgl_eagle3.drafting.lookup import Lookup
-from sgl_eagle3_srt import versions
-from sgl_eagle3_srt.models.head import Eagle3Head
 from sgl_eagle3_srt.rebinding import rebound
 from sgl_eagle3_srt.speculative import fallback
+from sgl_eagle3_srt.speculative.backlog import Backlog
 from sgl_eagle3_srt.speculative.gearbox import Gearbox
 from sgl_eagle3_srt.speculative.grafting import Grafter, draft_ranked
 from sgl_eagle3_srt.speculative.head_watch import HeadWatch
@@ -32,22 +31,22 @@ class SteeredDraftWorker(Eagle3DraftWorker):
         with rebound(stock, "build_eagle_verify_input", build):
             return super().draft(batch, **options)
 
+    def _draft_extend_for_prefill(self, *args: Any, **options: Any) -> Any:
+        self._backlog.write()
+        return super()._draft_extend_for_prefill(*args, **options)
+
     def _draft_extend_for_decode(self, batch: Any, batch_result: Any, **options: Any) -> None:
-        if not (self.gearbox and self.gearbox.stays_off and self._can_keep_up):
+        if self.gearbox and self.gearbox.stays_off and self._backlog.is_usable:
+            taps, tokens = batch_result.logits_output.hidden_states, batch_result.next_token_ids
+            self._backlog.add(taps, tokens, batch.seq_lens, batch.out_cache_loc)
+            self.gearbox.skip_draft_extend(batch, batch_result)
+        else:
+            self._backlog.write()
             super()._draft_extend_for_decode(batch, batch_result, **options)
-            return
-        taps, tokens = batch_result.logits_output.hidden_states, batch_result.next_token_ids
-        runner = self.draft_runner
-        runner.model.keep_up(
-            taps, tokens, batch.seq_lens, batch.out_cache_loc, runner.token_to_kv_pool
-        )
-        self.gearbox.skip_draft_extend(batch, batch_result)
 
     @functools.cached_property
-    def _can_keep_up(self) -> bool:
-        runner = self.draft_runner
-        is_plain_pool = not versions.translates_kv_slots(runner)
-        return isinstance(runner.model, Eagle3Head) and runner.model.can_keep_up and is_plain_pool
+    def _backlog(self) -> Backlog:
+        return Backlog(self.draft_runner)
 
 
 class SteeredWorker(Eagle3Worker):
@@ -100,6 +99,13 @@ class SteeredWorker(Eagle3Worker):
             gearbox.after_decode(result)
         return result
 
+    def verify(self, *args: Any, **kwargs: Any) -> Any:
+        if self.speculative_num_steps:
+            return super().verify(*args, **kwargs)
+        run = functools.partial(_without_moving_the_path, stock.run_eagle_verify)
+        with rebound(stock, "run_eagle_verify", run):
+            return super().verify(*args, **kwargs)
+
     def on_verify_complete_cpu(self, accepted: list[int], batch_size: int = 0) -> None:
         super().on_verify_complete_cpu(accepted, batch_size)
         if gearbox := self.draft_worker.gearbox:
@@ -112,6 +118,11 @@ class SteeredWorker(Eagle3Worker):
             guesses, result.next_token_ids.view(len(guesses), -1)[:, 0]
         ):
             fallback.report(self.status, self.ranks, [finding])
+
+
+def _without_moving_the_path(run_verify: Any, *args: Any, **options: Any) -> Any:
+    """A root alone already lies where its tree's accepted path would be moved."""
+    return run_verify(*args, **options | {"finalize_tree_path": False})
 
 
 def choose_class(original: Any, algorithm: Any, server_args: Any) -> Any:
