@@ -9,8 +9,8 @@ import httpx
 import torch
 from transformers import AutoModelForCausalLM
 
-from sgl_eagle3.bench.client import Answer, TokenIds, loopback
-from sgl_eagle3.bench.server import kill_group, reserved_port, spawn_group
+from sgl_eagle3.servers.client import Answer, TokenIds, loopback
+from sgl_eagle3.servers.server import kill_group, reserved_port, spawn_group
 
 # Its defaults wait for a match of 12 tokens and then draft 48, so a shorter kind runs too.
 NGRAMS = {

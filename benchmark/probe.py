@@ -24,8 +24,7 @@ from random_head import write_random_head
 from safetensors.torch import load_file
 
 from sgl_eagle3.bench.contenders import Lineup, started
-from sgl_eagle3.bench.fork_server import quickest_spawn
-from sgl_eagle3.bench.server import wait_until_ready
+from sgl_eagle3.bench.figures import accept_length
 from sgl_eagle3.check import Tree
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.checkpoint.export import write_head
@@ -38,6 +37,8 @@ from sgl_eagle3.probe.subject import Subject
 from sgl_eagle3.probe.texts import MAX_NEW_TOKENS, usable_prompts
 from sgl_eagle3.prompts import builtin_prompts, read_prompts
 from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.servers.fork_server import quickest_spawn
+from sgl_eagle3.servers.server import wait_until_ready
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
 from sgl_eagle3.train.design import plan_new_head
@@ -158,8 +159,7 @@ class Cases:
                 wait_until_ready(server)
                 prompts = [text.tokens[: text.prompt_length].tolist() for text in self.texts]
                 answers = server.complete(prompts, MAX_NEW_TOKENS)
-            tokens = sum(len(answer.token_ids) - 1 for answer in answers)
-            self._served[key] = tokens / sum(answer.verify_steps for answer in answers)
+            self._served[key] = accept_length(answers)
         return self._served[key]
 
     def cure(self, head: Path, sound: Path) -> dict:

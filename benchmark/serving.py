@@ -25,11 +25,11 @@ from sgl_eagle3.bench.display import print_report
 from sgl_eagle3.bench.plot import plot
 from sgl_eagle3.bench.report import Report
 from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS
-from sgl_eagle3.bench.server import Server, spawn_sglang, wait_until_ready
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.numbers import positive
 from sgl_eagle3.prompts import read_prompts
+from sgl_eagle3.servers.server import Server, spawn_sglang, wait_until_ready
 
 EDITING = Path(__file__).with_name("editing.jsonl")
 # Each workload takes every Nth prompt, to keep the whole near half an hour on two cores.

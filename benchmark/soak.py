@@ -21,11 +21,11 @@ from machine import save
 from transformers import AutoModelForCausalLM
 
 from sgl_eagle3.bench.contenders import Lineup, speculation, started
-from sgl_eagle3.bench.fork_server import quickest_spawn
-from sgl_eagle3.bench.server import wait_until_ready
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.numbers import positive
+from sgl_eagle3.servers.fork_server import quickest_spawn
+from sgl_eagle3.servers.server import wait_until_ready
 from sgl_eagle3.testing import write_miniatures
 from sgl_eagle3.testing.lossless import assert_is_models
 from sgl_eagle3.testing.target import prompts

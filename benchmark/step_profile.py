@@ -19,10 +19,10 @@ from machine import save
 
 from sgl_eagle3.bench.contenders import Contender, Lineup, started
 from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS, answer_all, new_salt
-from sgl_eagle3.bench.server import spawn_group, wait_until_ready
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.prompts import builtin_prompts
+from sgl_eagle3.servers.server import spawn_group, wait_until_ready
 
 VARIABLE = "STEP_PROFILE"  # the file that a server writes its clocks to
 OURS, STOCK = "sgl_eagle3_srt.speculative", "sglang.srt"

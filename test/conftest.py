@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from sgl_eagle3.bench import fork_server
-from sgl_eagle3.bench.server import spawn_sglang
+from sgl_eagle3.servers import fork_server
+from sgl_eagle3.servers.server import spawn_sglang
 from support.fake_engine import FakeEngine
 from support.servers import Launcher
 

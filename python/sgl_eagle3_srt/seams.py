@@ -188,8 +188,7 @@ CPU_PLATFORM: list[Seam] = [
         "seed positions col_indices",
     ),
     *versions.ROW_ARGMAX,
-    *versions.SAMPLING_SETTINGS,
-    Around(f"{_EAGLE_UTILS}.eagle_sample", "cpu.shortcuts.with_vector_argmax"),
+    Around(f"{_EAGLE_UTILS}.eagle_sample", versions.CPU_VERIFY),
     Around("srt.layers.sampler.Sampler.forward", "cpu.shortcuts.with_vector_argmax"),
     Around(
         "srt.configs.hybrid_arch.mambaish_config",

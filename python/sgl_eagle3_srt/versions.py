@@ -46,8 +46,11 @@ ROW_ARGMAX = _while_it_exists(
     Replace("kernels.ops.speculative.row_argmax.row_argmax", "cpu.sampling_ops.row_argmax")
 )
 # 1.0.1 has new penalties, which follow the tree, and verifies with min_p.
-_VERIFY = Around("srt.speculative.eagle_utils.eagle_sample", "cpu.sampling_settings.verify")
-SAMPLING_SETTINGS: list[Seam] = [] if exists("srt.sampling.penalties.PenaltyRows") else [_VERIFY]
+CPU_VERIFY = (
+    "cpu.shortcuts.with_vector_argmax"
+    if exists("srt.sampling.penalties.PenaltyRows")
+    else "cpu.sampling_settings.verify"
+)
 
 
 def graph_backend_base() -> Any:

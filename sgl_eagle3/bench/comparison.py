@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.progress import track
 
-from sgl_eagle3.bench.client import Client
 from sgl_eagle3.bench.contenders import Contender, speculation, started
 from sgl_eagle3.bench.display import waiting_for
 from sgl_eagle3.bench.figures import summarize
-from sgl_eagle3.bench.launch_log import cause_of_exit
 from sgl_eagle3.bench.looping import sort_by_answer
 from sgl_eagle3.bench.report import Report
 from sgl_eagle3.bench.rounds import Engine, Load, Turn, alternate
-from sgl_eagle3.bench.server import Server, ServerFailed, Spawn, wait_until_ready
 from sgl_eagle3.prompts import Conversation
+from sgl_eagle3.servers.client import Client
+from sgl_eagle3.servers.launch_log import cause_of_exit
+from sgl_eagle3.servers.server import Server, ServerFailed, Spawn, wait_until_ready
 
 
 class Comparison:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle3.bench.client import Client
-from sgl_eagle3.bench.flags import server_flags, tree_flags
-from sgl_eagle3.bench.server import Server, ServerFailed, Spawn, signals_unwind, start_server
 from sgl_eagle3.check import Finding, Tree, check
 from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.servers.client import Client
+from sgl_eagle3.servers.flags import server_flags, tree_flags
+from sgl_eagle3.servers.server import Server, ServerFailed, Spawn, signals_unwind, start_server
 
 PLAIN, STOCK, OURS = "plain", "stock EAGLE3", "sgl-eagle3"
 

@@ -9,7 +9,7 @@ from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-from sgl_eagle3.bench.contenders import describe_finding
+from sgl_eagle3.bench.contenders import OURS, describe_finding
 from sgl_eagle3.bench.figures import Figures
 from sgl_eagle3.bench.report import Report
 from sgl_eagle3.errors import printable
@@ -39,7 +39,7 @@ def print_report(report: Report, console: Console) -> None:
     for kind, count in report.prompts.items():
         columns = (Column(heading, justify="right", no_wrap=True) for heading in _COLUMNS)
         table = Table(
-            Column("server", overflow="fold"),
+            Column("server", overflow="fold", min_width=len(OURS)),
             *columns,
             box=SIMPLE_HEAD,
             padding=(0, 0, 0, 1),
@@ -85,7 +85,7 @@ def _notes(report: Report) -> Iterator[str]:
             yield f"The {server} server drafted without graphs."
         yield from map(describe_finding, state["findings"])
     for trial in report.search:
-        outcome = f"{trial.speedup:.2f}x" if trial.speedup else "did not start"
+        outcome = f"{trial.speedup:.2f}x" if trial.speedup else "failed"
         yield f"Steps {trial.steps}, topk {trial.topk}, {trial.draft_tokens} tokens: {outcome}"
     if report.best_flags:
         yield f"Fastest: {' '.join(report.best_flags)}"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sgl_eagle3.bench.client import Answer
 from sgl_eagle3.bench.rounds import Turn
+from sgl_eagle3.servers.client import Answer, Completion
 
 _RESAMPLES = 2000
 _FEWEST_GROUPS_FOR_INTERVAL = 4
@@ -51,7 +51,7 @@ def summarize(
         speedup_per_repeat=[_speed(turns, n) / _speed(baseline, n) for n in repeats],
         first_token_ms=1000 * float(np.median([each.first_token_seconds for each in answers])),
         per_token_ms=1000 * float(np.median(later)) if later else None,
-        accept_length=_accept_length(answers),
+        accept_length=accept_length(answers),
         acceptance_by_position=_acceptance_by_position(answers),
         outputs=len(answers),
         equal_outputs=sum(
@@ -86,7 +86,7 @@ def _speedup_interval(
     return float(low), float(high)
 
 
-def _accept_length(answers: Sequence[Answer]) -> float | None:
+def accept_length(answers: Sequence[Completion]) -> float | None:
     """Tokens per verification, pooled so that short answers do not weigh more."""
     verified = [each for each in answers if each.verify_steps]
     steps = sum(each.verify_steps for each in verified)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from sgl_eagle3.bench.client import TokenIds
 from sgl_eagle3.bench.rounds import Engine, answer_all, new_salt
+from sgl_eagle3.servers.client import TokenIds
 
 ORDINARY, LOOPING = "ordinary", "looping"
 

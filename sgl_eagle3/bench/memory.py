@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from sgl_eagle3.bench.fork_server import has_accelerator
+from sgl_eagle3.servers.fork_server import has_accelerator
 
 _BYTES_BESIDE_WEIGHTS = 3 << 30
 _COPIES_OF_WEIGHTS = 3  # a CPU server holds 16-bit weights in float32, and again packed

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
-from sgl_eagle3.bench.client import Answer, TokenIds
+from sgl_eagle3.servers.client import Answer, TokenIds
 
 MAX_NEW_TOKENS = 128
 _WARM_UP_TOKENS = 24

@@ -5,10 +5,11 @@ from dataclasses import astuple, replace
 
 from sgl_eagle3.bench.comparison import Comparison
 from sgl_eagle3.bench.contenders import Lineup
-from sgl_eagle3.bench.flags import tree_flags
 from sgl_eagle3.bench.report import Trial
-from sgl_eagle3.bench.server import Spawn
 from sgl_eagle3.check import Tree
+from sgl_eagle3.errors import UserError
+from sgl_eagle3.servers.flags import tree_flags
+from sgl_eagle3.servers.server import Spawn
 
 
 def neighbours(tree: Tree) -> list[Tree]:
@@ -52,8 +53,11 @@ def search(done: Comparison, lineup: Lineup, launches: int, spawn: Spawn) -> Non
         trial = Comparison((), (), replace(report, results=[], speculation={}, not_started={}))
         trial.loads = dict([next(iter(done.loads.items()))])
         candidate = replace(lineup.ours.with_tree(tree), name=str(tree), may_fail=True)
-        # Where plain decoding can take turns with it, the machine's drift cancels out.
-        trial.launch([lineup.plain, candidate] if report.side_by_side else [candidate], spawn)
+        try:
+            # Where plain decoding can take turns with it, the machine's drift cancels out.
+            trial.launch([lineup.plain, candidate] if report.side_by_side else [candidate], spawn)
+        except UserError:  # it fell back or died, which must not cost the finished figures
+            return None
         if trial.report.not_started:
             return None
         plain = trial.report.results[0] if report.side_by_side else report.results[0]

@@ -5,8 +5,8 @@ import os
 from rich.console import Console
 from rich.text import Text
 
-from sgl_eagle3.bench.client import Client
 from sgl_eagle3.errors import printable
+from sgl_eagle3.servers.client import Client
 
 _DRAFTED_STYLE = "bold green"
 _BRACKETS = "«{}»"

@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure_running(comparison: "Comparison", args: argparse.Namespace) -> None:
-    from sgl_eagle3.bench.client import Client
+    from sgl_eagle3.servers.client import Client
 
     key = os.environ.get("SGL_EAGLE3_API_KEY")
     with contextlib.ExitStack() as opened:
@@ -92,11 +92,11 @@ def _measure_running(comparison: "Comparison", args: argparse.Namespace) -> None
 
 def _launch_and_measure(comparison: "Comparison", args: argparse.Namespace) -> None:
     from sgl_eagle3.bench.contenders import Lineup
-    from sgl_eagle3.bench.flags import revisions
-    from sgl_eagle3.bench.fork_server import quickest_spawn
     from sgl_eagle3.bench.memory import fit_side_by_side
     from sgl_eagle3.bench.search import search
     from sgl_eagle3.checkpoint import local_folder
+    from sgl_eagle3.servers.flags import revisions
+    from sgl_eagle3.servers.fork_server import quickest_spawn
 
     # Downloaded once here, so that a wrong name fails now and not minutes into the launches.
     target, head = map(local_folder, (args.target, args.head), revisions(args.launch_flags))
@@ -124,10 +124,12 @@ def _check_usage(args: argparse.Namespace) -> None:
 
 
 def _url(text: str) -> str:
-    parts = urlsplit(text)
-    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
-        raise argparse.ArgumentTypeError("expected http://HOST:PORT, with no password in it")
-    return text.rstrip("/").removesuffix("/v1")
+    with contextlib.suppress(ValueError):  # from a malformed host or port
+        parts = urlsplit(text)
+        has_address = parts.hostname and parts.port != 0 and "@" not in parts.netloc
+        if parts.scheme in ("http", "https") and has_address and text.isprintable():
+            return text.rstrip("/").removesuffix("/v1")
+    raise argparse.ArgumentTypeError("expected http://HOST:PORT, with no password in it")
 
 
 def _picture(text: str) -> Path:

@@ -28,12 +28,12 @@ def run(args: argparse.Namespace) -> int:
     from sgl_eagle3.bench.comparison import Comparison
     from sgl_eagle3.bench.contenders import Lineup, started
     from sgl_eagle3.bench.display import print_report
-    from sgl_eagle3.bench.fork_server import quickest_spawn
     from sgl_eagle3.bench.report import Report
     from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS
     from sgl_eagle3.bench.streaming import show_answer
     from sgl_eagle3.checkpoint import local_folder
     from sgl_eagle3.prompts import builtin_prompts
+    from sgl_eagle3.servers.fork_server import quickest_spawn
 
     console = Console()
     conversations = builtin_prompts()[:_MEASURED_PROMPTS]

@@ -31,7 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from sgl_eagle3.bench.flags import revisions
     from sgl_eagle3.checkpoint import local_folder
     from sgl_eagle3.checkpoint.convert import require_new
     from sgl_eagle3.checkpoint.export import stock_gaps
@@ -41,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
     from sgl_eagle3.probe.run import recorded_texts
     from sgl_eagle3.probe.subject import Subject
     from sgl_eagle3.prompts import builtin_prompts, read_prompts
+    from sgl_eagle3.servers.flags import revisions
     from sgl_eagle3.teacher.engines import Engine
     from sgl_eagle3.teacher.in_sglang import require_recordable
 

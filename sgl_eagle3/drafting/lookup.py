@@ -39,10 +39,6 @@ class Lookup:
         in_gram = torch.arange(max(_GRAMS)) < torch.tensor(_GRAMS)[:, None]
         self.factors = (odd * in_gram).to(device)  # [grams, tokens back]
 
-    @property
-    def nbytes(self) -> int:
-        return int(self.text.nbytes + self.after.nbytes)
-
     def start(self, row: int, tokens: Sequence[int]) -> None:
         """Gives a row to a new text. Nothing of the last one stays."""
         self.text[row], self.after[row] = _NO_TOKEN, 0

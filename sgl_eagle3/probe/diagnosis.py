@@ -15,7 +15,7 @@ from sgl_eagle3.probe.texts import Text
 
 WEAK = 0.3  # acceptance at the first position
 
-_LEAST_GAIN = 1.005  # of the accept length; a surer but smaller gain is not worth a new config
+_LEAST_GAIN = 1.02  # of the accept length; a weak head can gain less from a setting by luck
 _CONTEXT_EDGES = (0, 64, 128, 256, 512, 1024, 2048)
 _FEWEST_ROUNDS = 20  # in a range of contexts that is reported
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import torch
 
-from sgl_eagle3.bench.server import ServerFailed, Spawn, spawn_sglang
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.probe.subject import Subject
 from sgl_eagle3.probe.texts import MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, Text, record, usable_prompts
 from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.servers.server import ServerFailed, Spawn, signals_unwind, spawn_sglang
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.engines import Engine, TeacherSpec, open_teacher
 
@@ -42,7 +42,8 @@ def recorded_texts(
     _require_enough(len(prompts), f"have up to {longest:,} tokens and suit the chat template")
     boundaries = tuple(range(target.layers + 1))
     tokens = sum(len(prompt) + MAX_NEW_TOKENS for prompt in prompts)
-    with _scratch(2 * tokens * (len(boundaries) + 1) * target.hidden_size) as folder:
+    size = 2 * tokens * (len(boundaries) + 1) * target.hidden_size
+    with signals_unwind(), _scratch(size) as folder:
         log = folder / "target.log"
         spec = TeacherSpec(subject.folder, boundaries, chat.stops, engine, launch_flags, log, spawn)
         texts = []

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, cast
 
-from sgl_eagle3.bench.client import Client, loopback
-from sgl_eagle3.bench.server import Spawn, spawn_sglang
 from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.servers.client import Client, loopback
+from sgl_eagle3.servers.server import Spawn, spawn_sglang
 from sgl_eagle3.teacher.capture import Capture, new_capture
 from sgl_eagle3.teacher.in_sglang import SglangTeacher, recording_server
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher

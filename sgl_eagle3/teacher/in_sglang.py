@@ -10,10 +10,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from sgl_eagle3.bench.client import Client
-from sgl_eagle3.bench.flags import target_flags
-from sgl_eagle3.bench.server import Server, Spawn, signals_unwind, start_server, wait_until_ready
 from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.servers.client import Client
+from sgl_eagle3.servers.flags import SPECULATIVE_PREFIXES, target_flags
+from sgl_eagle3.servers.server import Server, Spawn, signals_unwind, start_server, wait_until_ready
 from sgl_eagle3.teacher.capture import REQUEST_PREFIX, Capture
 from sgl_eagle3.teacher.samples import Sample, TokenIds
 
@@ -47,6 +47,12 @@ def require_recordable(launch_flags: Sequence[str]) -> None:
             f"hidden states cannot be recorded with {shown(flag)}",
             "leave it out, and spread the target with --tp-size",
         )
+    for word in launch_flags:
+        if word.startswith(SPECULATIVE_PREFIXES) and "revision" not in word:
+            raise UserError(
+                f"{shown(word)} has no effect here, since the target runs without a head",
+                "leave it out; --steps sets the number of drafts",
+            )
 
 
 def _holds_memory(process: psutil.Process) -> bool:

@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from sgl_eagle3.bench.client import Client
 from sgl_eagle3.bench.contenders import Contender, started
-from sgl_eagle3.bench.fork_server import quickest_spawn
-from sgl_eagle3.bench.server import wait_until_ready
+from sgl_eagle3.servers.client import Client
+from sgl_eagle3.servers.fork_server import quickest_spawn
+from sgl_eagle3.servers.server import wait_until_ready
 from sgl_eagle3.testing.target import prompts
 
 TOLERANCE = 1e-4  # of a log-probability in float32
 
+_ABOVE_CHANCE = 1.1  # an accept length
 _FLAGS = "--speculative-algorithm EAGLE3 --max-total-tokens 4096 --cuda-graph-bs-decode 1 2 4"
 _ENV = {
     "SGLANG_PLATFORM": "sgl_eagle3_cpu",
     "SGL_EAGLE3_GOVERNOR": "off",  # drafting never pays on a tiny model
+    "SGL_EAGLE3_LOOKUP": "off",  # its drafts would hide a useless head
     "OMP_NUM_THREADS": "1",
 }
 
@@ -40,8 +42,8 @@ def assert_lossless(target: str | Path, head: str | Path, *launch_flags: str) ->
         answers = greedy(server, texts, lengths=(60, 9, 40))
     for prompt, answer in zip(texts, answers, strict=True):
         assert_is_models(model, prompt, answer)
-    if accept_length(answers) <= 1:
-        raise AssertionError("the server accepted no draft")
+    if (length := accept_length(answers)) < _ABOVE_CHANCE:
+        raise AssertionError(f"the head drafts no better than chance: accept length {length:.2f}")
 
 
 def greedy(server: Client, texts: Sequence[list[int]], lengths: Sequence[int]) -> Any:

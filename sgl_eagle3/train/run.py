@@ -11,8 +11,6 @@ from dataclasses import replace
 
 import torch
 
-from sgl_eagle3.bench.flags import revisions
-from sgl_eagle3.bench.server import Spawn, spawn_sglang
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.checkpoint.export import stock_gaps, write_head
 from sgl_eagle3.checkpoint.head import read_head
@@ -23,6 +21,8 @@ from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.model.loading import TargetWeights, load_drafter
 from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.ranks import Ranks, join_ranks
+from sgl_eagle3.servers.flags import revisions
+from sgl_eagle3.servers.server import Spawn, spawn_sglang
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.engines import TeacherSpec, open_teacher
 from sgl_eagle3.teacher.in_sglang import require_recordable

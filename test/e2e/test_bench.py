@@ -7,11 +7,11 @@ import json
 import pytest
 from rich.console import Console
 
-from sgl_eagle3.bench import fork_server
 from sgl_eagle3.bench.contenders import Lineup, started
-from sgl_eagle3.bench.server import wait_until_ready
 from sgl_eagle3.bench.streaming import show_answer
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.servers import fork_server
+from sgl_eagle3.servers.server import wait_until_ready
 from support.echo_models import ECHOED, write_echo_head, write_echo_target
 
 # With every draft accepted, 13 tokens take the prefill and three verifications.

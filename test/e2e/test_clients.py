@@ -9,9 +9,9 @@ import time
 import openai
 import pytest
 
-from sgl_eagle3.bench.server import wait_until_ready
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
+from sgl_eagle3.servers.server import wait_until_ready
 from support import eagle
 
 CONTEXT = 192

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sgl_eagle3.bench.server import kill_group, spawn_group, start_server, wait_until_ready
+from sgl_eagle3.servers.server import kill_group, spawn_group, start_server, wait_until_ready
 from support import eagle, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.both_versions]

@@ -44,6 +44,11 @@ def test_a_fallback_and_wrong_tokens_fail(target, head, tmp_path):
         )
 
 
+def test_a_useless_head_fails(target, head_of):
+    with pytest.raises(AssertionError, match="no better than chance"):
+        assert_lossless(target.folder, head_of("llama", updates=0).folder)
+
+
 def test_refusals_write_nothing(target, head, tmp_path):
     with pytest.raises(UserError, match="fc-width"):
         write_miniatures(target.folder, HEAD, tmp_path)

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import signal
+import tempfile
 
 import pytest
 import torch
@@ -73,7 +75,8 @@ def test_sglang_on_two_ranks_gives_the_same_figures(launch, probe, target_of, he
 
 
 def test_a_head_that_the_check_refuses_for_its_taps_is_rescued(probe, target, head_of, tmp_path):
-    lost = declaring(head_of("llama", taps=(1, 6)).folder, tmp_path / "lost", {IDS: None})
+    head = head_of("llama", taps=(1, 6), updates=300)
+    lost = declaring(head.folder, tmp_path / "lost", {IDS: None})
     assert main(["check", str(target.folder), str(lost)]) == 1
     status, text = probe(lost, "--out", tmp_path / "found")
     assert status == 0 and "taps: unknown -> [" in text
@@ -91,11 +94,26 @@ def test_refusals_come_before_the_target_runs(probe, head, head_of, tmp_path):
         head.folder, tmp_path / "wide", tensors=lambda t: t | {"fc.weight": torch.zeros(64, 300)}
     )
     refusals = [probe(wide), probe(head.folder, "--out", wide)]
+    refusals.append(probe(head.folder, "--speculative-num-steps", 5))
     (tmp_path / "prompts.txt").write_text("same\n" * 9)
     refusals.append(probe(head.folder))
-    causes = ["error[fc-width]", "already holds something", "1 different prompts"]
+    causes = ["error[fc-width]", "already holds something", "--steps sets", "1 different prompts"]
     for (status, text), cause in zip(refusals, causes, strict=True):
         assert status == 1 and cause in text and "The head drafts" not in text
+
+
+def test_the_hidden_states_go_with_a_terminated_probe(target, head, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    subject = Subject.read(target.folder, head.folder)
+    prompts = [[{"role": "user", "content": word}] for word in WORDS]
+    with (
+        pytest.raises(SystemExit),
+        run.recorded_texts(subject, prompts, "transformers", (), CPU, 0),
+    ):
+        assert list(tmp_path.glob("sgl-eagle3-probe-*/*.pt"))
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL  # or it would end pytest
+        signal.raise_signal(signal.SIGTERM)
+    assert not list(tmp_path.glob("sgl-eagle3-probe-*"))
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +123,7 @@ def real_texts():
         yield texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spoiled", [False, True])
 def test_the_bundled_head_is_left_alone_or_gets_its_layers_back(real_texts, tmp_path, spoiled):
     """The layers of a tiny target are too alike to tell apart."""

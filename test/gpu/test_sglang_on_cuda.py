@@ -6,8 +6,9 @@ import os
 import pytest
 import torch
 
-from sgl_eagle3.bench.server import start_server, wait_until_ready
+from sgl_eagle3.bench.figures import accept_length
 from sgl_eagle3.prompts import builtin_prompts
+from sgl_eagle3.servers.server import start_server, wait_until_ready
 
 pytestmark = pytest.mark.skipif(
     not (torch.cuda.is_available() and importlib.util.find_spec("sglang")),
@@ -42,8 +43,7 @@ def assert_speculates_losslessly(folder, flags, prompts_of, least_accept_length)
             )["meta_info"]
             given, best = scores["input_token_logprobs"], scores["input_top_logprobs"]
             assert all(best[at][0][0] - given[at][0] < TIE for at in range(len(prompt), len(given)))
-    tokens = sum(len(answer.token_ids) - 1 for answer in answers)
-    assert tokens / sum(answer.verify_steps for answer in answers) > least_accept_length
+    assert accept_length(answers) > least_accept_length
 
 
 @pytest.mark.parametrize("steering", STEERING)

@@ -35,7 +35,8 @@ def answer(prompt, length):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         state = {"mode": "graph", "findings": []}
-        if head == "unusable":
+        has_tree = "--speculative-num-steps" in sys.argv
+        if head == "unusable" or (head == "falls-back-with-a-tree" and has_tree):
             state = {"mode": "plain", "findings": [FINDING]}
         self.reply({"internal_states": [{"eagle3": state} if kind == "ours" else {}]})
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from sgl_eagle3.bench.fork_server import ForkServer
-from sgl_eagle3.bench.server import (
+from sgl_eagle3.servers.fork_server import ForkServer
+from sgl_eagle3.servers.server import (
     Process,
     Server,
     ServerFailed,

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
-from sgl_eagle3.bench.fork_server import SGLANG_MODULES, ForkServer
+from sgl_eagle3.servers.fork_server import SGLANG_MODULES, ForkServer
 from support.servers import Launcher
 
 FLAGS = (

@@ -8,17 +8,21 @@ import signal
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 from rich.console import Console
 
 from sgl_eagle3.bench import memory
 from sgl_eagle3.bench.contenders import Lineup, started
-from sgl_eagle3.bench.server import spawn_sglang, wait_until_ready
 from sgl_eagle3.bench.streaming import show_answer
+from sgl_eagle3.check import Tree
 from sgl_eagle3.cli import demo
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.servers.flags import tree_flags
+from sgl_eagle3.servers.server import spawn_sglang, wait_until_ready
 from support.fake_engine import eventually
 
 
@@ -110,6 +114,15 @@ def test_a_head_that_stock_refuses_is_still_measured(bench, capsys):
     assert "Acceptance by position, sgl-eagle3: 1.00 1.00" in out
 
 
+def test_a_tree_that_fails_in_the_search_costs_no_figures(bench, monkeypatch, capsys):
+    of = Lineup.of
+    monkeypatch.setattr(Lineup, "of", lambda *given: replace(of(*given), tree=Tree(3, 1, 4)))
+    assert bench("falls-back-with-a-tree", "--no-stock", "--search=1", "--json") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [trial["speedup"] for trial in report["search"]] == [ANY, None]
+    assert report["best_flags"] == tree_flags(Tree(3, 1, 4))
+
+
 def test_running_servers_gate_and_plot(running, tmp_path, capsys):
     picture, (plain, ours) = tmp_path / "plot.svg", [server.url for server in running]
     (tmp_path / "prompts.txt").write_text("a\nb\nc\n")
@@ -128,6 +141,7 @@ def test_running_servers_gate_and_plot(running, tmp_path, capsys):
         "--tp 2 target head",
         "target head --url http://127.0.0.1:1",
         "--url 127.0.0.1:1",
+        "--url http://127.0.0.1:abc",
         "--url http://127.0.0.1:1 --min-speedup 1",
         "target head --plot figures.txt",
         "target head --concurrency 1,0",

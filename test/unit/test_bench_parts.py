@@ -1,14 +1,14 @@
 import pytest
 
-from sgl_eagle3.bench.client import Answer
 from sgl_eagle3.bench.figures import summarize
-from sgl_eagle3.bench.flags import revisions, server_flags
-from sgl_eagle3.bench.launch_log import cause_of_exit
 from sgl_eagle3.bench.looping import loops
 from sgl_eagle3.bench.rounds import Load, Turn
 from sgl_eagle3.bench.search import climb
 from sgl_eagle3.check import Tree
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.servers.client import Answer
+from sgl_eagle3.servers.flags import revisions, server_flags
+from sgl_eagle3.servers.launch_log import cause_of_exit
 
 
 def timed(group, plain_seconds, seconds, *, repeat=0, tokens=12, steps=(1, 3), token=0):

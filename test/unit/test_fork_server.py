@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from sgl_eagle3.bench.fork_server import ForkServer
-from sgl_eagle3.bench.server import ServerFailed, start_server, wait_until_ready
+from sgl_eagle3.servers.fork_server import ForkServer
+from sgl_eagle3.servers.server import ServerFailed, start_server, wait_until_ready
 from support.fake_engine import eventually
 from support.servers import Launcher
 

@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_server_args
 from sglang.srt.speculative import eagle_utils
 from torch import Tensor
 
+from sgl_eagle3_srt.cpu.shortcuts import with_vector_argmax
 from sgl_eagle3_srt.rebinding import rebound
 from sgl_eagle3_srt.status import status_of
 
@@ -35,7 +36,7 @@ def verify(
         for name in _SAMPLERS if is_ours and info.need_min_p_sampling else ():
             sample = functools.partial(_above_min_p, getattr(eagle_utils, name), info.min_ps)
             exact.enter_context(rebound(eagle_utils, name, sample))
-        return original(trees, batch, output, *args, **kwargs)
+        return with_vector_argmax(original, trees, batch, output, *args, **kwargs)
 
 
 def _paths(trees: Any, row: int) -> Iterator[tuple[int, list[int]]]:

@@ -70,7 +70,7 @@ def test_a_quotation_is_found_100_000_tokens_back():
 
 def test_memory_is_bounded_and_a_longer_text_keeps_its_end():
     lookup = Lookup(2048, 1 << 20, 1 << 20, "cpu")
-    assert lookup.nbytes <= 128 << 20
+    assert lookup.text.nbytes + lookup.after.nbytes <= 128 << 20
     text = [*range(3 * lookup.capacity)]
     lookup.start(0, text + text[-40:-30])
     assert ask(lookup, 0, len(text) + 10) == (text[-30:-26], 10)

@@ -14,9 +14,9 @@ from typing import Protocol
 
 import httpx
 
-from sgl_eagle3.bench.client import Client, loopback
-from sgl_eagle3.bench.launch_log import cause_of_exit
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.servers.client import Client, loopback
+from sgl_eagle3.servers.launch_log import cause_of_exit
 
 LAUNCH_TIMEOUT_SECONDS = 1800
 _POLL_SECONDS = 0.1

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle3.bench.server import Process, Spawn, kill_group, spawn_sglang
+from sgl_eagle3.servers.server import Process, Spawn, kill_group, spawn_sglang
 
 SGLANG_MODULES = (
     "sglang.srt.entrypoints.http_server",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sgl_eagle3.check import Tree
 from sgl_eagle3.errors import UserError
 
-_SPECULATIVE_PREFIXES = ("--spec", "--eagle3-", "--enable-multi-layer-eagle")
+SPECULATIVE_PREFIXES = ("--spec", "--eagle3-", "--enable-multi-layer-eagle")
 _RESERVED = {
     "--model": "TARGET names the model",
     "--model-path": "TARGET names the model",
@@ -54,6 +54,6 @@ def server_flags(
             name = word.partition("=")[0]
             if name in _RESERVED:
                 raise UserError(f"{name} cannot be used here: {_RESERVED[name]}", "leave it out")
-            destination = speculative if name.startswith(_SPECULATIVE_PREFIXES) else common
+            destination = speculative if name.startswith(SPECULATIVE_PREFIXES) else common
         destination.append(word)
     return common, common + speculative

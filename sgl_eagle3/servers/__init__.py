@@ -1,0 +1,1 @@
+"""Launching SGLang servers and talking to them, for every command that needs one."""
