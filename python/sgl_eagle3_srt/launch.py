@@ -21,6 +21,7 @@ from sgl_eagle3_srt.gpus import local_gpus
 from sgl_eagle3_srt.reporting import SERVING_PLAIN, log_findings, logger
 from sgl_eagle3_srt.speculative.recorder import end_with_trainer
 from sgl_eagle3_srt.status import NO_SPECULATION, Status, attach
+from sgl_eagle3_srt.versions import was_given
 
 _SOURCE = "sgl_eagle3"
 _TARGET_BACKENDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
@@ -71,7 +72,7 @@ def _steers(server_args: Any, feature: str, status: Status) -> bool:
         "--speculative-num-steps 0": args.speculative_num_steps == 0,
         "--speculative-adaptive": feature == "governor" and args.speculative_adaptive,
         "--enable-two-batch-overlap": feature == "governor" and args.enable_two_batch_overlap,
-        "--enable-pdmux": feature == "governor" and args.enable_pdmux,
+        "--enable-pdmux": feature == "governor" and was_given(args, "enable_pdmux"),
     }
     obstacle = next((flag for flag, is_given in obstacles.items() if is_given), None)
     if obstacle and choice == "on":
@@ -84,7 +85,7 @@ def _feature_left_to_sglang(args: Any) -> str | None:
     """Where peers that we cannot poll would have to fall back with us."""
     features = {
         "pipeline parallelism": args.pp_size > 1,
-        "DP attention": args.enable_dp_attention or (args.attn_dp_size or 1) > 1,
+        "DP attention": (args.attn_dp_size or 1) > 1 or was_given(args, "enable_dp_attention"),
         "disaggregation": args.disaggregation_mode != "null",
         "multi-layer EAGLE": args.enable_multi_layer_eagle,
         "an encrypted draft config": args.decrypted_draft_config_file,

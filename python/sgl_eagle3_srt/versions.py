@@ -6,7 +6,7 @@ Each difference is found by name, not by number, so another version works if its
 import contextlib
 import pkgutil
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from sgl_eagle3_srt.hooks import Around, Replace, Seam, exists
 
@@ -51,6 +51,11 @@ CPU_VERIFY = (
     if exists("srt.sampling.penalties.PenaltyRows")
     else "cpu.sampling_settings.verify"
 )
+
+
+def was_given(args: Any, flag: Literal["enable_dp_attention", "enable_pdmux"]) -> bool:
+    """1.0.1 has dropped these."""
+    return bool(getattr(args, flag, False))
 
 
 def graph_backend_base() -> Any:

@@ -56,9 +56,9 @@ class TargetGraphRunner(DecodeCudaGraphRunner):
         """A CPU has no streams to signal."""
 
 
-def capture_target(original: Callable[..., Any], *, model_runner: Any) -> Any:
+def capture_target(original: Callable[..., Any], *, model_runner: Any, **options: Any) -> Any:
     """SGLang gives a CPU target graphs only through torch.compile."""
-    capture = original(model_runner=model_runner)
+    capture = original(model_runner=model_runner, **options)
     disabled = check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED)
     if capture.runner is not None or disabled or not model_runner.is_generation:
         return capture
