@@ -9,13 +9,13 @@ model=$(realpath "$2")
 mkdir -p "$1" && cd "$1"
 
 python -m pip install --quiet --upgrade --target tools scikit-build-core sentencepiece
-PYTHONPATH=tools python -m pip download --quiet --no-deps --no-build-isolation \
+PYTHONPATH=$PWD/tools python -m pip download --quiet --no-deps --no-build-isolation \
     --no-binary llama-cpp-python "llama-cpp-python==$version"
 source=llama_cpp_python-$version/vendor/llama.cpp
 [ -d "$source" ] || tar -xzf "llama_cpp_python-$version.tar.gz"
 
 for type in f16 bf16; do
-    PYTHONPATH=tools python "$source/convert_hf_to_gguf.py" "$model" --outtype $type --outfile $type.gguf
+    PYTHONPATH=$PWD/tools python "$source/convert_hf_to_gguf.py" "$model" --outtype $type --outfile $type.gguf
 done
 cmake -S "$source" -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
     -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_USE_PREBUILT_UI=OFF

@@ -75,7 +75,7 @@ def test_sglang_on_two_ranks_gives_the_same_figures(launch, probe, target_of, he
 
 
 def test_a_head_that_the_check_refuses_for_its_taps_is_rescued(probe, target, head_of, tmp_path):
-    head = head_of("llama", taps=(1, 6), updates=300)
+    head = head_of("llama", taps=(1, 6), draft_vocab_size=256, token_map="none")
     lost = declaring(head.folder, tmp_path / "lost", {IDS: None})
     assert main(["check", str(target.folder), str(lost)]) == 1
     status, text = probe(lost, "--out", tmp_path / "found")
