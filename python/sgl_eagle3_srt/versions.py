@@ -45,7 +45,7 @@ ROOM_FOR_TREES = _while_it_exists(
 ROW_ARGMAX = _while_it_exists(
     Replace("kernels.ops.speculative.row_argmax.row_argmax", "cpu.sampling_ops.row_argmax")
 )
-# 1.0.1 has new penalties, which follow the tree, and verifies with min_p.
+# 1.0.1 has new penalties, which follow the tree, and refuses min_p.
 CPU_VERIFY = (
     "cpu.shortcuts.with_vector_argmax"
     if exists("srt.sampling.penalties.PenaltyRows")
@@ -65,6 +65,13 @@ def graph_backend_base() -> Any:
 def translates_kv_slots(runner: Any) -> bool:
     ids = runner.runner_ids if hasattr(runner, "runner_ids") else runner.kv_index_translator
     return bool(ids.is_translating)
+
+
+def window_kv_indptr(triton_backend: Any, layer: Any) -> Any:
+    """1.0.1 has one for each size of window."""
+    if hasattr(triton_backend, "_window_rail"):
+        return triton_backend._window_rail(layer)[0]
+    return triton_backend.forward_metadata.window_kv_indptr
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 
 import openai
 import pytest
@@ -115,6 +116,7 @@ def test_a_least_length(servers):
     assert len(longer.message.content) > len(stopped.message.content)
 
 
+@pytest.mark.skipif(version("sglang") != "0.5.23", reason="later versions refuse min_p themselves")
 def test_min_p(servers, usual_text):
     [choice] = chat(servers[1], temperature=2, extra_body={"min_p": 1.0}).choices
     assert choice.message.content == usual_text

@@ -99,6 +99,7 @@ def test_a_corrected_tree_is_exact(run):
     assert (tree.accept_length, tree.status["findings"]) == (3, [])
 
 
+@pytest.mark.both_versions
 def test_a_corrected_tree_is_exact_in_a_padded_graph(run):
     tree = run(FULL_TREE, graphs=("--cuda-graph-bs-decode", 3))
     assert tree.errors.max() < EXACT

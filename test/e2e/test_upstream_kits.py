@@ -64,5 +64,6 @@ class TestKitsThatSendManyTokens(
 ):
     logprob_match_delta = 1e-3  # float32
     abort_all_max_new_tokens = 8000
+    radix_num_nodes, radix_seed = 400, None  # the kit's own, on 1.0.1
     test_radix_attention = kits.SpecFeatureKit.test_radix_attention
     test_request_abort = kits.SpecFeatureKit.test_request_abort

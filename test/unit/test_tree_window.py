@@ -42,6 +42,10 @@ def sglang_metadata(lengths, trees, listed):
     )
 
 
+def masks_of(metadata, listed, window):
+    return windowed_masks(metadata, metadata.window_kv_indptr, listed, window)
+
+
 def assert_windows_follow_depth(masks, starts, lengths, trees, listed, window):
     for start, length, paths in zip(starts.tolist(), lengths, trees, strict=False):
         keys = range(-min(length, listed), NODES)  # cached keys count back from the root
@@ -54,7 +58,7 @@ def assert_windows_follow_depth(masks, starts, lengths, trees, listed, window):
 @pytest.mark.parametrize(("listed", "window"), [(7, 7), (2, 2), (7, 3), (127, 127)])
 def test_each_node_sees_the_window_that_ends_at_its_depth(listed, window):
     lengths, trees = [1, 6, 7, 8, 130], [random_paths(seed) for seed in range(5)]
-    masks, starts = windowed_masks(sglang_metadata(lengths, trees, listed), listed, window)
+    masks, starts = masks_of(sglang_metadata(lengths, trees, listed), listed, window)
     assert len(starts) == len(lengths) + 1
     assert_windows_follow_depth(masks, starts, lengths, trees, listed, window)
 
@@ -62,7 +66,7 @@ def test_each_node_sees_the_window_that_ends_at_its_depth(listed, window):
 def test_a_graph_captured_on_one_batch_is_right_for_another():
     buffers = sglang_metadata([1, 1], [random_paths(0)] * 2, 7)
     graph = Graph()  # refuses any read by the host
-    masks, starts = graph.record(lambda: windowed_masks(buffers, 7, 7))
+    masks, starts = graph.record(lambda: masks_of(buffers, 7, 7))
 
     lengths, trees = [20, 4], [random_paths(1), random_paths(2)]
     for name, value in vars(sglang_metadata(lengths, trees, 7)).items():
@@ -76,7 +80,7 @@ def test_padding_may_lie_past_the_end_of_the_mask():
     lengths, trees = [12, 1], [random_paths(3)] * 2
     metadata = sglang_metadata(lengths, trees, 7)
     metadata.custom_mask = metadata.custom_mask[: metadata.mask_indptr[1]]
-    assert_windows_follow_depth(*windowed_masks(metadata, 7, 7), lengths[:1], trees, 7, 7)
+    assert_windows_follow_depth(*masks_of(metadata, 7, 7), lengths[:1], trees, 7, 7)
 
 
 @pytest.mark.parametrize(

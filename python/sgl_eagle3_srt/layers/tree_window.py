@@ -13,13 +13,16 @@ import torch
 from torch import Tensor
 
 from sgl_eagle3.check.launch import tree_window_switch
+from sgl_eagle3_srt import versions
 from sgl_eagle3_srt.rebinding import rebound
 from sgl_eagle3_srt.status import status_of
 
 _NO_WINDOW = -1
 
 
-def windowed_masks(metadata: Any, listed: int, window: int) -> tuple[Tensor, Tensor]:
+def windowed_masks(
+    metadata: Any, window_indptr: Tensor, listed: int, window: int
+) -> tuple[Tensor, Tensor]:
     """Each request's [nodes, its listed keys + nodes] mask, and where each one starts.
 
     A window layer lists at most `listed` cached keys, and a token sees `window` positions back.
@@ -42,7 +45,7 @@ def windowed_masks(metadata: Any, listed: int, window: int) -> tuple[Tensor, Ten
 
     # A short request lists fewer keys, and the kernel expects its rows to be that much narrower.
     widest = listed + nodes
-    width = metadata.window_kv_indptr.diff()[:, None] + nodes
+    width = window_indptr.diff()[:, None] + nodes
     cell = arange(nodes * widest)
     source = cell + (cell // width + 1) * (widest - width)
     packed = sees.gather(1, source.clamp(max=len(cell) - 1))
@@ -75,7 +78,8 @@ class _WindowByDepth:
             return attend()
         # Once in each forward, and inside it: metadata may be planned before the tree exists.
         if self._first_layers.setdefault(window, layer.layer_id) == layer.layer_id:
-            self._masks[window] = windowed_masks(metadata, backend.sliding_window_size, window)
+            indptr, listed = versions.window_kv_indptr(backend, layer), backend.sliding_window_size
+            self._masks[window] = windowed_masks(metadata, indptr, listed, window)
         masks, starts = self._masks[window]
         corrected = replace(metadata, custom_mask=masks, mask_indptr=starts)
         with (

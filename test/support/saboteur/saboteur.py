@@ -73,7 +73,8 @@ def failing_recording(runner_module):
             result = forward()
             return fail(None) if next(calls) == 1 else result
 
-        is_chosen = forward.__module__.endswith(runner_module) and key.size == 1
+        source = getattr(forward, "func", forward).__module__  # 1.0.1 passes a partial
+        is_chosen = source.endswith(runner_module) and key.size == 1
         original(backend, key, forward_then_fail if is_chosen else forward, **options)
 
     return capture_one
