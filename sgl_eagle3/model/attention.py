@@ -51,12 +51,13 @@ def attend_in_blocks(
     """`attend`, holding the scores of one block at a time: the backward pass makes them again."""
     if len(k) <= 2 * QUERY_BLOCK:
         return [attend(q, k, v, reach)]
-    parts, stop = [], len(k) - len(q)
-    for block in q.split(QUERY_BLOCK):
-        stop += len(block)
+    parts, stop = [], len(k)
+    # Longest first: malloc can then reuse each block's memory, and its heap stays linear.
+    for block in reversed(q.split(QUERY_BLOCK)):
         seen = slice(0 if reach is None else max(0, stop - len(block) - max(reach, 0)), stop)
         parts.append(checkpoint(attend, block, k[seen], v[seen], reach, use_reentrant=False))
-    return parts
+        stop -= len(block)
+    return parts[::-1]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, reach: int | None) -> tuple[Tensor, Tensor]:
