@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 QUERY_BLOCK = 256
+WHOLE_LENGTH = 2 * QUERY_BLOCK  # a text up to this long is attended to at once
 
 
 class UnrolledAttention:
@@ -49,10 +50,10 @@ def attend_in_blocks(
     q: Tensor, k: Tensor, v: Tensor, reach: int | None
 ) -> list[tuple[Tensor, Tensor]]:
     """`attend`, holding the scores of one block at a time: the backward pass makes them again."""
-    if len(k) <= 2 * QUERY_BLOCK:
+    if len(k) <= WHOLE_LENGTH:
         return [attend(q, k, v, reach)]
     parts, stop = [], len(k)
-    # Longest first: malloc can then reuse each block's memory, and its heap stays linear.
+    # Longest first: malloc can then reuse each block's memory for the next.
     for block in reversed(q.split(QUERY_BLOCK)):
         seen = slice(0 if reach is None else max(0, stop - len(block) - max(reach, 0)), stop)
         parts.append(checkpoint(attend, block, k[seen], v[seen], reach, use_reentrant=False))

@@ -11,7 +11,7 @@ import torch
 from sgl_eagle3.checkpoint import Plan, required_tensors
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.weights import weight_files
-from sgl_eagle3.model.attention import QUERY_BLOCK
+from sgl_eagle3.model.attention import QUERY_BLOCK, WHOLE_LENGTH
 from sgl_eagle3.model.precision import matmul_dtype
 from sgl_eagle3.train.loss import logits_at_once
 from sgl_eagle3.train.recipe import Recipe, batch_tokens
@@ -48,7 +48,7 @@ def step_bytes(plan: Plan, tokens: int, longest_text: int, steps: int, device: t
     products = 4 * plan.intermediate_size + 4 * plan.hidden_size + 2 * plan.kv_heads * plan.head_dim
     kept = steps * plan.layers * (_FLOAT * wide + narrow * products)
     inputs = state_bytes(plan) + _FLOAT * plan.input_width + 2 * narrow * plan.hidden_size
-    if longest_text <= 2 * QUERY_BLOCK:
+    if longest_text <= WHOLE_LENGTH:
         kept += steps * plan.layers * plan.heads * longest_text * _FLOAT
     scores = 4 * _FLOAT * plan.heads * QUERY_BLOCK * longest_text
     logits = 3 * narrow * min(logits_at_once(device), tokens * plan.draft_vocab_size)

@@ -14,8 +14,10 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.model.attention import WHOLE_LENGTH
 from sgl_eagle3.ranks import Ranks
 from sgl_eagle3.teacher.samples import Sample, Teacher, answer_tokens, passes, with_states
+from sgl_eagle3.train.heap import return_large_blocks
 from sgl_eagle3.train.muon import Muon
 from sgl_eagle3.train.recipe import batch_tokens
 from sgl_eagle3.train.storage import read_checkpoint, write_checkpoint
@@ -54,6 +56,8 @@ class Learner:
         """Leaves the whole batch's gradient on every rank, and returns this rank's mean loss."""
         mine = batch[self.ranks.rank :: self.ranks.count]
         parts, total = list(passes(mine)), 0.0
+        if self.ranks.device.type == "cpu" and any(len(s.tokens) > WHOLE_LENGTH for s in mine):
+            return_large_blocks()
         for part in parts:
             keeps_local = self.ranks.count > 1 and part is not parts[-1]
             with self._model.no_sync() if keeps_local else contextlib.nullcontext():

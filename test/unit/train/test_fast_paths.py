@@ -52,6 +52,7 @@ def test_the_triton_softmax_is_torchs():
 @pytest.mark.parametrize("queries", [23, 10])
 def test_attention_in_blocks_is_dense_attention_in_value_and_gradient(queries, reach, monkeypatch):
     monkeypatch.setattr(attention, "QUERY_BLOCK", 4)
+    monkeypatch.setattr(attention, "WHOLE_LENGTH", 8)
     torch.manual_seed(0)
     shapes = (queries, 2, 3, 8), (23, 2, 8), (23, 2, 8)
     q, k, v = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
