@@ -32,8 +32,15 @@ from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.servers.server import Server, spawn_sglang, wait_until_ready
 
 EDITING = Path(__file__).with_name("editing.jsonl")
-# Each workload takes every Nth prompt, to keep the whole near half an hour on two cores.
-EVERY = {"chat": 1, "editing": 2, "load": 2, "random-head": 8, "llama-cpp": 8, "transformers": 20}
+# Every Nth prompt and the passes over them, to keep the whole under an hour on two cores.
+WORKLOADS = {
+    "random-head": (8, 2),
+    "chat": (1, 1),
+    "transformers": (20, 1),
+    "editing": (2, 2),
+    "llama-cpp": (8, 2),
+    "load": (2, 1),
+}
 
 
 def peak_gib(server: Server) -> float:
@@ -45,9 +52,9 @@ def peak_gib(server: Server) -> float:
 
 def run(name: str, servers: list[Server], peers: list, args: argparse.Namespace) -> None:
     path = EDITING if name == "editing" else args.prompts
-    every = EVERY[name]
+    every, repeats = WORKLOADS[name][0], args.repeats or WORKLOADS[name][1]
     concurrencies = [4, 16, 32] if name == "load" else [1]
-    report = Report(max_new_tokens=MAX_NEW_TOKENS, repeats=args.repeats, side_by_side=True)
+    report = Report(max_new_tokens=MAX_NEW_TOKENS, repeats=repeats, side_by_side=True)
     Comparison(read_prompts(path)[::every], concurrencies, report).measure(servers, peers)
     print_report(report, Console(width=100))
     for state in report.speculation.values():
@@ -67,8 +74,8 @@ def run(name: str, servers: list[Server], peers: list, args: argparse.Namespace)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path, help="a file of chat prompts")
-    parser.add_argument("--only", nargs="+", choices=EVERY, default=list(EVERY))
-    parser.add_argument("--repeats", type=positive, default=2, metavar="N")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--repeats", type=positive, metavar="N", help="passes, in every workload")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="from build_llama_cpp.sh")
     parser.add_argument("--gguf", choices=("f16", "bf16"), default="bf16", help="take the faster")
     args = parser.parse_args()
