@@ -1,10 +1,10 @@
 """Real ranks over gloo, on one node and on two."""
 
 import contextlib
-import socket
 
 import pytest
 
+from sgl_eagle3.servers.server import reserved_port
 from support import eagle, tiny
 from support.eagle import CHAIN, TREE, assert_lossless, flags
 
@@ -32,11 +32,10 @@ def two_nodes(launch):
 
     @contextlib.contextmanager
     def start(*node_flags):
-        with socket.create_server(("127.0.0.1", 0)) as unused:
-            address = f"127.0.0.1:{unused.getsockname()[1]}"
-        cluster = ("--tp-size", 2, "--nnodes", 2, "--dist-init-addr", address)
-        with launch.started(*node_flags, *cluster, "--node-rank", 1) as second:
-            yield cluster, second
+        with reserved_port() as port:
+            cluster = ("--tp-size", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{port}")
+            with launch.started(*node_flags, *cluster, "--node-rank", 1) as second:
+                yield cluster, second
 
     return start
 
