@@ -1,8 +1,9 @@
 """Chooses, for each batch, the size of draft that has lately given the most tokens per second."""
 
+import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -63,6 +64,11 @@ class _Timing:
     waited: float = 0.0  # seconds in other gears
     patience: float = math.inf
 
+    @property
+    def seconds(self) -> float:
+        """Zero until there has been a whole trial. Noise only ever adds time."""
+        return min(self.samples) if len(self.samples) >= _TRIAL_STEPS else 0
+
     def add(self, seconds: float) -> None:
         self.samples.append(seconds)
         self.fresh += 1
@@ -80,25 +86,24 @@ class Governor:
         self._held_back: tuple[Sequence[int], int] = ((), 0)
 
     def choose(self, requests: int) -> Gear:
-        timings = self._timings[_size_class(requests)]
-        speeds: dict[Gear, float] = {}
-        seconds = 0.0
-        for gear, timing in timings.items():
-            tokens = self._acceptance.tokens(gear)
-            if len(timing.samples) >= _TRIAL_STEPS:
-                seconds = min(timing.samples)  # noise only ever adds time
-                speeds[gear] = tokens / seconds
-            elif not speeds or tokens / seconds > max(speeds.values()):
-                return gear  # it would win if it cost no more than the gear below
-        best = max(speeds, key=speeds.__getitem__)
+        size = _size_class(requests)
+        timings, tokens = self._timings[size], self._acceptance.tokens
+        seconds = {OFF: timings[OFF].seconds}
+        if not seconds[OFF]:
+            return OFF
+        best = OFF
+        for below, gear in itertools.pairwise(self.gears):
+            timed = timings[gear].seconds
+            seconds[gear] = timed or max(
+                seconds[below], seconds[OFF] * self._hoped_cost(gear, size)
+            )
+            if tokens(gear) / seconds[gear] > tokens(best) / seconds[best]:
+                if not timed:
+                    return gear
+                best = gear
         # A gear that loses the lead may only have met a stall, so it is soon tried again.
-        timings[best].patience = _PATIENCE_STEPS * min(timings[best].samples)
-        for gear, speed in speeds.items():
-            step = self._acceptance.tokens(gear) / speed
-            loss = _TRIAL_STEPS * step * max(_LEAST_LOSS, 1 - speed / speeds[best])
-            if timings[gear].waited > min(timings[gear].patience, loss / _TRIAL_SHARE):
-                return gear
-        return best
+        timings[best].patience = _PATIENCE_STEPS * seconds[best]
+        return self._due_for_a_trial(timings, seconds, best) or best
 
     def observe(
         self, gear: Gear, requests: int, hits: Sequence[int], seconds: float | None
@@ -113,6 +118,34 @@ class Governor:
                     timing.add(seconds)
                 else:
                     timing.waited += seconds
+
+    def _hoped_cost(self, gear: Gear, size: int) -> float:
+        """In steps without drafts, from the nearest size at which the gear was timed.
+
+        That cost rises with the batch, and at best in proportion.
+        """
+        timed = [other for other, timings in self._timings.items() if timings[gear].seconds]
+        if not timed:
+            return 1
+        nearest = min(timed, key=lambda other: abs(math.log(other / size)))
+        there = self._timings[nearest]
+        extra = there[gear].seconds / (there[OFF].seconds or math.inf) - 1
+        return 1 + extra * min(1, size / nearest)
+
+    def _due_for_a_trial(
+        self, timings: Mapping[Gear, _Timing], seconds: Mapping[Gear, float], best: Gear
+    ) -> Gear | None:
+        tokens, place = self._acceptance.tokens, self.gears.index(best)
+        speed = tokens(best) / seconds[best]
+        for index, gear in enumerate(self.gears):
+            wait = timings[gear].patience
+            is_hopeful = index > place and tokens(gear) / seconds[self.gears[index - 1]] > speed
+            if is_hopeful or abs(index - place) <= 1:
+                loss = max(_LEAST_LOSS * seconds[gear], seconds[gear] - tokens(gear) / speed)
+                wait = min(wait, _TRIAL_STEPS * loss / _TRIAL_SHARE)
+            if timings[gear].waited > wait:
+                return gear
+        return None
 
 
 def _size_class(requests: int) -> int:

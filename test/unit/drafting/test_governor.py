@@ -80,3 +80,9 @@ def test_gears_rise_and_can_be_filled(topk, steps):
     assert len({gear.steps for gear in gears}) == len({gear.nodes for gear in gears}) == len(gears)
     assert gears == sorted(gears)
     assert all(gear.nodes - 1 <= topk + (gear.steps - 1) * topk**2 for gear in gears[1:])
+
+
+def test_a_draining_batch_tries_each_gear_once_and_not_at_every_size():
+    governor = Governor(GEARS)
+    shares = [share_of_best(governor, requests, 0.5, steps=6) for requests in range(32, 8, -1)]
+    assert sum(share < 0.99 for share in shares) < len(GEARS)
