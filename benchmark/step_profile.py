@@ -10,31 +10,35 @@ import os
 import pkgutil
 import runpy
 import sys
-import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from machine import save
 
-from sgl_eagle3.bench.contenders import Contender, Lineup, started
+from sgl_eagle3.bench.contenders import Lineup, started
 from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS, answer_all, new_salt
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.prompts import builtin_prompts
-from sgl_eagle3.servers.server import spawn_group, wait_until_ready
+from sgl_eagle3.servers.server import Server, spawn_group, wait_until_ready
 
 VARIABLE = "STEP_PROFILE"  # the file that a server writes its clocks to
-OURS, STOCK = "sgl_eagle3_srt.speculative", "sglang.srt"
+OURS, STOCK = "sgl_eagle3_srt", "sglang.srt"
+WORKERS = f"{STOCK}.speculative.eagle_worker_v2"
 # A phase's time leaves out that of the phases within it.
 PHASES = {
     f"{STOCK}.managers.tp_worker:TpModelWorker.forward_batch_generation": "target",
-    f"{OURS}.steering:SteeredWorker.verify": "verification",
-    f"{OURS}.steering:SteeredDraftWorker.draft": "draft",
-    f"{OURS}.steering:SteeredDraftWorker._draft_extend_for_decode": "extend",
-    f"{OURS}.grafting:Grafter.build_verify_input": "lookup and tree",
-    f"{OURS}.grafting:Grafter.note_accepted": "lookup and tree",
-    "sgl_eagle3_srt.cpu.kernels.graph:Graph.replay": "{} graph",
+    f"{WORKERS}:EAGLEWorkerV2.verify": "target",
+    f"{WORKERS}:EagleDraftWorker.draft": "draft",
+    f"{WORKERS}:EagleDraftWorker._draft_extend_for_decode": "extend",
+    f"{OURS}.cpu.direct_step:DirectStep.draft_and_verify": "target",
+    f"{OURS}.cpu.direct_step:DirectStep._drafted": "draft",
+    f"{OURS}.cpu.direct_step:DirectStep.extend": "extend",
+    f"{OURS}.speculative.grafting:Grafter.graft": "lookup",
+    f"{OURS}.speculative.grafting:Grafter.note_accepted": "lookup",
+    f"{OURS}.cpu.kernels.graph:Graph.replay": "{} graph",
 }
 
 
@@ -86,17 +90,17 @@ def install_clocks() -> None:
     wrap(f"{scheduler}.get_internal_state", clocks.report)
 
 
-def profile(contender: Contender, path: Path) -> dict[str, float]:
-    def spawn(flags, env, log):
-        return spawn_group([sys.executable, __file__, *flags], {**env, VARIABLE: str(path)}, log)
+def with_clocks(flags, env, log: Path):
+    command = [sys.executable, __file__, *flags]
+    return spawn_group(command, {**env, VARIABLE: str(log.with_suffix(".json"))}, log)
 
-    with started([contender], spawn) as [server]:
-        wait_until_ready(server)
-        prompts = [server.tokenize(conversation) for conversation in builtin_prompts()[:8]]
-        for some in (prompts[:1], prompts):  # the first warms up
-            answers = answer_all(server, some, 1, MAX_NEW_TOKENS, new_salt())
-            server.info()
-    totals = json.loads(path.read_text())
+
+def profile(server: Server) -> dict[str, float]:
+    prompts = [server.tokenize(conversation) for conversation in builtin_prompts()[:8]]
+    for some in (prompts[:2], prompts):  # the first warms up
+        answers = answer_all(server, some, 1, MAX_NEW_TOKENS, new_salt())
+        server.info()
+    totals = json.loads(server.log_path.with_suffix(".json").read_text())
     steps = totals.pop("steps")
     milliseconds = {phase: round(1000 * seconds / steps, 2) for phase, seconds in totals.items()}
     tokens = sum(len(each.token_ids) - 1 for each in answers) / (steps + len(answers))
@@ -120,13 +124,12 @@ def floor(target: Path) -> dict[str, float]:
 
 def main() -> None:
     target = local_folder(TARGET)
-    lineup = Lineup.of(
-        str(target), str(HEAD), ["--eagle3-governor=off", "--cuda-graph-bs-decode=1"]
-    )
+    lineup = Lineup.of(str(target), str(HEAD), ["--cuda-graph-bs-decode=1"])
+    top_gear = replace(lineup.ours, name="top gear", env={"SGL_EAGLE3_GOVERNOR": "off"})
     results = {"floor": floor(target)}
-    with tempfile.TemporaryDirectory() as scratch:
-        for contender in (lineup.plain, lineup.ours):
-            results[contender.name] = profile(contender, Path(scratch, "clocks.json"))
+    with started([lineup.plain, lineup.stock, top_gear, lineup.ours], with_clocks) as servers:
+        wait_until_ready(*servers)
+        results |= {server.name: profile(server) for server in servers}
     save("step_profile", results)
     print(json.dumps(results, indent=2))
 

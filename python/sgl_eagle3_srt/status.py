@@ -32,6 +32,7 @@ class Status:
     lookup: bool = False
     governor: bool = False
     steps_in_gear: Mapping[Any, int] = field(default_factory=dict)
+    direct_steps: int = 0
     graphs: dict[str, bool] = field(default_factory=dict)  # whether each runner has captured
 
     @property
@@ -50,6 +51,7 @@ class Status:
                 {"steps": steps, "draft_tokens": nodes, "batches": count}
                 for (steps, nodes), count in sorted(self.steps_in_gear.items())
             ],
+            "direct_steps": self.direct_steps,
             "plan": self.plan.to_json() if self.plan else None,
             "findings": [finding.to_json() for finding in self.findings],
         }

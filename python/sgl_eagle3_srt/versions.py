@@ -6,6 +6,7 @@ Each difference is found by name, not by number, so another version works if its
 import contextlib
 import pkgutil
 from collections.abc import Iterator
+from importlib.metadata import version
 from typing import Any, Literal
 
 from sgl_eagle3_srt.hooks import Around, Replace, Seam, exists
@@ -53,8 +54,24 @@ CPU_VERIFY = (
 )
 
 
-def was_given(args: Any, flag: Literal["enable_dp_attention", "enable_pdmux"]) -> bool:
-    """1.0.1 has dropped these."""
+def is_tested() -> bool:
+    return version("sglang") in TESTED
+
+
+def is_plain_argmax(sampling_info: Any) -> bool:
+    """Whether all requests are greedy, on logits that nothing edits. 1.0.1 keeps these facts."""
+    if facts := getattr(sampling_info, "facts", None):
+        return bool(facts.all_greedy and not facts.edits_logits)
+    edits = ("acc_additive_penalties", "acc_scaling_penalties", "logit_bias")
+    is_edited = any(getattr(sampling_info, name) is not None for name in edits)
+    return sampling_info.is_all_greedy and not (is_edited or sampling_info.has_watermark_candidates)
+
+
+def was_given(
+    args: Any,
+    flag: Literal["enable_dp_attention", "enable_pdmux", "enable_prefill_weight_versions"],
+) -> bool:
+    """Only one of the versions has each of these."""
     return bool(getattr(args, flag, False))
 
 

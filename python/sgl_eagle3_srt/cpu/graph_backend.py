@@ -1,11 +1,14 @@
 """SGLang's graph backend interface over kernels/graph.py, and graphs for the target."""
 
+import bisect
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
+import numpy as np
 import torch
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
@@ -15,10 +18,12 @@ from sgl_eagle3_srt.cpu.kernels.graph import Graph, HostReadError
 
 logger = logging.getLogger(__name__)
 
+Array: TypeAlias = np.ndarray[Any, Any]
+
 
 class CpuGraphBackend(versions.graph_backend_base()):  # type: ignore[misc]
     def __init__(self, runner: Any, *, enable_memory_saver: bool = False) -> None:
-        self._graphs: dict[object, tuple[Graph, Any]] = {}
+        self.graphs: dict[Any, tuple[Graph, Any]] = {}
 
     def capture_session(self, stream: object) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
@@ -34,21 +39,52 @@ class CpuGraphBackend(versions.graph_backend_base()):  # type: ignore[misc]
         if post_warmup_hook is not None:
             post_warmup_hook()
         graph = Graph()
-        self._graphs[shape_key] = graph, graph.record(forward_fn)
+        self.graphs[shape_key] = graph, graph.record(forward_fn)
 
     def can_run(self, forward_batch: object, shape_key: object) -> bool:
-        return shape_key in self._graphs
+        return shape_key in self.graphs
 
     def replay_session(self) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
     def replay(self, shape_key: object, static_forward_batch: object, **_: Any) -> Any:
-        graph, output = self._graphs[shape_key]
+        graph, output = self.graphs[shape_key]
         graph.replay()
         return output
 
     def cleanup(self) -> None:
-        self._graphs.clear()
+        self.graphs.clear()
+
+
+class RunnerGraphs:
+    """Replays a runner's graphs from NumPy arrays, without the runner's own replay code."""
+
+    @staticmethod
+    def can_replay(runner: Any) -> bool:
+        """Choosing among several graphs of one size is the runner's job."""
+        backend = getattr(runner, "backend", None)
+        if not isinstance(backend, CpuGraphBackend):
+            return False
+        return 0 < len(backend.graphs) == len({key.size for key in backend.graphs})
+
+    def __init__(self, runner: Any) -> None:
+        graphs = {key.size: graph for key, graph in runner.backend.graphs.items()}
+        self._sizes, self._graphs = sorted(graphs), graphs
+        self._buffer = functools.cache(lambda name: getattr(runner.buffers, name).numpy())
+        self.most_requests = self._sizes[-1]
+
+    def replay(self, **inputs: Array) -> Any:
+        """Pads as SGLang does. The result has rows for the padding too."""
+        requests = len(inputs["seq_lens"])
+        size = self._sizes[bisect.bisect_left(self._sizes, requests)]
+        for name, values in inputs.items():
+            buffer, used = self._buffer(name), len(values)
+            buffer[:used] = values
+            if size > requests:
+                buffer[used : used // requests * size] = name == "seq_lens"
+        graph, output = self._graphs[size]
+        graph.replay()
+        return output
 
 
 class TargetGraphRunner(DecodeCudaGraphRunner):

@@ -55,6 +55,13 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
         return CompiledHybrid if library() else Hybrid
 
+    @property
+    def direct_step_cls(self) -> type:
+        """Asked by our own worker."""
+        from sgl_eagle3_srt.cpu.direct_step import DirectStep
+
+        return DirectStep
+
     def get_full_graph_backend_cls(self) -> type:
         from sgl_eagle3_srt.cpu.graph_backend import CpuGraphBackend
 

@@ -35,6 +35,12 @@ def draft_ranked(draft_forward: Callable[[], Drafted]) -> Drafted:
     return expanded, kept, tokens, kept_scores[0]
 
 
+def parents_of(expanded: Tensor, kept: Tensor, topk: int) -> Tensor:
+    """By node, where 0 is the root. To SGLang, candidate c is a child of expanded[c // topk]."""
+    is_parent = expanded.gather(1, kept // topk)[:, :, None] == kept[:, None]
+    return (is_parent * torch.arange(1, kept.shape[1] + 1, device=kept.device)).sum(-1)
+
+
 class Grafter:
     def __init__(self, lookup: Lookup | None, device: str) -> None:
         cls = getattr(current_platform, "hybrid_cls", Hybrid)
@@ -50,6 +56,16 @@ class Grafter:
         ones = torch.ones_like(batch.seq_lens)
         self._hybrid.accept(batch.req_pool_indices, batch.seq_lens, first_tokens[:, None], ones)
 
+    def graft(
+        self, batch: Any, tokens: Tensor, parents: Tensor, scores: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The draft with lookup's nodes merged in. A chain has no scores, and keeps its shape."""
+        if self._hybrid is None:
+            return tokens, parents
+        if scores is None:
+            return self._hybrid.chain(*_texts(batch), tokens), parents
+        return self._hybrid.tree(*_texts(batch), tokens, parents, scores)
+
     def build_verify_input(
         self,
         build: Callable[..., Any],
@@ -63,19 +79,12 @@ class Grafter:
     ) -> Any:
         topk, drafts = options["topk"], tokens.shape[1]
         if topk == 1:
-            if self._hybrid:
-                tokens = self._hybrid.chain(*_texts(batch), tokens)
+            tokens, _ = self.graft(batch, tokens, kept, None)
             return build(batch, draft_input, expanded, kept, tokens, None, **options)
 
-        assert scores is not None
-        # To the builder, candidate c is a child of expanded[c // topk].
-        numbers = torch.arange(drafts + 1, device=kept.device)
-        is_parent = expanded.gather(1, kept // topk)[:, :, None] == kept[:, None]
-        parents = (is_parent * numbers[1:]).sum(-1)
-        if self._hybrid:
-            tokens, parents = self._hybrid.tree(*_texts(batch), tokens, parents, scores)
-        # With a topk and a depth as large as the tree, that can spell any shape.
-        kept = numbers[:-1].add(parents, alpha=drafts)
+        tokens, parents = self.graft(batch, tokens, parents_of(expanded, kept, topk), scores)
+        # With a topk and a depth as large as the tree, SGLang's builder can make any shape.
+        kept = torch.arange(drafts, device=kept.device).add(parents, alpha=drafts)
         expanded = F.pad(kept, (1, drafts * (drafts - 2) if drafts > 1 else 0), value=-1)
         any_shape = options | {"topk": drafts, "num_steps": drafts}
         verify_input = build(batch, draft_input, expanded, kept, tokens, None, **any_shape)

@@ -1,8 +1,10 @@
 """The worker with lookup or the governor. Without them, a decode step is SGLang's alone."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.platforms import current_platform
 from sglang.srt.speculative import eagle_worker_v2 as stock
 
 from sgl_eagle3.drafting.governor import OFF
@@ -36,13 +38,17 @@ class SteeredDraftWorker(Eagle3DraftWorker):
         return super()._draft_extend_for_prefill(*args, **options)
 
     def _draft_extend_for_decode(self, batch: Any, batch_result: Any, **options: Any) -> None:
+        extend = functools.partial(super()._draft_extend_for_decode, **options)
+        self.extend_or_postpone(extend, batch, batch_result)
+
+    def extend_or_postpone(self, extend: Callable[..., None], batch: Any, result: Any) -> None:
         if self.gearbox and self.gearbox.stays_off and self._backlog.is_usable:
-            taps, tokens = batch_result.logits_output.hidden_states, batch_result.next_token_ids
+            taps, tokens = result.logits_output.hidden_states, result.next_token_ids
             self._backlog.add(taps, tokens, batch.seq_lens, batch.out_cache_loc)
-            self.gearbox.skip_draft_extend(batch, batch_result)
+            self.gearbox.skip_draft_extend(batch, result)
         else:
             self._backlog.write()
-            super()._draft_extend_for_decode(batch, batch_result, **options)
+            extend(batch, result)
 
     @functools.cached_property
     def _backlog(self) -> Backlog:
@@ -55,6 +61,7 @@ class SteeredWorker(Eagle3Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._watch = HeadWatch()
+        self._direct_steps: dict[int, Any] = {}  # by the gear's steps
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
         super().alloc_memory_pool(*args, **kwargs)
@@ -91,7 +98,12 @@ class SteeredWorker(Eagle3Worker):
         if gearbox:
             gearbox.before_decode(len(batch.seq_lens))
         head_state = batch.spec_info
-        result = super().forward_batch_generation(batch, *args, **kwargs)
+        if (direct := self._direct_step()) and direct.takes(batch):
+            result = direct.draft_and_verify(batch)
+            self.draft_worker.extend_or_postpone(direct.extend, batch, result)
+            self.status.direct_steps += 1
+        else:
+            result = super().forward_batch_generation(batch, *args, **kwargs)
         self.draft_worker.grafter.note_accepted(batch, result)
         if self._watch.is_watching and not (gearbox and gearbox.gear == OFF):
             self._watch_head(head_state, result)
@@ -110,6 +122,13 @@ class SteeredWorker(Eagle3Worker):
         super().on_verify_complete_cpu(accepted, batch_size)
         if gearbox := self.draft_worker.gearbox:
             gearbox.on_step_end(len(accepted))
+
+    def _direct_step(self) -> Any:
+        """The platform's shorter way through a step in this gear, if it has one."""
+        if (steps := self.speculative_num_steps) not in self._direct_steps:
+            cls = getattr(current_platform, "direct_step_cls", None)
+            self._direct_steps[steps] = cls and cls.of(self)
+        return self._direct_steps[steps]
 
     def _watch_head(self, head_state: Any, result: Any) -> None:
         guesses, target_ids = head_state.topk_index[:, 0], self.draft_worker.hot_token_id

@@ -1,0 +1,65 @@
+"""The CPU platform's direct step against its twin, SGLang's, which serves log-probabilities."""
+
+import pytest
+
+from support import eagle, tiny
+from support.eagle import CHAIN, GOVERNOR, LOOKUP, SHIFTING, TREE, assert_lossless, flags
+
+# It drains unevenly: from too many for a graph, through a padded one, to one request.
+BATCH, LENGTHS = tiny.prompts(3, 17, 8, 1, 6), (33, 4, 25, 12, 18)
+
+
+def greedy(server, prompts, lengths, more=None, **options):
+    usual = {"temperature": 0, "ignore_eos": True} | (more or {})
+    settings = [usual | {"max_new_tokens": length} for length in lengths]
+    return server.generate(input_ids=prompts, sampling_params=settings, **options)
+
+
+def direct_steps(server):
+    return eagle.status(server)["direct_steps"]
+
+
+def tokens(answers):
+    return [answer["output_ids"] for answer in answers]
+
+
+@pytest.mark.parametrize(
+    ("family", "tree"),
+    [
+        pytest.param("llama", TREE, marks=pytest.mark.both_versions),
+        ("llama", CHAIN),
+        ("gpt_oss", TREE),
+    ],
+    ids=["tree", "chain", "GPT-OSS"],
+)
+def test_it_gives_the_targets_tokens_and_kv(launch, target_of, head_of, family, tree):
+    target = target_of(family)
+    with launch(*flags(target, head_of(family), tree), *LOOKUP, *GOVERNOR, env=SHIFTING) as server:
+        before = direct_steps(server)
+        direct = greedy(server, BATCH, LENGTHS)
+        assert (taken := direct_steps(server)) > before + 5
+        longer = [prompt + answer for prompt, answer in zip(BATCH, tokens(direct), strict=True)]
+        reusing = assert_lossless(server, target, longer, [4] * len(longer))
+        assert reusing[0]["meta_info"]["cached_tokens"] > 30
+        assert tokens(assert_lossless(server, target, BATCH, LENGTHS)) == tokens(direct)
+        for more in ({"temperature": 1}, {"frequency_penalty": 1}, {"logit_bias": {"7": 1}}):
+            greedy(server, BATCH[:1], [8], more)
+        assert direct_steps(server) == taken
+
+
+@pytest.mark.parametrize(
+    "tree", [pytest.param(TREE, marks=pytest.mark.both_versions), CHAIN], ids=["tree", "chain"]
+)
+def test_it_drafts_what_sglangs_step_drafts(launch, target, head, tree):
+    """A stale or badly padded buffer of the head's costs acceptance only."""
+    # Each gear and each shift for one request, then the top gear for a batch.
+    env = {"TEST_GEARS": SHIFTING["TEST_GEARS"] + ",3" * 500}
+    steered, rounds = (*flags(target, head, tree), *GOVERNOR, "--skip-server-warmup"), []
+    for is_direct in (True, False):
+        with launch(*steered, env=env) as server:
+            answers = greedy(server, tiny.prompts(12), [110], return_logprob=not is_direct)
+            answers += greedy(server, BATCH, LENGTHS, return_logprob=not is_direct)
+            assert bool(direct_steps(server)) == is_direct
+        rounds.append([each["meta_info"]["spec_correct_drafts_histogram"] for each in answers])
+    assert rounds[0] == rounds[1]
+    assert eagle.accept_length(answers) > 1.3
