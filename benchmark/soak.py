@@ -27,7 +27,7 @@ from sgl_eagle3.cli.numbers import positive
 from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.server import wait_until_ready
 from sgl_eagle3.testing import write_miniatures
-from sgl_eagle3.testing.lossless import assert_is_models
+from sgl_eagle3.testing.lossless import assert_first_choices, assert_is_models
 from sgl_eagle3.testing.target import prompts
 
 CONCURRENCY, POOL, CONTEXT, ROUNDS = 16, 1024, 256, 10
@@ -57,13 +57,16 @@ ENV = {
 def send(http: httpx.Client, model, number: int) -> collections.Counter:
     rng = random.Random(number)
     [kind] = rng.choices(list(KINDS), KINDS.values())
+    # In every fourth hundred, all requests suit the CPU platform's direct step.
+    is_simple = number // 100 % 4 == 3
+    kind = "greedy" if is_simple and kind == "sampled" else kind
     [prompt] = prompts(rng.randint(1, 80), seed=number)
     if kind == "shared prefix":
         prompt = prompts(60, seed=number % 3)[0] + prompt[:20]
     settings = {"temperature": 0, "max_new_tokens": rng.randint(1, 120)}
     if kind == "sampled":
         settings |= {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": rng.choice([0, 0.5])}
-    body = {"input_ids": prompt, "sampling_params": settings, "return_logprob": True}
+    body = {"input_ids": prompt, "sampling_params": settings, "return_logprob": not is_simple}
 
     if kind == "bad":
         status = http.post("/generate", json=body | rng.choice(BAD)).status_code
@@ -77,7 +80,10 @@ def send(http: httpx.Client, model, number: int) -> collections.Counter:
     is_right = tokens == settings["max_new_tokens"]
     if kind != "sampled":
         try:
-            assert_is_models(model, prompt, answer)
+            if is_simple:
+                assert_first_choices(model, prompt, answer["output_ids"])
+            else:
+                assert_is_models(model, prompt, answer)
         except AssertionError as error:
             print(f"request {number}: {error}")
             is_right = False
@@ -103,8 +109,8 @@ def soak(server, model, requests: int) -> dict:
                 print(f"{done:,} requests, {memory[-1]:,} MiB", flush=True)
         time.sleep(3)  # SGLang audits its pools while idle
         held = sum(rank["num_used_tokens"] for rank in http.get("/v1/loads").json()["loads"])
-    gears = speculation(server)["gears"]
-    return {"counts": dict(counts), "slots_held": held, "memory_mib": memory, "gears": gears}
+    steps = {key: speculation(server)[key] for key in ("gears", "direct_steps")}
+    return {"counts": dict(counts), "slots_held": held, "memory_mib": memory, **steps}
 
 
 def faults(result: dict) -> list[str]:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from sgl_eagle3.bench import figures
 from sgl_eagle3.bench.contenders import Contender, started
-from sgl_eagle3.servers.client import Client
+from sgl_eagle3.servers.client import Client, Completion
 from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.server import wait_until_ready
 from sgl_eagle3.testing.target import prompts
@@ -55,19 +56,28 @@ def logprobs(answer: Mapping[str, Any]) -> Tensor:
     return torch.tensor([entry[0] for entry in answer["meta_info"]["output_token_logprobs"]])
 
 
-@torch.no_grad()
 def assert_is_models(
     model: Any, prompt: list[int], answer: Mapping[str, Any], tolerance: float = TOLERANCE
 ) -> None:
     """Each token is transformers' first choice, or ties with it, at the same log-probability."""
-    tokens = answer["output_ids"]
-    reference = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-    reference = reference.log_softmax(-1)
-    chosen = reference[range(len(tokens)), tokens]
-    torch.testing.assert_close(chosen, reference.max(-1).values, atol=tolerance, rtol=0)
+    chosen = assert_first_choices(model, prompt, answer["output_ids"], tolerance)
     torch.testing.assert_close(logprobs(answer), chosen, atol=tolerance, rtol=0)
 
 
-def accept_length(answers: Sequence[Mapping[str, Any]]) -> float:
-    rounds: int = sum(answer["meta_info"]["spec_verify_ct"] for answer in answers)
-    return sum(len(answer["output_ids"]) - 1 for answer in answers) / rounds
+@torch.no_grad()
+def assert_first_choices(
+    model: Any, prompt: list[int], tokens: list[int], tolerance: float = TOLERANCE
+) -> Tensor:
+    """Returns transformers' log-probability of each token."""
+    reference = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    reference = reference.log_softmax(-1)
+    chosen: Tensor = reference[range(len(tokens)), tokens]
+    torch.testing.assert_close(chosen, reference.max(-1).values, atol=tolerance, rtol=0)
+    return chosen
+
+
+def accept_length(answers: Sequence[dict[str, Any]]) -> float:
+    length = figures.accept_length([Completion.from_reply(answer) for answer in answers])
+    if length is None:
+        raise AssertionError("no answer was drafted for")
+    return length

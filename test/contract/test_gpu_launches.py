@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from importlib.metadata import version
 
 import pytest
 
@@ -116,9 +117,9 @@ def test_we_know_sglangs_defaults(resolve, gpu):
         needs, topk = needs_of(*launch), launch[1]
         plain_chain = not needs.tree and needs.page_size == 1
         expected = upstream_default(Device.parse(gpu), needs, plain_chain, topk is not None)
-        # 0.5.23 picks fa3 even for ROCm. 1.0.1 picks triton there, as we do.
-        was_corrected = (gpu, expected, outcome.shared) == ("gfx942", "fa3", "triton")
-        assert outcome.shared == expected or was_corrected, launch
+        if (gpu, expected) == ("gfx942", "fa3") and version("sglang") != "0.5.23":
+            expected = "triton"  # as we pick on ROCm; 0.5.23 picks fa3 even there
+        assert outcome.shared == expected, launch
 
 
 @pytest.mark.parametrize("gpus", GENERATIONS + MIXED)

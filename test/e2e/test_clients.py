@@ -116,10 +116,13 @@ def test_a_least_length(servers):
     assert len(longer.message.content) > len(stopped.message.content)
 
 
-@pytest.mark.skipif(version("sglang") != "0.5.23", reason="later versions refuse min_p themselves")
 def test_min_p(servers, usual_text):
-    [choice] = chat(servers[1], temperature=2, extra_body={"min_p": 1.0}).choices
-    assert choice.message.content == usual_text
+    ask = functools.partial(chat, servers[1], temperature=2, extra_body={"min_p": 1.0})
+    if version("sglang") == "0.5.23":
+        assert ask().choices[0].message.content == usual_text
+    else:
+        with pytest.raises(openai.BadRequestError, match="min_p"):
+            ask()
 
 
 def test_a_client_that_leaves_frees_its_request(servers, usual_text):
