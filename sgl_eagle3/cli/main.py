@@ -1,6 +1,7 @@
 """Parses the command line, runs one command and turns its failure into a message."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -17,6 +18,8 @@ _EXTRA_WITH_MODULE = {"sglang": "serve", "matplotlib": "plot"} | dict.fromkeys(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # as Python does for stderr
     try:
         args = parse_arguments(sys.argv[1:] if argv is None else list(argv))
         status: int = args.run(args)

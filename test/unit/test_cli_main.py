@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 import types
@@ -74,3 +75,12 @@ def test_every_command_loads_without_a_heavy_import():
     assert done.stdout == f"sgl-eagle3 {__version__}\n"
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert not imported & {"torch", "transformers", "sglang"}
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped(command, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    command.run = lambda args: print(args.target) or 0
+    assert main(["bench", "café"]) == 0
+    terminal.flush()
+    assert terminal.buffer.getvalue() == b"caf\\xe9\n"
