@@ -63,3 +63,28 @@ def test_it_drafts_what_sglangs_step_drafts(launch, target, head, tree):
         rounds.append([each["meta_info"]["spec_correct_drafts_histogram"] for each in answers])
     assert rounds[0] == rounds[1]
     assert eagle.accept_length(answers) > 1.3
+
+
+@pytest.mark.both_versions
+def test_the_head_and_every_gear_outlive_an_update_of_the_target(launch, target, head, tmp_path):
+    other = tiny.Target(tmp_path, seed=5)
+    with launch(*flags(target, head, TREE), *GOVERNOR, *eagle.ADMIN, env=SHIFTING) as server:
+        greedy(server, BATCH, LENGTHS)
+        update = {"model_path": str(tmp_path), "recapture_cuda_graph": True}
+        assert eagle.post(server, "update_weights_from_disk", **update)["success"]
+        before = direct_steps(server)
+        direct = greedy(server, BATCH, LENGTHS)
+        assert direct_steps(server) > before
+        assert tokens(assert_lossless(server, other, BATCH, LENGTHS)) == tokens(direct)
+
+
+@pytest.mark.parametrize(
+    ("more", "env"),
+    [(["--speculative-adaptive"], {}), ([], {"SGLANG_SANITIZE_NAN_LOGITS": "1"})],
+    ids=["adaptive", "sanitizing"],
+)
+def test_it_leaves_launches_that_need_more_to_sglang(launch, target, head, more, env):
+    with launch(*flags(target, head, CHAIN), *LOOKUP, *more, env=env) as server:
+        direct = greedy(server, BATCH, LENGTHS)
+        assert direct_steps(server) == 0
+        assert tokens(assert_lossless(server, target, BATCH, LENGTHS)) == tokens(direct)

@@ -12,6 +12,7 @@ EAGER = ("--cuda-graph-backend-decode", "disabled")
 # Leaving out 3 makes a batch of three pad, and one of five runs eagerly.
 GRAPHS = ("--cuda-graph-bs-decode", 1, 2, 4)
 LOOKUP, GOVERNOR = ("--eagle3-lookup", "on"), ("--eagle3-governor", "on")
+ADMIN = ("--admin-api-key", "tests")  # without one, 1.0.1 refuses to change a running server
 # Drafting never pays on a tiny model, so tests make every shift between two of four gears happen.
 SHIFTING = {"TEST_GEARS": "3,3,0,0,3,3,1,1,3,3,2,2,0,0,2,2,1,1,0,0,1,1,2,2,3"}
 
@@ -58,7 +59,9 @@ def assert_lossless(server, target, prompts=None, lengths=(30, 9, 20)):
 
 
 def post(server, route, **body):
-    return httpx.post(f"{server.url}/{route}", json=body, timeout=60).raise_for_status().json()
+    headers = {"Authorization": f"Bearer {ADMIN[1]}"}
+    response = httpx.post(f"{server.url}/{route}", json=body, headers=headers, timeout=60)
+    return response.raise_for_status().json()
 
 
 def flushes(server):

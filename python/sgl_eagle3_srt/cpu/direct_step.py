@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.runtime_context import get_server_args
+from sglang.srt.runtime_context import get_schedule, get_server_args
 from sglang.srt.speculative.eagle_info import EagleDraftInput
 from torch import Tensor
 
@@ -48,7 +48,7 @@ class DirectStep:
         return (
             0 < len(batch.reqs) <= self._most_requests
             and versions.is_plain_argmax(batch.sampling_info)
-            and not (wants_more or batch.enable_overlap)
+            and not wants_more
             and not any(request.return_sampling_mask for request in batch.reqs)
         )
 
@@ -158,13 +158,15 @@ def _is_plain_launch(worker: Any) -> bool:
     return (
         versions.is_tested()
         and worker.status.plan is not None
+        and get_schedule().disable_overlap_schedule
+        and worker.adaptive_controller is None
         and all(type(backend) is CpuAttentionBackend for backend in backends)
         and target.dtype == worker.draft_worker.draft_runner.dtype == torch.float32
         and args.tp_size == args.pp_size == target.page_size == 1
         and not (target.model_config.model_is_mrope or versions.translates_kv_slots(target))
         and not (args.enable_lora or args.lora_paths or args.enable_return_routed_experts)
         and not versions.was_given(args, "enable_prefill_weight_versions")
-        and "SGLANG_SIMULATE_ACC_LEN" not in os.environ
+        and not {"SGLANG_SIMULATE_ACC_LEN", "SGLANG_SANITIZE_NAN_LOGITS"} & os.environ.keys()
     )
 
 

@@ -83,6 +83,7 @@ class Gearbox:
         self._last_end = now
 
     def _shift(self) -> None:
+        self._states[self.gear] = _current_state(self._worker)  # a weight update may recapture
         self.gear = self._wanted
         # SGLang would log each shift, and add it to a list that only grows.
         with (

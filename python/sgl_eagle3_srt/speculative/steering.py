@@ -61,7 +61,7 @@ class SteeredWorker(Eagle3Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._watch = HeadWatch()
-        self._direct_steps: dict[int, Any] = {}  # by the gear's steps
+        self._direct_steps: dict[int, tuple[Any, Any]] = {}  # by steps, with the target's runner
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
         super().alloc_memory_pool(*args, **kwargs)
@@ -125,10 +125,12 @@ class SteeredWorker(Eagle3Worker):
 
     def _direct_step(self) -> Any:
         """The platform's shorter way through a step in this gear, if it has one."""
-        if (steps := self.speculative_num_steps) not in self._direct_steps:
+        steps = self.speculative_num_steps
+        runner = self.target_worker.model_runner.decode_cuda_graph_runner
+        if steps not in self._direct_steps or self._direct_steps[steps][0] is not runner:
             cls = getattr(current_platform, "direct_step_cls", None)
-            self._direct_steps[steps] = cls and cls.of(self)
-        return self._direct_steps[steps]
+            self._direct_steps[steps] = runner, cls and cls.of(self)
+        return self._direct_steps[steps][1]
 
     def _watch_head(self, head_state: Any, result: Any) -> None:
         guesses, target_ids = head_state.topk_index[:, 0], self.draft_worker.hot_token_id
