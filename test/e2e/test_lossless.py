@@ -112,7 +112,7 @@ def test_with_the_plugin_off_stock_eagle3_runs_on_the_platform(launch, target, h
 
 def test_updated_weights_are_served(launch, target, tmp_path):
     other = tiny.Target(tmp_path, seed=5)
-    with launch(*flags(target)) as server:
+    with launch(*flags(target), *eagle.ADMIN) as server:
         assert_lossless(server, target)
         assert eagle.post(server, "update_weights_from_disk", model_path=str(tmp_path))["success"]
         assert_lossless(server, other)

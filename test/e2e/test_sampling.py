@@ -44,7 +44,7 @@ def p_value(server, target, repeats=False):
 
 @pytest.mark.parametrize("tree", [CHAIN, TREE], ids=["chain", "tree"])
 def test_sampling_is_exact_and_a_biased_verifier_is_caught(launch, target, head, tree):
-    with launch(*flags(target, head, tree), "--random-seed", 1) as server:
+    with launch(*flags(target, head, tree), *eagle.ADMIN, "--random-seed", 1) as server:
         # Batching varies from run to run, so the bar allows one false alarm in 100,000.
         assert p_value(server, target) > 1e-5
         lenient = {"speculative_accept_threshold_acc": 0.5}
