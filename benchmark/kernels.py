@@ -1,6 +1,6 @@
 """Times the linear layers of one SmolLM2-135M forward pass, by the number of rows.
 
-python benchmark/kernels.py
+Writes results/kernels.json.
 """
 
 import statistics
@@ -8,6 +8,7 @@ import time
 
 import torch
 import torch.nn.functional as F
+from machine import save
 
 from sgl_eagle3_srt.cpu.kernels.graph import Graph
 from sgl_eagle3_srt.cpu.kernels.linear import linear
@@ -39,9 +40,12 @@ def main() -> None:
             start = time.perf_counter()
             run()
             times[case].append(1000 * (time.perf_counter() - start))
-    print(f"{'ms, median':12}", *(f"{rows:7}" for rows in ROWS))
-    for name in ("packed", "F.linear"):
-        print(f"{name:12}", *(f"{statistics.median(times[name, rows]):7.1f}" for rows in ROWS))
+    medians = {
+        name: {rows: round(statistics.median(times[name, rows]), 1) for rows in ROWS}
+        for name in ("packed", "F.linear")
+    }
+    save("kernels", {"median_ms_by_rows": medians})
+    print(*medians.items(), sep="\n")
 
 
 if __name__ == "__main__":

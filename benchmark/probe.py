@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from acceptance import HEAD_ALONE
 from machine import DEVICE, RESULTS, save
 from random_head import write_random_head
 from safetensors.torch import load_file
@@ -47,7 +48,6 @@ from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
 
 STEPS, SEEDS = 3, 20
-HEAD_ALONE = ["--eagle3-lookup=off", "--eagle3-governor=off", "--cuda-graph-bs-decode=1"]
 # Faults of one kind exclude each other.
 FAULTS = {
     "taps": ("taps off by one", "taps far off"),
