@@ -10,7 +10,6 @@ _EXTEND = "srt.speculative.eagle_draft_extend_cuda_graph_runner"
 _EAGLE_UTILS = "srt.speculative.eagle_utils"
 _OPS = "kernels.ops.speculative"
 _PARTS = "srt.model_executor.model_runner_components"
-_UPDATER = f"{_PARTS}.weight_updater.WeightUpdater"
 _TRITON = "srt.layers.attention.triton_backend.TritonAttnBackend"
 _EXTEND_KERNELS = "kernels.ops.attention.extend_attention"
 
@@ -64,7 +63,12 @@ EAGLE3: list[Seam] = [
     Uses(f"{_EXTEND_KERNELS}.extend_attention_fwd", "sliding_window_size skip_prefix_custom_mask"),
     Uses(f"{_EXTEND_KERNELS}.extend_attention_fwd_unified", "sliding_window_size"),
     *versions.ROOM_FOR_TREES,
-    Around(f"{_UPDATER}.update_weights_from_disk", "models.head.update_only_the_target"),
+    Around(
+        "srt.managers.scheduler_components.weight_updater"
+        ".SchedulerWeightUpdaterManager.update_weights_from_disk",
+        "speculative.worker.update_only_the_target",
+    ),
+    Uses(f"{_WORKER}.EAGLEWorkerV2.weight_update_runners"),
     Around(
         "srt.managers.tokenizer_manager.TokenizerManager._calculate_spec_decoding_metrics",
         "reporting.add_to_meta_info",
@@ -146,7 +150,7 @@ CPU_PLATFORM: list[Seam] = [
     ),
     Around("srt.layers.moe.fused_moe_native.moe_forward_native", "cpu.layers.apply_experts"),
     *(
-        Around(f"{_UPDATER}.{update}", "cpu.layers.after_weight_update")
+        Around(f"{_PARTS}.weight_updater.WeightUpdater.{update}", "cpu.layers.after_weight_update")
         for update in (
             "update_weights_from_disk",
             "update_weights_from_tensor",

@@ -109,13 +109,6 @@ class Eagle3Head(LlamaForCausalLMEagle3):
             yield name, tensor
 
 
-def update_only_the_target(original: Any, updater: Any, *args: Any, **kwargs: Any) -> Any:
-    """SGLang loads the target's new folder into the head too, and that ends the server."""
-    if isinstance(updater.get_model(), Eagle3Head):
-        return True, "Updated the target's weights, and kept the EAGLE3 head's."
-    return original(updater, *args, **kwargs)
-
-
 def _offsets(t2d: Tensor) -> Tensor:
     target_ids = t2d.nonzero().flatten()
     return target_ids - torch.arange(len(target_ids), device=t2d.device)

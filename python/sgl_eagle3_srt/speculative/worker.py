@@ -88,3 +88,12 @@ class Eagle3Worker(stock.EAGLEWorkerV2):
     def init_cuda_graphs(self) -> None:
         with self.ranks.together("graphs"):
             super().init_cuda_graphs()
+
+
+def update_only_the_target(original: Any, updater: Any, request: Any) -> Any:
+    """SGLang loads the target's new folder into the head too, and that ends the server."""
+    worker = updater.draft_worker
+    if not (isinstance(worker, Eagle3Worker) and worker.status.plan):
+        return original(updater, request)
+    with rebound(worker, "weight_update_runners", list):
+        return original(updater, request)
