@@ -25,6 +25,7 @@ def test_a_real_pair_keeps_its_depth_taps_and_tree(tmp_path):
     assert_lossless(target, head)
 
 
+@pytest.mark.slow
 def test_gpt_oss_with_a_narrow_head_on_two_ranks(target_of, head_of, tmp_path):
     odd = {"hidden_size": 32, "embedding": "head", "switches": ("norm_output",), "updates": 0}
     given = target_of("gpt_oss").folder, head_of("gpt_oss", **odd).folder

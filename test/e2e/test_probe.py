@@ -64,6 +64,7 @@ def test_a_head_with_unusual_settings_comes_back_and_serves_as_predicted(
     assert eagle.accept_length(answers) == pytest.approx(report["accept_length"]["best"], rel=0.03)
 
 
+@pytest.mark.slow
 def test_sglang_on_two_ranks_gives_the_same_figures(launch, probe, target_of, head_of, monkeypatch):
     monkeypatch.setattr(
         run, "recorded_texts", functools.partial(run.recorded_texts, spawn=launch.fork)
@@ -74,6 +75,7 @@ def test_sglang_on_two_ranks_gives_the_same_figures(launch, probe, target_of, he
     assert found["accept_length"] == pytest.approx(expected["accept_length"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_head_that_the_check_refuses_for_its_taps_is_rescued(probe, target, head_of, tmp_path):
     head = head_of("llama", taps=(1, 6), draft_vocab_size=256, token_map="none")
     lost = declaring(head.folder, tmp_path / "lost", {IDS: None})

@@ -106,11 +106,13 @@ def test_a_corrected_tree_is_exact_in_a_padded_graph(run):
     assert (tree.accept_length, tree.status["mode"]) == (3, "graph")
 
 
+@pytest.mark.slow
 def test_the_stock_deterministic_kernel_misreads_a_chain_and_we_warn(run):
     chain = run(CHAIN, DETERMINISTIC, env={"SGL_EAGLE3_TREE_WINDOW": "0"})
     assert chain.errors[:, 0].max() < EXACT and chain.errors[1].max() > WRONG
     assert [finding["code"] for finding in chain.status["findings"]] == ["tree-window"]
 
 
+@pytest.mark.slow
 def test_the_corrected_deterministic_kernel_is_exact(run):
     assert run(CHAIN, DETERMINISTIC).errors.max() < EXACT
