@@ -2,7 +2,7 @@
 
 import fnmatch
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -58,12 +58,16 @@ class Repository:
         return io.BufferedReader(remote, BLOCK_BYTES)
 
     def download_model(self) -> Path:
-        present = self._listing or self.files() | self._probe(_TOKENIZER_FILES)
-        small = {file for pattern in _SMALL_FILES for file in fnmatch.filter(present, pattern)}
-        for file in [*sorted(small), *weight_files(self)]:
-            if not (self._snapshot / file).is_file():
-                self._download(file)
+        named = self._listing or self.files() | frozenset(_TOKENIZER_FILES)
+        small = {file for pattern in _SMALL_FILES for file in fnmatch.filter(named, pattern)}
+        # Asked for first even when listed: a mirror may list files that it does not serve.
+        served = self._probe(self._uncached(small))
+        for file in self._uncached([*served, *weight_files(self)]):
+            self._download(file)
         return self._snapshot
+
+    def _uncached(self, files: Iterable[str]) -> list[str]:
+        return sorted({file for file in files if not (self._snapshot / file).is_file()})
 
     @cached_property
     def _files(self) -> frozenset[str]:
@@ -82,7 +86,7 @@ class Repository:
             return None  # offline, or a mirror: the files themselves will tell
         return frozenset(s.rfilename for s in info.siblings or () if "/" not in s.rfilename)
 
-    def _probe(self, files: tuple[str, ...]) -> frozenset[str]:
+    def _probe(self, files: Iterable[str]) -> frozenset[str]:
         found = set()
         for file in files:
             try:
@@ -199,6 +203,10 @@ def _explain(error: Exception, name: str, revision: str | None, file: str) -> Ch
     if isinstance(cause, errors.RemoteEntryNotFoundError):
         remedy = "give the id of a repository that holds a transformers model or an EAGLE3 head"
         return CheckpointError("not-found", f"{name} has no {file}", remedy)
+    if file != CONFIG and _status(cause) in (403, 404):
+        message = f"{constants.ENDPOINT} does not serve {file} of {name}"
+        remedy = "try another HF_ENDPOINT, or give a local folder"
+        return CheckpointError("not-found", message, remedy)
     if isinstance(cause, errors.HFValidationError) or _status(cause) in (401, 403, 404):
         message = f"{name} is neither a folder nor a repository that you can see"
         return CheckpointError("not-found", message, f"check the name; if it is private, {log_in}")

@@ -19,6 +19,7 @@ class LocalHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.revisions = revisions
         self.lists_files = True
+        self.withheld: set[str] = set()  # listed, but refused without a reason, as mirrors do
         self.gated = False
         self.bytes_sent = 0
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -71,6 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(401, {"X-Error-Code": "GatedRepo"})
         if revision not in self.server.revisions:
             return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if file in self.server.withheld:
+            return self._reply(404, {})
         path = self.server.revisions[revision] / file
         if not path.exists():
             return self._reply(404, {"X-Error-Code": "EntryNotFound"})

@@ -5,6 +5,7 @@ from huggingface_hub import constants
 
 from sgl_eagle3.check import Launch, check
 from sgl_eagle3.checkpoint import local_folder
+from sgl_eagle3.checkpoint.faults import CheckpointError
 from support.checkpoints import Pair, Tensor, labels, only
 from support.local_hub import TOKEN, serving
 
@@ -82,3 +83,19 @@ def test_a_whole_model_is_downloaded_without_its_spare_formats(pair, hub, lists_
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == {
         name: (pair.head / name).read_bytes() for name in names
     }
+
+
+def test_a_mirror_may_list_small_files_that_it_withholds(pair, hub):
+    pair.write()
+    for file in ("tokenizer.json", "trainer_state.json"):
+        (pair.head / file).write_text("{}")
+    hub.withheld = {"trainer_state.json"}
+    names = {path.name for path in local_folder(HEAD).iterdir()}
+    assert names == {"config.json", "model.safetensors", "tokenizer.json"}
+
+
+def test_withheld_weights_are_not_a_missing_repository(pair, hub):
+    pair.write()
+    hub.withheld = {"model.safetensors"}
+    with pytest.raises(CheckpointError, match=r"does not serve model\.safetensors of owner/head"):
+        local_folder(HEAD)
