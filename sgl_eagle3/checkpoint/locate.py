@@ -18,12 +18,14 @@ def open_source(name: str, revision: str | None = None, cache_dir: str | None = 
     return Repository(name, revision, cache_dir)
 
 
-def local_folder(name_or_path: str | Path, revision: str | None = None) -> Path:
+def local_folder(
+    name_or_path: str | Path, revision: str | None = None, cache_dir: str | None = None
+) -> Path:
     """The folder of a whole model (config, tokenizer, weights), downloaded first if need be."""
     name = str(name_or_path)
     if folder := existing_folder(name):
         return folder
-    return Repository(name, revision, None).download_model()
+    return Repository(name, revision, cache_dir).download_model()
 
 
 def existing_folder(name: str) -> Path | None:

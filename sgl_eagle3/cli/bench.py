@@ -94,12 +94,12 @@ def _launch_and_measure(comparison: "Comparison", args: argparse.Namespace) -> N
     from sgl_eagle3.bench.contenders import Lineup
     from sgl_eagle3.bench.memory import fit_side_by_side
     from sgl_eagle3.bench.search import search
-    from sgl_eagle3.checkpoint import local_folder
-    from sgl_eagle3.servers.flags import revisions
+    from sgl_eagle3.servers.flags import local_head, local_target
     from sgl_eagle3.servers.fork_server import quickest_spawn
 
     # Downloaded once here, so that a wrong name fails now and not minutes into the launches.
-    target, head = map(local_folder, (args.target, args.head), revisions(args.launch_flags))
+    target = local_target(args.target, args.launch_flags)
+    head = local_head(args.head, args.launch_flags)
     lineup = Lineup.of(str(target), str(head), args.launch_flags)
     contenders = [lineup.plain, *([] if args.no_stock else [lineup.stock]), lineup.ours]
     comparison.report.side_by_side = fit_side_by_side(len(contenders), target)

@@ -31,7 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from sgl_eagle3.checkpoint import local_folder
     from sgl_eagle3.checkpoint.convert import require_new
     from sgl_eagle3.checkpoint.export import stock_gaps
     from sgl_eagle3.cli.progress import counting
@@ -40,13 +39,14 @@ def run(args: argparse.Namespace) -> int:
     from sgl_eagle3.probe.run import recorded_texts
     from sgl_eagle3.probe.subject import Subject
     from sgl_eagle3.prompts import builtin_prompts, read_prompts
-    from sgl_eagle3.servers.flags import revisions
+    from sgl_eagle3.servers.flags import local_head, local_target
     from sgl_eagle3.teacher.engines import Engine
     from sgl_eagle3.teacher.in_sglang import require_recordable
 
     conversations = builtin_prompts() if args.prompts is None else read_prompts(args.prompts)
     require_recordable(args.launch_flags)
-    target, head = map(local_folder, (args.target, args.head), revisions(args.launch_flags))
+    target = local_target(args.target, args.launch_flags)
+    head = local_head(args.head, args.launch_flags)
     out = args.out and args.out.expanduser()
     if out:
         require_new(out, str(target), str(head))

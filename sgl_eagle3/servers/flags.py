@@ -2,8 +2,10 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from sgl_eagle3.check import Tree
+from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.errors import UserError
 
 SPECULATIVE_PREFIXES = ("--spec", "--eagle3-", "--enable-multi-layer-eagle")
@@ -19,13 +21,21 @@ _RESERVED = {
 }
 
 
-def revisions(launch_flags: Sequence[str]) -> tuple[str | None, str | None]:
-    """The Hub revisions that the flags ask for: the target's and the head's."""
+def local_target(name: str, launch_flags: Sequence[str]) -> Path:
+    return _local_model(name, launch_flags, "--revision")
+
+
+def local_head(name: str, launch_flags: Sequence[str]) -> Path:
+    return _local_model(name, launch_flags, "--speculative-draft-model-revision")
+
+
+def _local_model(name: str, launch_flags: Sequence[str], revision_flag: str) -> Path:
+    """The folder that a server with these flags would read."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--revision")
-    parser.add_argument("--speculative-draft-model-revision")
+    parser.add_argument(revision_flag, dest="revision")
+    parser.add_argument("--download-dir")
     given, _ = parser.parse_known_args(launch_flags)
-    return given.revision, given.speculative_draft_model_revision
+    return local_folder(name, given.revision, given.download_dir)
 
 
 def tree_flags(tree: Tree) -> list[str]:

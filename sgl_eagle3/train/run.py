@@ -11,7 +11,6 @@ from dataclasses import replace
 
 import torch
 
-from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.checkpoint.export import stock_gaps, write_head
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
@@ -21,7 +20,7 @@ from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.model.loading import TargetWeights, load_drafter
 from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.ranks import Ranks, join_ranks
-from sgl_eagle3.servers.flags import revisions
+from sgl_eagle3.servers.flags import local_head, local_target
 from sgl_eagle3.servers.server import Spawn, spawn_sglang
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.engines import TeacherSpec, open_teacher
@@ -34,7 +33,7 @@ from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.settings import Settings
 from sgl_eagle3.train.storage import read_manifest, write_manifest
 from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
-from sgl_eagle3.train.workspace import digest, fingerprint, open_work_folder
+from sgl_eagle3.train.workspace import digest, fingerprint, open_work_folder, publish_head
 
 Say = Callable[[str], None]
 
@@ -57,9 +56,10 @@ class _Run:
         self.seconds = 60 * (settings.minutes or math.inf)
         files = [read_prompts(name, whole=settings.keep_answers) for name in settings.prompts]
         self.conversations = corpus.mix(files, seed=0)
-        require_recordable(settings.launch_flags)
-        self.folder = local_folder(settings.target, revisions(settings.launch_flags)[0])
-        self.first_head = local_folder(settings.start_from) if settings.start_from else None
+        flags = settings.launch_flags
+        require_recordable(flags)
+        self.folder = local_target(settings.target, flags)
+        self.first_head = local_head(settings.start_from, flags) if settings.start_from else None
         if self.first_head:
             self.plan = design.plan_fine_tuning(self.folder, self.first_head)
         else:
@@ -197,8 +197,10 @@ class _Run:
         plan, out = self.plan, self.settings.out
         if self.ranks.rank == 0:
             mapped = plan if plan.token_map == "none" else replace(plan, token_map="d2t")
-            write_head(mapped, drafter.tensors(), out)
-        self.say(f"the head is in {shown(out)}; {shown(self.work.parent)} only serves to resume")
+            write_head(mapped, drafter.tensors(), self.work / "head")
+            if kept := publish_head(self.work / "head", out):
+                self.say(f"the head that was there before is now in {shown(kept)}")
+        self.say(f"the head is in {shown(out)}; serving it does not need {shown(self.work.parent)}")
         if gaps := stock_gaps(plan):
             self.say(f"serving it needs this plugin, since it has {'; '.join(gaps)}")
 

@@ -1,6 +1,8 @@
-"""Where a run keeps what it needs to resume."""
+"""Where a run keeps what it needs to resume, and where it puts its head."""
 
+import filecmp
 import hashlib
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.ranks import Ranks
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
+_HEAD_FILES = ("model.safetensors", "config.json")
 
 
 def digest(*values: Any) -> str:
@@ -58,3 +61,27 @@ def open_work_folder(out: Path, name: str, inputs: list[Path], ranks: Ranks) -> 
             f"{shown(out)} is a different folder on each node", "put --out on a shared file system"
         )
     return work
+
+
+def publish_head(written: Path, out: Path) -> Path | None:
+    """Moves a finished head to `out`. Returns where it put another head that was there."""
+    _, different, _ = filecmp.cmpfiles(written, out, _HEAD_FILES, shallow=False)
+    kept = out / "work" / f"earlier-head-{uuid.uuid4().hex[:8]}" if different else None
+    if kept:
+        _move_head(out, kept)
+    _move_head(written, out)
+    shutil.rmtree(written, ignore_errors=True)
+    return kept
+
+
+def _move_head(source: Path, destination: Path) -> None:
+    try:
+        destination.mkdir(exist_ok=True)
+        for name in _HEAD_FILES:
+            if (source / name).exists():
+                shutil.move(source / name, destination / name)
+    except OSError as error:
+        raise UserError(
+            f"cannot move the head from {shown(source)} to {shown(destination)}: {error.strerror}",
+            "make room on the disk, and run the same command again",
+        ) from error

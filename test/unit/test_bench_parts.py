@@ -7,7 +7,7 @@ from sgl_eagle3.bench.search import climb
 from sgl_eagle3.check import Tree
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.servers.client import Answer
-from sgl_eagle3.servers.flags import revisions, server_flags
+from sgl_eagle3.servers.flags import server_flags
 from sgl_eagle3.servers.launch_log import cause_of_exit
 
 
@@ -93,11 +93,6 @@ def test_speculative_flags_reach_the_eagle3_server_only():
         f"{plain} --speculative-algorithm EAGLE3 --speculative-draft-model-path H "
         "--speculative-num-steps 3 --eagle3-on-fault=error"
     )
-
-
-def test_revisions_are_read_from_the_flags():
-    assert revisions(["--tp", "2", "--revision", "v1"]) == ("v1", None)
-    assert revisions(["--speculative-draft-model-revision=v2"]) == (None, "v2")
 
 
 def test_flags_that_would_change_what_is_measured_are_refused():

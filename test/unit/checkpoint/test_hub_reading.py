@@ -1,15 +1,19 @@
 """Heads named by a Hugging Face id, through the real client and a hub on loopback."""
 
+import filecmp
+
 import pytest
 from huggingface_hub import constants
 
 from sgl_eagle3.check import Launch, check
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.checkpoint.faults import CheckpointError
+from sgl_eagle3.servers.flags import local_head, local_target
 from support.checkpoints import Pair, Tensor, labels, only
 from support.local_hub import TOKEN, serving
 
 HEAD = "owner/head"
+DRAFT_REVISION = "--speculative-draft-model-revision"
 
 
 @pytest.fixture
@@ -99,3 +103,15 @@ def test_withheld_weights_are_not_a_missing_repository(pair, hub):
     hub.withheld = {"model.safetensors"}
     with pytest.raises(CheckpointError, match=r"does not serve model\.safetensors of owner/head"):
         local_folder(HEAD)
+
+
+def test_commands_download_what_the_launch_flags_name_to_where_they_say(pair, hub):
+    pair.write()
+    hub.revisions["wide"] = Pair.sound(pair.root / "wide", fc_in=48).write().head
+    flags = ["--tp", "2", "--download-dir", str(pair.root / "models")]
+    for local, revision in ((local_target, "--revision"), (local_head, DRAFT_REVISION)):
+        for asked in ("--revision", DRAFT_REVISION):
+            folder = local(HEAD, [*flags, f"{asked}=wide"])
+            source = hub.revisions["wide" if asked == revision else "main"]
+            assert folder.is_relative_to(pair.root / "models")
+            assert filecmp.cmp(folder / "model.safetensors", source / "model.safetensors")

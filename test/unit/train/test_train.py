@@ -160,6 +160,18 @@ def test_a_run_that_cannot_fit_is_refused_with_flags_that_do(
         assert train(tmp_path / "head", *too_large, *way.split(), "--epochs=1", model=model) == 0
 
 
+def test_a_head_that_another_run_replaces_is_kept(train, tmp_path, capsys):
+    out = tmp_path / "head"
+    assert train(out, "--epochs=1") == train(out, "--epochs=1") == 0
+    assert not list(out.glob("work/earlier-head-*"))
+    first = {name: (out / name).read_bytes() for name in ("config.json", "model.safetensors")}
+    assert train(out, "--epochs=2") == 0
+    [kept] = out.glob("work/earlier-head-*")
+    assert {file.name: file.read_bytes() for file in kept.iterdir()} == first
+    assert (out / "model.safetensors").read_bytes() != first["model.safetensors"]
+    assert kept.name in capsys.readouterr().out
+
+
 def test_a_model_is_never_overwritten(train, target, tmp_path, capsys):
     copy = shutil.copytree(target.folder, tmp_path / "copy")
     assert train(copy, model=copy) == 1
