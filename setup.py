@@ -15,7 +15,7 @@ setup(
     package_dir={"sgl_eagle3": "sgl_eagle3", "sgl_eagle3_srt": "python/sgl_eagle3_srt"},
     package_data={
         "sgl_eagle3": ["py.typed", "heads/**/*", "prompts/*.txt"],
-        "sgl_eagle3_srt": ["py.typed", "**/*.c", "**/*.cpp", "**/*.h"],
+        "sgl_eagle3_srt": ["py.typed", "**/*.c", "**/*.h"],
     },
     # No torch and no SGLang here: installing the plugin must not move a user's pins.
     install_requires=["httpx", "huggingface_hub", "numpy", "rich", "safetensors"],

@@ -3,7 +3,6 @@
 from sgl_eagle3.checkpoint.locate import local_folder
 from sgl_eagle3.checkpoint.names import canonical_name, required_tensors
 from sgl_eagle3.checkpoint.plan import SWITCHES, Memory, Plan, Tree
-from sgl_eagle3.checkpoint.token_map import read_target_ids
 
 __all__ = [
     "SWITCHES",
@@ -12,6 +11,5 @@ __all__ = [
     "Tree",
     "canonical_name",
     "local_folder",
-    "read_target_ids",
     "required_tensors",
 ]

@@ -9,13 +9,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle3.checkpoint.names import canonical_name, required_tensors
+from sgl_eagle3.checkpoint.names import required_tensors
 from sgl_eagle3.checkpoint.plan import Plan
 from sgl_eagle3.checkpoint.safetensors_file import write_safetensors
 from sgl_eagle3.checkpoint.tensors import TensorBytes
 from sgl_eagle3.errors import UserError, shown
-
-__all__ = ["canonical_name", "required_tensors", "sglang_config", "write_folder", "write_head"]
 
 STOCK_ARCHITECTURE = "LlamaForCausalLMEagle3"
 PRODUCER = "sgl-eagle3"

@@ -4,8 +4,7 @@ import struct
 from itertools import compress, count
 
 from sgl_eagle3.checkpoint.faults import CheckpointError, too_large
-from sgl_eagle3.checkpoint.head import HeadSpec, read_head
-from sgl_eagle3.checkpoint.locate import open_source
+from sgl_eagle3.checkpoint.head import HeadSpec
 from sgl_eagle3.checkpoint.plan import Plan
 from sgl_eagle3.checkpoint.tensors import TensorBytes
 from sgl_eagle3.checkpoint.weights import read_chunks
@@ -26,13 +25,6 @@ def planned_ids(plan: Plan, head: HeadSpec) -> list[int] | None:
     if plan.token_map == "none":
         return None
     return ids_from_d2t(head) if plan.token_map == "d2t" else ids_from_t2d(head)
-
-
-def read_target_ids(
-    plan: Plan, head: str, revision: str | None = None, cache_dir: str | None = None
-) -> list[int] | None:
-    """The target id of each draft id; None when they are the same."""
-    return planned_ids(plan, read_head(open_source(head, revision, cache_dir)))
 
 
 def is_readable_map(head: HeadSpec, name: str) -> bool:

@@ -2,8 +2,7 @@
 
 import pytest
 
-from sgl_eagle3.checkpoint import read_target_ids
-from support.checkpoints import KEPT, Pair, Tensor, d2t, labels, only, t2d
+from support.checkpoints import KEPT, Pair, Tensor, d2t, labels, only, read_target_ids, t2d
 
 
 def target_ids(pair):

@@ -9,13 +9,20 @@ import zipfile
 import pytest
 
 from sgl_eagle3.check import check
-from sgl_eagle3.checkpoint import canonical_name, read_target_ids
+from sgl_eagle3.checkpoint import canonical_name
 from sgl_eagle3.checkpoint.config import MAX_CONFIG_BYTES
 from sgl_eagle3.checkpoint.safetensors_file import MAX_HEADER_BYTES
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.torch_file import MAX_PICKLE_BYTES
 from sgl_eagle3.checkpoint.weights import read_chunks, read_index
-from support.checkpoints import KEPT, Pair, only, safetensors_bytes, write_torch_file
+from support.checkpoints import (
+    KEPT,
+    Pair,
+    only,
+    read_target_ids,
+    safetensors_bytes,
+    write_torch_file,
+)
 
 FORMATS = ["model.safetensors", "pytorch_model.bin"]
 
