@@ -76,6 +76,7 @@ class Comparison:
 
     def _plan_loads(self, server: Client) -> dict[tuple[str, int], Load]:
         report = self.report
+        Console(stderr=True).print("Answering each prompt once, and then measuring.")
         prompts = [server.tokenize(conversation) for conversation in self._conversations]
         kinds = sort_by_answer(server, prompts, report.max_new_tokens)
         report.prompts = {kind: len(members) for kind, members in kinds.items()}
