@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.variables import switch
 
 _SWITCH = ("auto", "on", "off")
 # The first choice is the default.
@@ -52,5 +53,7 @@ def choice(server_args: Any, name: str) -> str:
     choices, _ = _FLAGS[name]
     given = getattr(server_args, "_eagle3_flags", {}).get(name) or os.environ.get(_variable(name))
     if given and given not in choices:
+        if choices is _SWITCH and (is_on := switch(_variable(name))) is not None:
+            return "on" if is_on else "off"
         raise UserError(f"{_variable(name)} is {shown(given)}", f"set it to {' or '.join(choices)}")
     return given or choices[0]

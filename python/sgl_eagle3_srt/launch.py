@@ -38,7 +38,7 @@ def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
     might_be_eagle3 = algorithm in ("EAGLE", "NEXTN") and args.speculative_draft_model_path
     if algorithm != "EAGLE3" and not might_be_eagle3:
         return
-    if feature := _feature_left_to_sglang(args):
+    if feature := Launch.from_server_args(args).feature_left_to_sglang:
         if algorithm == "EAGLE3":
             logger.warning("sgl-eagle3: EAGLE3 with %s is left to SGLang, unchecked", feature)
         return
@@ -67,9 +67,10 @@ def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
 def _steers(server_args: Any, feature: str, status: Status) -> bool:
     """Lookup and the governor change the decode loop, and have run only on a CPU."""
     args, choice = resolving_view(server_args), flags.choice(server_args, feature)
+    tree = status.plan and status.plan.tree
     obstacles = {
         "--speculative-use-rejection-sampling": args.speculative_use_rejection_sampling,
-        "--speculative-num-steps 0": args.speculative_num_steps == 0,
+        "--speculative-num-steps 0": (tree.steps if tree else args.speculative_num_steps) == 0,
         "--speculative-adaptive": feature == "governor" and args.speculative_adaptive,
         "--enable-two-batch-overlap": feature == "governor" and args.enable_two_batch_overlap,
         "--enable-pdmux": feature == "governor" and was_given(args, "enable_pdmux"),
@@ -79,18 +80,6 @@ def _steers(server_args: Any, feature: str, status: Status) -> bool:
         message = f"--eagle3-{feature} stays off, since it cannot work with {obstacle}"
         status.findings.append(Finding("not-steered", "warning", message, "drop one of the two"))
     return not obstacle and (choice == "on" or choice == "auto" and args.device == "cpu")
-
-
-def _feature_left_to_sglang(args: Any) -> str | None:
-    """Where peers that we cannot poll would have to fall back with us."""
-    features = {
-        "pipeline parallelism": args.pp_size > 1,
-        "DP attention": (args.attn_dp_size or 1) > 1 or was_given(args, "enable_dp_attention"),
-        "disaggregation": args.disaggregation_mode != "null",
-        "multi-layer EAGLE": args.enable_multi_layer_eagle,
-        "an encrypted draft config": args.decrypted_draft_config_file,
-    }
-    return next((feature for feature, is_on in features.items() if is_on), None)
 
 
 def _choose_plain_backends(server_args: Any) -> None:

@@ -5,8 +5,8 @@ import multiprocessing
 from importlib.metadata import version
 
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.variables import is_off
 from sgl_eagle3_srt import hooks, seams, versions
-from sgl_eagle3_srt.switches import is_off
 
 logger = logging.getLogger(__name__)
 

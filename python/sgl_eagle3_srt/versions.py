@@ -69,7 +69,7 @@ def is_plain_argmax(sampling_info: Any) -> bool:
 
 def was_given(
     args: Any,
-    flag: Literal["enable_dp_attention", "enable_pdmux", "enable_prefill_weight_versions"],
+    flag: Literal["enable_pdmux", "enable_prefill_weight_versions"],
 ) -> bool:
     """Only one of the versions has each of these."""
     return bool(getattr(args, flag, False))

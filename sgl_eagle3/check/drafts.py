@@ -8,6 +8,7 @@ from sgl_eagle3.checkpoint.target import TargetSpec
 
 CHAIN = Tree(3, 1, 4)
 LLAMA_TREE = Tree(5, 4, 8)
+NO_DRAFTS = Tree(0, 1, 1)
 
 
 def choose_tree(
@@ -30,6 +31,14 @@ def choose_tree(
     if tokens is None:
         tokens = default.draft_tokens if default.topk > 1 else 2 * (steps + 1)
     tree = Tree(steps, topk, steps + 1 if topk == 1 else min(tokens, most))
+    if topk > 1 and (steps == 0 or tokens == 1):
+        found.repaired(
+            "tree",
+            f"drafting nothing, with steps/topk/tokens {NO_DRAFTS}",
+            "a tree needs at least 1 step and 2 draft tokens",
+            remedy="raise --speculative-num-steps or --speculative-num-draft-tokens",
+        )
+        return NO_DRAFTS
     if None in given and any(count is not None for count in given):
         found.repaired(
             "tree",

@@ -11,6 +11,7 @@ from sgl_eagle3.errors import UserError, shown
 _NOT_FLAGS = ("gpus", "kernels", "corrects_tree_window")
 _ALIASES = {
     "tp_size": ("--tp", "--tensor-parallel-size"),
+    "pp_size": ("--pipeline-parallel-size",),
     "dp_size": ("--dp", "--data-parallel-size"),
     "attn_dp_size": ("--attention-data-parallel-size",),
     "attn_cp_size": ("--attention-context-parallel-size",),
@@ -26,15 +27,23 @@ class FlagError(UserError):
 
 
 def parse_launch_flags(flags: Sequence[str], gpus: tuple[str, ...] = ()) -> Launch:
-    """Flags that do not bear on the draft are ignored."""
+    given, _ = _parser().parse_known_args(flags)
+    corrected = tree_window_switch(getattr(given, "device", None))
+    return Launch(**vars(given), gpus=gpus, corrects_tree_window=corrected)
+
+
+def ignored_flags(flags: Sequence[str]) -> list[str]:
+    """Those that do not bear on the draft, with their values."""
+    return _parser().parse_known_args(flags)[1]
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for field in fields(Launch):
         if field.name not in _NOT_FLAGS:
             names = [f"--{field.name.replace('_', '-')}", *_ALIASES.get(field.name, ())]
             parser.add_argument(*names, dest=field.name, **_options(field.name, field.type))
-    given, _ = parser.parse_known_args(flags)
-    corrected = tree_window_switch(getattr(given, "device", None))
-    return Launch(**vars(given), gpus=gpus, corrects_tree_window=corrected)
+    return parser
 
 
 def _options(name: str, annotation: object) -> dict[str, Any]:

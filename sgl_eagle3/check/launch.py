@@ -1,8 +1,9 @@
 """The launch flags that bear on a draft."""
 
-import os
 from dataclasses import dataclass, fields
 from typing import Any
+
+from sgl_eagle3.variables import switch
 
 USUAL_KERNELS = frozenset({"flashinfer", "sgl_kernel", "triton", "aiter"})
 TREE_WINDOW = "SGL_EAGLE3_TREE_WINDOW"
@@ -10,10 +11,8 @@ TREE_WINDOW = "SGL_EAGLE3_TREE_WINDOW"
 
 def tree_window_switch(device: str | None) -> bool:
     """Whether to correct triton's window. CUDA and ROCm opt in, as it has never run there."""
-    value = os.environ.get(TREE_WINDOW, "").strip().lower()
-    if value in ("0", "false", "no", "off"):
-        return False
-    return value in ("1", "true", "yes", "on") or device not in (None, "cuda")
+    asked = switch(TREE_WINDOW)
+    return device not in (None, "cuda") if asked is None else asked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +27,7 @@ class Launch:
     speculative_use_rejection_sampling: bool = False
     speculative_token_map: str | None = None
     speculative_draft_window_size: int | None = None
+    enable_multi_layer_eagle: bool = False
 
     revision: str | None = None
     speculative_draft_model_revision: str | None = None
@@ -35,6 +35,7 @@ class Launch:
     load_format: str = "auto"
     speculative_draft_load_format: str | None = None
     json_model_override_args: str = "{}"
+    decrypted_draft_config_file: str | None = None
 
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
@@ -45,10 +46,12 @@ class Launch:
 
     device: str | None = None  # None means cuda
     tp_size: int = 1
+    pp_size: int = 1
     dp_size: int = 1
     attn_dp_size: int = 1
     attn_cp_size: int = 1
     enable_dp_attention: bool = False
+    disaggregation_mode: str = "null"
 
     page_size: int | None = None
     attention_backend: str | None = None
@@ -78,6 +81,18 @@ class Launch:
         """Under DP attention the draft is sharded over one attention group, not over all ranks."""
         groups = max(self.attn_dp_size, self.dp_size if self.enable_dp_attention else 1)
         return max(1, self.tp_size // (groups * self.attn_cp_size))
+
+    @property
+    def feature_left_to_sglang(self) -> str | None:
+        """Where peers that we cannot poll would have to fall back with us."""
+        features = {
+            "pipeline parallelism": self.pp_size > 1,
+            "DP attention": self.attn_dp_size > 1 or self.enable_dp_attention,
+            "disaggregation": self.disaggregation_mode != "null",
+            "multi-layer EAGLE": self.enable_multi_layer_eagle,
+            "an encrypted draft config": self.decrypted_draft_config_file,
+        }
+        return next((feature for feature, is_on in features.items() if is_on), None)
 
     @property
     def on_rocm(self) -> bool:

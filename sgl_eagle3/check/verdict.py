@@ -77,4 +77,8 @@ def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Pl
     head_spec = read_head(source, overrides)
     if not check_kind(head_spec, target_spec, launch, found):
         return None
-    return make_plan(head_spec, target_spec, launch, found)
+    plan = make_plan(head_spec, target_spec, launch, found)
+    if feature := launch.feature_left_to_sglang:
+        remedy = "none needed if SGLang serves it; else serve what `sgl-eagle3 convert` writes"
+        raise NotUnderstood(f"with {feature}, the server makes no repairs", remedy)
+    return plan

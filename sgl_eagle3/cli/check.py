@@ -22,14 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sgl_eagle3.check import check
-    from sgl_eagle3.check.flags import FlagError, parse_launch_flags
+    from sgl_eagle3.check.flags import FlagError, ignored_flags, parse_launch_flags
     from sgl_eagle3.check.summary import render_report
+    from sgl_eagle3.errors import shown
 
     try:
         launch = parse_launch_flags(args.launch_flags, args.gpus)
     except FlagError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    if ignored := ignored_flags(args.launch_flags):
+        print("ignored:", *map(shown, ignored), file=sys.stderr)
     report = check(args.target, args.head, launch)
     print(json.dumps(report.to_json(), indent=2) if args.json else render_report(report))
     return int(report.verdict == "unusable")

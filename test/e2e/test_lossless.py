@@ -116,3 +116,9 @@ def test_updated_weights_are_served(launch, target, tmp_path):
         assert_lossless(server, target)
         assert eagle.post(server, "update_weights_from_disk", model_path=str(tmp_path))["success"]
         assert_lossless(server, other)
+
+
+@pytest.mark.both_versions
+def test_a_launch_with_no_draft_steps_serves(launch, target, head):
+    with launch(*flags(target, head, (0, 4, 8))) as server:
+        assert_lossless(server, target, tiny.prompts(12, 5), [20, 9])

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from sgl_eagle3_srt.switches import is_off
+from sgl_eagle3.variables import is_off
 
 logger = logging.getLogger(__name__)
 

@@ -35,6 +35,11 @@ def test_the_report_in_words(pair, capsys):
     assert lines[-1] == "ok: this head fits this target"
 
 
+def test_ignored_flags_are_named_so_that_a_typo_shows(pair, capsys):
+    assert main(["check", *pair.write().paths, "--gpu", "9.0", "--tp", "2", "--jsno"]) == 0
+    assert capsys.readouterr().err == "ignored: --gpu 9.0 --jsno\n"
+
+
 def test_an_unusable_head_exits_with_1_and_prints_only_json(pair, capsys):
     assert main(["check", *pair.write().paths, "--tp-size", "3", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)

@@ -98,6 +98,25 @@ def test_dummy_weights_and_remote_stores_pass_with_a_warning(pair):
     only(check(pair.paths[0], "s3://bucket/head"), "warning[not-checked]")
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"pp_size": 2},
+        {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True},
+        {"tp_size": 2, "attn_dp_size": 2},
+        {"disaggregation_mode": "decode"},
+        {"enable_multi_layer_eagle": True},
+        {"decrypted_draft_config_file": "config.json"},
+    ],
+)
+def test_no_repair_is_promised_where_the_server_makes_none(pair, flags):
+    report = pair.report(speculative_num_steps=2, **flags)
+    assert "convert" in only(report, "warning[not-checked]").remedy
+    assert report.plan is None
+    pair.target["hidden_size"] = 64
+    assert "error[fc-width]" in labels(pair.report(**flags))
+
+
 def test_an_unreadable_draft_does_not_stop_an_eagle_launch(pair):
     only(pair.write(weights="").check(speculative_algorithm="EAGLE"), "warning[weights-missing]")
 
@@ -125,6 +144,12 @@ def test_all_faults_are_reported_at_once(pair):
         ((None, 1, None), Tree(4, 1, 5), ["repaired[tree]"]),
         ((2, None, None), Tree(2, 2, 6), ["repaired[tree]"]),
         ((2, 2, 30), Tree(2, 2, 7), ["repaired[tree]"]),
+        ((0, 1, 1), Tree(0, 1, 1), []),
+        ((0, None, None), Tree(0, 1, 1), ["repaired[tree]"]),
+        ((0, 8, 4), Tree(0, 1, 1), ["repaired[tree]"]),
+        ((None, None, 1), Tree(0, 1, 1), ["repaired[tree]"]),
+        ((3, 4, 1), Tree(0, 1, 1), ["repaired[tree]"]),
+        ((3, 1, 1), Tree(3, 1, 4), []),  # SGLang's own correction, which it logs
     ],
 )
 def test_flags_come_before_the_heads_recommendation(pair, given, tree, expected):
