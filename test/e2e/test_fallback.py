@@ -43,7 +43,7 @@ def assert_recovered(server, target, fault, rank):
     assert ("--mem-fraction-static" in finding["remedy"]) == (fault == "buffers")
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
 @pytest.mark.parametrize("fault", ["load", "buffers", "draft-capture", "extend-capture"])
 def test_two_ranks_fall_back_together(launch, target, head, fault, rank):
     env = {"TEST_FAULT": f"{fault}:{rank}"}

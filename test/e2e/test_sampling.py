@@ -52,7 +52,9 @@ def test_sampling_is_exact_and_a_biased_verifier_is_caught(launch, target, head,
         assert p_value(server, target) < 1e-5
 
 
-@pytest.mark.parametrize("tree", [CHAIN, TREE], ids=["chain", "tree"])
+@pytest.mark.parametrize(
+    "tree", [pytest.param(CHAIN, marks=pytest.mark.slow), TREE], ids=["chain", "tree"]
+)
 def test_so_it_is_with_lookup_and_the_governor(launch, target, head, tree):
     with launch(*flags(target, head, tree), *LOOKUP, *GOVERNOR, env=SHIFTING) as server:
         assert p_value(server, target, repeats=True) > 1e-5

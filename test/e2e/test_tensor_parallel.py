@@ -9,7 +9,9 @@ from support import eagle, tiny
 from support.eagle import CHAIN, TREE, assert_lossless, flags
 
 
-@pytest.mark.parametrize("tree", [CHAIN, TREE], ids=["chain", "tree"])
+@pytest.mark.parametrize(
+    "tree", [pytest.param(CHAIN, marks=pytest.mark.slow), TREE], ids=["chain", "tree"]
+)
 @pytest.mark.parametrize(("family", "ranks"), [("llama", 2), ("gpt_oss", 1), ("gpt_oss", 2)])
 def test_output_is_the_targets(launch, target_of, head_of, family, ranks, tree):
     target = target_of(family)

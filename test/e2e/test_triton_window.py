@@ -87,6 +87,7 @@ def test_stock_places_a_trees_window_by_slot(run):
     assert stock.errors[:, 2:4].max(1).values.min() > WRONG
 
 
+@pytest.mark.slow
 def test_a_chain_is_exact(run):
     chain = run(CHAIN)
     assert chain.errors.max() < EXACT
