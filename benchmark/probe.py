@@ -37,7 +37,7 @@ from sgl_eagle3.probe.scoring import Score, Scorer
 from sgl_eagle3.probe.subject import Subject
 from sgl_eagle3.probe.texts import MAX_NEW_TOKENS, usable_prompts
 from sgl_eagle3.prompts import builtin_prompts, read_prompts
-from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.server import wait_until_ready
 from sgl_eagle3.teacher.chat import Chat
@@ -104,7 +104,7 @@ def train_other(target: Path, prompt_file: str, folder: Path) -> Path:
     student = Student(
         new_drafter(plan, weights, samples, sizes, recipe), weights, sizes, recipe, DEVICE
     )
-    learner, checkpoint = Learner(student, Ranks(device=DEVICE)), folder.with_suffix(".pt")
+    learner, checkpoint = Learner(student, TrainGroup(device=DEVICE)), folder.with_suffix(".pt")
     fit(learner, samples, seconds=math.inf, checkpoint=checkpoint, report=lambda _: None)
     write_head(plan, student.finished().tensors(), folder)
     return folder

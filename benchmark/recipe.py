@@ -20,9 +20,9 @@ from sgl_eagle3.cli.demo import TARGET
 from sgl_eagle3.cli.numbers import positive
 from sgl_eagle3.model.loading import TargetWeights
 from sgl_eagle3.prompts import read_prompts
-from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.ranks import TrainGroup
+from sgl_eagle3.samples import answer_tokens, passes
 from sgl_eagle3.teacher.chat import Chat
-from sgl_eagle3.teacher.samples import answer_tokens, passes
 from sgl_eagle3.train.corpus import hold_out, read_usable
 from sgl_eagle3.train.design import plan_new_head
 from sgl_eagle3.train.fit import Learner, fit
@@ -45,7 +45,7 @@ def acceptance(folder, samples, held_out, recipe) -> float:
     plan, target = plan_new_head(folder, DRAFT_VOCABULARY, None), TargetWeights.load(folder)
     sizes = channel_sizes(samples)
     drafter = new_drafter(plan, target, samples, sizes, recipe)
-    learner = Learner(Student(drafter, target, sizes, recipe, DEVICE), Ranks(device=DEVICE))
+    learner = Learner(Student(drafter, target, sizes, recipe, DEVICE), TrainGroup(device=DEVICE))
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = Path(scratch, "fit.pt")
         fit(learner, samples, seconds=math.inf, checkpoint=checkpoint, report=lambda _: None)

@@ -57,7 +57,7 @@ ENV = {
 def send(http: httpx.Client, model, number: int) -> collections.Counter:
     rng = random.Random(number)
     [kind] = rng.choices(list(KINDS), KINDS.values())
-    # In every fourth hundred, all requests suit the CPU platform's direct step.
+    # In every fourth hundred, all requests suit the CPU platform's fast path.
     is_simple = number // 100 % 4 == 3
     kind = "greedy" if is_simple and kind == "sampled" else kind
     [prompt] = prompts(rng.randint(1, 80), seed=number)

@@ -6,8 +6,8 @@ from machine import DEVICE, in_new_process, peak_growth, save
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.model.loading import TargetWeights
 from sgl_eagle3.model.precision import matmul_dtype
-from sgl_eagle3.ranks import Ranks
-from sgl_eagle3.teacher.samples import Sample
+from sgl_eagle3.ranks import TrainGroup
+from sgl_eagle3.samples import Sample
 from sgl_eagle3.train import estimate
 from sgl_eagle3.train.fit import Learner
 from sgl_eagle3.train.recipe import Recipe
@@ -40,7 +40,7 @@ def measure(length: int) -> int:
     target, recipe, short = TargetWeights(embedding, embedding), Recipe(STEPS), [text(32)]
     sizes = channel_sizes(short)
     drafter = new_drafter(PLAN, target, short, sizes, recipe)
-    learner = Learner(Student(drafter, target, sizes, recipe, DEVICE), Ranks(device=DEVICE))
+    learner = Learner(Student(drafter, target, sizes, recipe, DEVICE), TrainGroup(device=DEVICE))
 
     def update(length: int) -> None:
         learner.backward([text(length)], STEPS)

@@ -33,11 +33,11 @@ PHASES = {
     f"{WORKERS}:EAGLEWorkerV2.verify": "target",
     f"{WORKERS}:EagleDraftWorker.draft": "draft",
     f"{WORKERS}:EagleDraftWorker._draft_extend_for_decode": "extend",
-    f"{OURS}.cpu.direct_step:DirectStep.draft_and_verify": "target",
-    f"{OURS}.cpu.direct_step:DirectStep._drafted": "draft",
-    f"{OURS}.cpu.direct_step:DirectStep.extend": "extend",
-    f"{OURS}.speculative.grafting:Grafter.graft": "lookup",
-    f"{OURS}.speculative.grafting:Grafter.note_accepted": "lookup",
+    f"{OURS}.cpu.direct_step:CpuFastPath.draft_and_verify": "target",
+    f"{OURS}.cpu.direct_step:CpuFastPath._drafted": "draft",
+    f"{OURS}.cpu.direct_step:CpuFastPath.extend": "extend",
+    f"{OURS}.speculative.grafting:DraftMerger.merge": "lookup",
+    f"{OURS}.speculative.grafting:DraftMerger.note_accepted": "lookup",
     f"{OURS}.cpu.kernels.graph:Graph.replay": "{} graph",
 }
 
@@ -125,9 +125,9 @@ def floor(target: Path) -> dict[str, float]:
 def main() -> None:
     target = local_folder(TARGET)
     lineup = Lineup.of(str(target), str(HEAD), ["--cuda-graph-bs-decode=1"])
-    top_gear = replace(lineup.ours, name="top gear", env={"SGL_EAGLE3_GOVERNOR": "off"})
+    full_size = replace(lineup.ours, name="full size", env={"SGL_EAGLE3_GOVERNOR": "off"})
     results = {"floor": floor(target)}
-    with started([lineup.plain, lineup.stock, top_gear, lineup.ours], with_clocks) as servers:
+    with started([lineup.plain, lineup.stock, full_size, lineup.ours], with_clocks) as servers:
         wait_until_ready(*servers)
         results |= {server.name: profile(server) for server in servers}
     save("step_profile", results)

@@ -16,20 +16,20 @@ _PATIENCE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
-class Ranks:
+class TrainGroup:
     rank: int = 0
     count: int = 1
     on_this_node: int = 1
     device: torch.device = torch.device("cpu")
 
-    def firsts(self, value: _T) -> _T:
+    def broadcast(self, value: _T) -> _T:
         """Rank 0's `value`. Returns only once every rank has asked."""
-        return self.everyones(value)[0]
+        return self.all_gather(value)[0]
 
     def wait_for_all(self) -> None:
-        self.everyones(None)
+        self.all_gather(None)
 
-    def everyones(self, value: _T) -> list[_T]:
+    def all_gather(self, value: _T) -> list[_T]:
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value)
@@ -37,19 +37,19 @@ class Ranks:
 
 
 @contextlib.contextmanager
-def join_ranks() -> Iterator[Ranks]:
+def join_ranks() -> Iterator[TrainGroup]:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     if not dist.is_available() or not dist.is_torchelastic_launched():
-        yield Ranks(device=device)
+        yield TrainGroup(device=device)
         return
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
     )
     try:
         on_this_node = int(os.environ["LOCAL_WORLD_SIZE"])
-        yield Ranks(dist.get_rank(), dist.get_world_size(), on_this_node, device)
+        yield TrainGroup(dist.get_rank(), dist.get_world_size(), on_this_node, device)
     finally:
         dist.destroy_process_group()

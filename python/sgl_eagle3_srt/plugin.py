@@ -1,47 +1,42 @@
-"""The entry point that SGLang calls in each of its processes: all hooks, or none."""
+"""The entry point that SGLang calls in each of its processes. It applies every tier that fits."""
 
 import logging
 import multiprocessing
 from importlib.metadata import version
 
-from sgl_eagle3.errors import UserError
+from sgl_eagle3.errors import shown
 from sgl_eagle3.variables import is_off
-from sgl_eagle3_srt import hooks, seams, versions
+from sgl_eagle3_srt import tiers
+from sgl_eagle3_srt.compat import hooks, tier, versions
+from sgl_eagle3_srt.cpu.activation import is_active
 
-logger = logging.getLogger(__name__)
-
-applied: list[hooks.Seam] = []
+logger = logging.getLogger("sgl_eagle3")
 
 
 def install() -> None:
-    from sglang.srt.platforms import current_platform
-
-    from sgl_eagle3_srt.cpu.platform import PortableCpuPlatform
-
-    wanted = [
-        *seams.FLAGS,
-        *(seams.CPU_PLATFORM if isinstance(current_platform, PortableCpuPlatform) else ()),
-        *(() if is_off("SGL_EAGLE3") else seams.EAGLE3),
-    ]
-    if problems := hooks.broken(wanted):
-        if multiprocessing.parent_process() is None:
-            logger.error(
-                "sgl-eagle3: no hooks applied, so EAGLE3 runs unchecked: SGLang %s differs at\n"
-                "  %s\n  remedy: install SGLang %s, or a newer sgl-eagle3",
-                version("sglang"),
-                "\n  ".join(problems),
-                " or ".join(versions.TESTED),
-            )
-        return
-    for seam in wanted:
-        seam.apply()
-    applied.extend(wanted)
+    wanted = tiers.wanted(on_cpu=is_active(), is_enabled=not is_off("SGL_EAGLE3"))
+    missing = {}
+    for each in wanted:
+        can_run = all(map(tier.is_live, each.needs))
+        if can_run and (broken := hooks.first_broken(each.seams)):
+            seam, error = broken
+            missing[each.name] = f"{seam.target.rpartition('.')[2]}: {shown(error)}"
+        tier.states[each.name] = can_run and each.name not in missing
+    hooks.apply(seam for each in wanted if tier.is_live(each.name) for seam in each.seams)
+    if missing and multiprocessing.parent_process() is None:
+        _report(missing)
 
 
-def require_cpu_platform() -> None:
-    if not set(seams.CPU_PLATFORM) <= set(applied):
-        raise UserError(
-            "the CPU platform of sgl-eagle3 is active, but its hooks are not applied",
-            "see the error above, if any; SGLANG_PLUGINS must list sgl_eagle3, and a script "
-            "must call sglang.srt.plugins.load_plugins() first. SGL_EAGLE3_CPU=0 turns it off",
-        )
+def _report(missing: dict[str, str]) -> None:
+    off = [name for name, is_on in tier.states.items() if not is_on]
+    causes = [f"{name} ({missing[name]})" if name in missing else name for name in off]
+    is_unchecked = "launch" in off
+    logger.log(
+        logging.ERROR if is_unchecked else logging.WARNING,
+        "sgl-eagle3: %sthese tiers do not fit SGLang %s, and are off: %s. "
+        "Remedy: install SGLang %s, or a newer sgl-eagle3",
+        "EAGLE3 runs unchecked; " if is_unchecked else "",
+        version("sglang"),
+        ", ".join(causes),
+        " or ".join(versions.TESTED),
+    )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sgl_eagle3.model.drafter import Drafter
-from sgl_eagle3.teacher.samples import Sample, passes
+from sgl_eagle3.samples import Sample, passes
 
 
 @dataclass(frozen=True)

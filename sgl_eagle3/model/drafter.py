@@ -11,7 +11,7 @@ from sgl_eagle3.checkpoint.token_map import map_tensors
 from sgl_eagle3.model.attention import UnrolledAttention
 from sgl_eagle3.model.head import ALL, Head
 from sgl_eagle3.model.precision import matmul_dtype, mixed_precision
-from sgl_eagle3.teacher.samples import Sample, states_of
+from sgl_eagle3.samples import Sample, states_of
 
 _LOGITS_AT_ONCE = 1 << 22
 

@@ -15,7 +15,7 @@ from sgl_eagle3.errors import UserError
 from sgl_eagle3.probe.subject import Subject
 from sgl_eagle3.probe.texts import MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, Text, record, usable_prompts
 from sgl_eagle3.prompts import Conversation
-from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.servers.server import ServerFailed, Spawn, signals_unwind, spawn_sglang
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.engines import Engine, TeacherSpec, open_teacher
@@ -47,7 +47,7 @@ def recorded_texts(
         log = folder / "target.log"
         spec = TeacherSpec(subject.folder, boundaries, chat.stops, engine, launch_flags, log, spawn)
         texts = []
-        with open_teacher(spec, Ranks(device=device)) as teacher:
+        with open_teacher(spec, TrainGroup(device=device)) as teacher:
             for text in record(teacher, prompts, len(boundaries), target.hidden_size, folder):
                 texts.append(text)
                 on_text()

@@ -12,7 +12,7 @@ from sgl_eagle3.model.head import rotary_embedding
 from sgl_eagle3.model.precision import matmul_dtype, mixed_precision
 from sgl_eagle3.probe.reading import Reading
 from sgl_eagle3.probe.texts import Text
-from sgl_eagle3.teacher.samples import Sample, passes, states_of
+from sgl_eagle3.samples import Sample, passes, states_of
 
 _LOGITS_AT_ONCE = 1 << 22
 _BLOCK_TOKENS = 32  # neighbours are alike, so only such blocks count as independent

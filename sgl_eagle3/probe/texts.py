@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sgl_eagle3.prompts import Conversation
+from sgl_eagle3.samples import Sample, Teacher, TokenIds, states_of, with_states
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
-from sgl_eagle3.teacher.samples import Sample, Teacher, TokenIds, states_of, with_states
 
 MAX_NEW_TOKENS = 128
 MAX_PROMPT_TOKENS = 2048

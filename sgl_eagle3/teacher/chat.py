@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.prompts import Conversation
-from sgl_eagle3.teacher.samples import Sample, TokenIds
+from sgl_eagle3.samples import Sample, TokenIds
 
 
 class TemplateRefusal(Exception):

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, cast
 
-from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.ranks import TrainGroup
+from sgl_eagle3.samples import Teacher
 from sgl_eagle3.servers.client import Client, loopback
 from sgl_eagle3.servers.server import Spawn, spawn_sglang
-from sgl_eagle3.teacher.capture import Capture, new_capture
 from sgl_eagle3.teacher.in_sglang import SglangTeacher, recording_server
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
-from sgl_eagle3.teacher.samples import Teacher
+from sgl_eagle3.teacher.recording import HiddenStateRecording, new_recording
 
 Engine = Literal["transformers", "sglang"]
 
@@ -29,23 +29,23 @@ class TeacherSpec:
 
 
 @contextlib.contextmanager
-def open_teacher(spec: TeacherSpec, ranks: Ranks) -> Iterator[Teacher]:
+def open_teacher(spec: TeacherSpec, ranks: TrainGroup) -> Iterator[Teacher]:
     """Every rank must enter and leave together."""
     if spec.engine == "transformers":
         yield TransformersTeacher(spec.folder, spec.taps, spec.stops, ranks.device)
     elif ranks.rank == 0:
         with (
-            new_capture(spec.taps) as capture,
+            new_recording(spec.taps) as recording,
             recording_server(
-                spec.folder, capture, spec.launch_flags, spec.log, spec.spawn
+                spec.folder, recording, spec.launch_flags, spec.log, spec.spawn
             ) as server,
         ):
-            ranks.firsts((server.port, capture))
-            yield SglangTeacher(server, capture)
+            ranks.broadcast((server.port, recording))
+            yield SglangTeacher(server, recording)
             ranks.wait_for_all()
     else:
-        port, capture = ranks.firsts(cast(tuple[int, Capture], None))
+        port, recording = ranks.broadcast(cast(tuple[int, HiddenStateRecording], None))
         with contextlib.closing(Client("target", loopback(port))) as client:
-            yield SglangTeacher(client, capture)
+            yield SglangTeacher(client, recording)
             ranks.wait_for_all()
     ranks.wait_for_all()  # until rank 0's server has left every device

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.samples import Sample, TokenIds
 from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.flags import SPECULATIVE_PREFIXES, target_flags
 from sgl_eagle3.servers.server import Server, Spawn, signals_unwind, start_server, wait_until_ready
-from sgl_eagle3.teacher.capture import REQUEST_PREFIX, Capture
-from sgl_eagle3.teacher.samples import Sample, TokenIds
+from sgl_eagle3.teacher.recording import REQUEST_PREFIX, HiddenStateRecording
 
 # A cached prefix is not computed again, and a replayed prefill runs no Python: neither is recorded.
 _RECORDING_FLAGS = ("--disable-radix-cache", "--cuda-graph-backend-prefill", "disabled")
@@ -27,11 +27,15 @@ _EXIT_SECONDS = 60
 
 @contextlib.contextmanager
 def recording_server(
-    target: Path, capture: Capture, launch_flags: Sequence[str], log: Path, spawn: Spawn
+    target: Path,
+    recording: HiddenStateRecording,
+    launch_flags: Sequence[str],
+    log: Path,
+    spawn: Spawn,
 ) -> Iterator[Server]:
     """Leaves only once the server's processes have given their memory back."""
     flags = [*target_flags(str(target), launch_flags), *_RECORDING_FLAGS]
-    env = capture.environment() | _OWN_RENDEZVOUS
+    env = recording.environment() | _OWN_RENDEZVOUS
     with signals_unwind(), start_server("target", flags, log, env, spawn) as server:
         wait_until_ready(server)
         processes = psutil.Process(server.process.pid).children(recursive=True)
@@ -63,8 +67,8 @@ def _holds_memory(process: psutil.Process) -> bool:
 
 
 class SglangTeacher:
-    def __init__(self, client: Client, capture: Capture) -> None:
-        self._client, self._capture = client, capture
+    def __init__(self, client: Client, recording: HiddenStateRecording) -> None:
+        self._client, self._recording = client, recording
 
     def answer(self, prompts: list[TokenIds], max_new_tokens: int) -> list[Sample]:
         """Decoding runs in graphs, which record nothing. `read` is a second, much shorter pass."""
@@ -78,9 +82,10 @@ class SglangTeacher:
         requests = [f"{REQUEST_PREFIX}{uuid.uuid4().hex}" for _ in texts]
         self._client.complete([text.tolist() for text in texts], 1, rid=requests)
         try:
-            return list(map(self._capture.take, requests, map(len, texts)))
+            return list(map(self._recording.take, requests, map(len, texts)))
         except FileNotFoundError:
             raise UserError(
                 "the SGLang server recorded no hidden states",
-                "unset SGL_EAGLE3 and SGLANG_PLUGINS, which keep the plugin out of it",
+                "unset SGL_EAGLE3 and SGLANG_PLUGINS, which keep the plugin out of it; if its log "
+                "says that the tier `recording` is off, use --engine transformers",
             ) from None

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
 from sgl_eagle3.model.precision import matmul_dtype
+from sgl_eagle3.samples import Sample, TokenIds
 from sgl_eagle3.teacher.batch_decoding import reserved_cache, use_grouped_attention
-from sgl_eagle3.teacher.samples import Sample, TokenIds
 
 _PREFILL_TOKENS = 1024  # per pass, which also bounds the scores of an attention that is not fused
 _DROP_FINISHED_AT = 0.08  # dropping rows copies the KV cache, so wait for this share of them

@@ -12,8 +12,8 @@ import torch
 
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.ranks import Ranks
-from sgl_eagle3.teacher.samples import PASS_TOKENS, Sample
+from sgl_eagle3.ranks import TrainGroup
+from sgl_eagle3.samples import PASS_TOKENS, Sample
 from sgl_eagle3.train import estimate
 from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.settings import Settings
@@ -44,7 +44,7 @@ class Budget:
     recipe: Recipe
     target: estimate.TargetCost
     workload: Workload
-    ranks: Ranks
+    ranks: TrainGroup
 
     @property
     def streams(self) -> bool:
@@ -146,7 +146,7 @@ class Budget:
         return min(seconds, 60 * (self.settings.minutes or math.inf))
 
 
-def free_memory(ranks: Ranks) -> float:
+def free_memory(ranks: TrainGroup) -> float:
     """For this rank."""
     if ranks.device.type == "cuda":
         torch.cuda.empty_cache()

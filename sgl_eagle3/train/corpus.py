@@ -12,9 +12,9 @@ import torch
 
 from sgl_eagle3.errors import shown
 from sgl_eagle3.prompts import Conversation
-from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.ranks import TrainGroup
+from sgl_eagle3.samples import Sample, Teacher, with_states
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
-from sgl_eagle3.teacher.samples import Sample, Teacher, with_states
 from sgl_eagle3.train.settings import Settings
 from sgl_eagle3.train.storage import read_shard, write_shard
 
@@ -82,7 +82,7 @@ class Corpus:
 
     folder: Path
     settings: Settings
-    ranks: Ranks
+    ranks: TrainGroup
     teacher: Callable[[], Teacher]  # starts the target, so all ranks call it together
     state_bytes: int  # of one token
 
@@ -122,7 +122,7 @@ class Corpus:
     ) -> None:
         """Rank i writes the i-th. Only rank 0 looks first, since NFS remembers a missing file."""
         rank = self.ranks.rank
-        jobs = self.ranks.firsts(self._jobs(paths, batches, earlier) if rank == 0 else {})
+        jobs = self.ranks.broadcast(self._jobs(paths, batches, earlier) if rank == 0 else {})
         if not jobs:
             return
         teacher = self.teacher()

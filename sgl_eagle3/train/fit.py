@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.model.attention import WHOLE_LENGTH
-from sgl_eagle3.ranks import Ranks
-from sgl_eagle3.teacher.samples import Sample, Teacher, answer_tokens, passes, with_states
+from sgl_eagle3.ranks import TrainGroup
+from sgl_eagle3.samples import Sample, Teacher, answer_tokens, passes, with_states
 from sgl_eagle3.train.heap import return_large_blocks
 from sgl_eagle3.train.muon import Muon
 from sgl_eagle3.train.recipe import batch_tokens
@@ -37,7 +37,7 @@ class Progress:
 class Learner:
     """One update at a time, with the same gradients on any number of ranks."""
 
-    def __init__(self, student: Student, ranks: Ranks, teacher: Teacher | None = None) -> None:
+    def __init__(self, student: Student, ranks: TrainGroup, teacher: Teacher | None = None) -> None:
         self.student, self.ranks, self._teacher = student, ranks, teacher
         recipe, weights = student.recipe, list(student.parameters())
         matrices = [weight for weight in weights if weight.ndim == 2]
@@ -90,7 +90,7 @@ def fit(
     recipe, ranks = learner.student.recipe, learner.ranks
     parts = [learner.student, *learner.optimizers]
     update, taken, done = 0, 0, 0.0
-    if ranks.firsts(checkpoint.exists()):
+    if ranks.broadcast(checkpoint.exists()):
         saved = read_checkpoint(checkpoint)
         update, taken, done = saved["update"], saved["taken"], saved["done"]
         for part, state in zip(parts, saved["states"], strict=True):
@@ -110,14 +110,14 @@ def fit(
         now = time.monotonic()
         in_time = resumed_at + (1 - resumed_at) * (now - started) / seconds
         in_texts = taken / (recipe.epochs * len(samples))
-        before, done = done, ranks.firsts(min(1, max(in_texts, in_time)))
+        before, done = done, ranks.broadcast(min(1, max(in_texts, in_time)))
         is_milestone = int(done * _REPORTS) > int(before * _REPORTS)
         if ranks.rank == 0 and (is_milestone or now - saved_at > _SAVE_SECONDS):
             place = {"update": update, "taken": taken, "done": done}
             write_checkpoint(checkpoint, place | {"states": [p.state_dict() for p in parts]})
             saved_at = time.monotonic()
         if is_milestone:
-            report(Progress(done, statistics.mean(ranks.everyones(statistics.mean(losses)))))
+            report(Progress(done, statistics.mean(ranks.all_gather(statistics.mean(losses)))))
             losses.clear()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sgl_eagle3.model import Head
 from sgl_eagle3.model.attention import QUERY_BLOCK
-from sgl_eagle3.teacher.samples import Sample
+from sgl_eagle3.samples import Sample
 
 _COPIED_LOGIT = 8.0
 _RIDGE = 1e-2  # of the mean variance; real embeddings have directions with almost none

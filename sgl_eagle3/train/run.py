@@ -19,13 +19,13 @@ from sgl_eagle3.model import acceptance
 from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.model.loading import TargetWeights, load_drafter
 from sgl_eagle3.prompts import read_prompts
-from sgl_eagle3.ranks import Ranks, join_ranks
+from sgl_eagle3.ranks import TrainGroup, join_ranks
+from sgl_eagle3.samples import Sample, Teacher, answer_tokens, passes, with_states
 from sgl_eagle3.servers.flags import local_head, local_target
 from sgl_eagle3.servers.server import Spawn, spawn_sglang
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.engines import TeacherSpec, open_teacher
 from sgl_eagle3.teacher.in_sglang import require_recordable
-from sgl_eagle3.teacher.samples import Sample, Teacher, answer_tokens, passes, with_states
 from sgl_eagle3.train import corpus, design, estimate
 from sgl_eagle3.train.budget import Budget, Workload, free_memory
 from sgl_eagle3.train.fit import Learner, Progress, fit
@@ -51,7 +51,7 @@ def train(settings: Settings, say: Say, spawn: Spawn = spawn_sglang) -> None:
 
 
 class _Run:
-    def __init__(self, settings: Settings, ranks: Ranks, say: Say) -> None:
+    def __init__(self, settings: Settings, ranks: TrainGroup, say: Say) -> None:
         self.started, self.ranks, self.say = time.monotonic(), ranks, say
         self.seconds = 60 * (settings.minutes or math.inf)
         files = [read_prompts(name, whole=settings.keep_answers) for name in settings.prompts]
@@ -124,7 +124,7 @@ class _Run:
     def _answers(self, store: corpus.Corpus) -> tuple[list[Sample], list[Sample]]:
         settings, ranks = self.settings, self.ranks
         manifest = self.work / f"answers-{digest(settings.answer_tokens, settings.minutes)}.json"
-        wanted = read_manifest(manifest) if ranks.firsts(manifest.exists()) else None
+        wanted = read_manifest(manifest) if ranks.broadcast(manifest.exists()) else None
         samples: list[Sample] = []
         count = 0
         texts = corpus.Texts(self.conversations, self.chat, settings)
@@ -134,7 +134,7 @@ class _Run:
             self.say(f"{len(samples):,} answers so far, {tokens:,} tokens")
             is_late = time.monotonic() - self.started > _ANSWERING_SHARE * self.seconds
             is_enough = tokens >= settings.answer_tokens or (is_late and len(samples) > 1)
-            if count == wanted or (wanted is None and ranks.firsts(is_enough)):
+            if count == wanted or (wanted is None and ranks.broadcast(is_enough)):
                 break
         if ranks.rank == 0:
             write_manifest(manifest, count)
@@ -189,7 +189,7 @@ class _Run:
             for text in acceptance.rounds(drafter, with_states(some, teacher), steps)
             for each in text
         ]
-        rounds = list(itertools.chain(*ranks.everyones(mine)))
+        rounds = list(itertools.chain(*ranks.all_gather(mine)))
         rates = " ".join(f"{rate:.3f}" for rate in acceptance.by_position(rounds, steps))
         return f"acceptance {rates}  accept length {acceptance.accept_length(rounds):.3f}"
 

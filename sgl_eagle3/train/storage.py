@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from sgl_eagle3.errors import UserError, shown
-from sgl_eagle3.teacher.samples import Sample, states_of
+from sgl_eagle3.samples import Sample, states_of
 
 SHARD_FORMAT = {"format": "sgl-eagle3-features", "version": "1"}
 CHECKPOINT_FORMAT = {"format": "sgl-eagle3-checkpoint", "version": "1"}

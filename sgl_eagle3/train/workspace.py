@@ -10,7 +10,7 @@ from typing import Any
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.weights import weight_files
 from sgl_eagle3.errors import UserError, shown
-from sgl_eagle3.ranks import Ranks
+from sgl_eagle3.ranks import TrainGroup
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _HEAD_FILES = ("model.safetensors", "config.json")
@@ -35,7 +35,7 @@ def fingerprint(model: Path) -> str:
     return found.hexdigest()
 
 
-def open_work_folder(out: Path, name: str, inputs: list[Path], ranks: Ranks) -> Path:
+def open_work_folder(out: Path, name: str, inputs: list[Path], ranks: TrainGroup) -> Path:
     work = out / "work" / name
     is_input = any(out.resolve() == folder.resolve() for folder in inputs)
     if is_input or ((out / "config.json").exists() and not work.parent.is_dir()):
@@ -43,7 +43,7 @@ def open_work_folder(out: Path, name: str, inputs: list[Path], ranks: Ranks) -> 
             f"{shown(out)} already holds a model, which training would overwrite",
             "choose a new folder for --out",
         )
-    mark = work / ranks.firsts(f"{uuid.uuid4().hex}.mark")
+    mark = work / ranks.broadcast(f"{uuid.uuid4().hex}.mark")
     try:
         work.mkdir(parents=True, exist_ok=True)
         if ranks.rank == 0:
@@ -54,7 +54,7 @@ def open_work_folder(out: Path, name: str, inputs: list[Path], ranks: Ranks) -> 
             "choose a folder that you may write to",
         ) from error
     ranks.wait_for_all()
-    is_shared = all(ranks.everyones(mark.exists()))
+    is_shared = all(ranks.all_gather(mark.exists()))
     mark.unlink(missing_ok=True)
     if not is_shared:
         raise UserError(

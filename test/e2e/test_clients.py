@@ -32,11 +32,11 @@ def servers(launch):
     head = ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", HEAD]
     with (
         launch.started(*model) as plain,
-        launch.started(*model, *head, *eagle.LOOKUP, *eagle.GOVERNOR, env=eagle.SHIFTING) as ours,
+        launch.started(*model, *head, *eagle.LOOKUP, *eagle.GOVERNOR, env=eagle.SWITCHING) as ours,
     ):
         wait_until_ready(plain, ours)
         yield plain, ours
-        assert eagle.status(ours)["mode"] == "graph" and len(eagle.gears_used(ours)) > 1
+        assert eagle.status(ours)["mode"] == "graph" and len(eagle.sizes_used(ours)) > 1
 
 
 def chat(server, **options):

@@ -10,7 +10,7 @@ from support.eagle import (
     GOVERNOR,
     GRAPHS,
     LOOKUP,
-    SHIFTING,
+    SWITCHING,
     TREE,
     assert_lossless,
     flags,
@@ -67,10 +67,10 @@ def test_graphs_and_eager_give_plain_decodings_output(launch, target, head, plai
     ],
 )
 def test_so_do_lookup_and_the_governor(launch, target, head, plain_answers, tree, graphs, env):
-    steered = (*flags(target, head, tree, graphs), *CHUNKED, *LOOKUP, *GOVERNOR)
-    with launch(*steered, env=SHIFTING | env) as server:
+    adaptive = (*flags(target, head, tree, graphs), *CHUNKED, *LOOKUP, *GOVERNOR)
+    with launch(*adaptive, env=SWITCHING | env) as server:
         answers = workload(server, target)
-        assert len(eagle.gears_used(server)) == 4 and eagle.codes(server) == []
+        assert len(eagle.sizes_used(server)) == 4 and eagle.codes(server) == []
     for answer, plain in zip(answers, plain_answers, strict=True):
         assert answer["output_ids"] == plain["output_ids"]
         torch.testing.assert_close(eagle.logprobs(answer), eagle.logprobs(plain))
@@ -94,10 +94,10 @@ def test_other_settings(launch, target, head, tree, more, env):
 
 
 @pytest.mark.both_versions
-@pytest.mark.parametrize("more", [(), (*LOOKUP, *GOVERNOR)], ids=["head alone", "steered"])
+@pytest.mark.parametrize("more", [(), (*LOOKUP, *GOVERNOR)], ids=["head alone", "adaptive"])
 def test_a_request_may_run_to_the_end_of_the_context(launch, target, head, more):
     [prompt] = tiny.prompts(tiny.CONTEXT - 60)
-    with launch(*flags(target, head, TREE), *more, env=SHIFTING) as server:
+    with launch(*flags(target, head, TREE), *more, env=SWITCHING) as server:
         settings = {"temperature": 0, "max_new_tokens": None}
         answer = server.generate(input_ids=prompt, sampling_params=settings, return_logprob=True)
     assert len(answer["output_ids"]) > 40

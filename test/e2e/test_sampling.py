@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import chisquare
 
 from support import eagle, tiny
-from support.eagle import CHAIN, GOVERNOR, LOOKUP, SHIFTING, TREE, flags
+from support.eagle import CHAIN, GOVERNOR, LOOKUP, SWITCHING, TREE, flags
 
 SAMPLES, LENGTH = 600, 4  # the first token comes from prefill, and three from verification
 TEMPERATURE, TOP_K = 0.5, 3
@@ -56,7 +56,7 @@ def test_sampling_is_exact_and_a_biased_verifier_is_caught(launch, target, head,
     "tree", [pytest.param(CHAIN, marks=pytest.mark.slow), TREE], ids=["chain", "tree"]
 )
 def test_so_it_is_with_lookup_and_the_governor(launch, target, head, tree):
-    with launch(*flags(target, head, tree), *LOOKUP, *GOVERNOR, env=SHIFTING) as server:
+    with launch(*flags(target, head, tree), *LOOKUP, *GOVERNOR, env=SWITCHING) as server:
         assert p_value(server, target, repeats=True) > 1e-5
 
 

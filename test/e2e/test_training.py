@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 from sgl_eagle3.cli.main import parse_arguments
 from sgl_eagle3.cli.train import settings_from
-from sgl_eagle3.teacher.capture import new_capture
 from sgl_eagle3.teacher.in_sglang import SglangTeacher, recording_server
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
+from sgl_eagle3.teacher.recording import new_recording
 from sgl_eagle3.train.corpus import hold_out, read_usable
 from sgl_eagle3.train.run import train
 from support import eagle, tiny
@@ -48,10 +48,10 @@ def test_sglang_records_transformers_states_and_ends_with_its_trainer(launch, ta
     taps = (1, 3, tiny.LAYERS)
     texts = [torch.tensor(prompt) for prompt in tiny.prompts(70, 5, 70, 31)]
     flags = [*SMALL_SERVER, "--chunked-prefill-size", "32"]
-    owner = new_capture(taps)
-    capture = owner.__enter__()
-    with recording_server(target.folder, capture, flags, tmp_path / "log", launch.fork) as server:
-        recorded = SglangTeacher(server, capture).read(texts)
+    owner = new_recording(taps)
+    recording = owner.__enter__()
+    with recording_server(target.folder, recording, flags, tmp_path / "log", launch.fork) as server:
+        recorded = SglangTeacher(server, recording).read(texts)
         owner.__exit__(None, None, None)
         assert server.process.wait() == -9
     expected = TransformersTeacher(target.folder, taps, (), torch.device("cpu")).read(texts)

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.drafting.lookup import Lookup
-from sgl_eagle3.drafting.merging import Merger
+from sgl_eagle3.drafting.ngram import NgramProposer
+from sgl_eagle3.drafting.scoring import CandidateScorer
 from sgl_eagle3.drafting.tree import Trees
 from sgl_eagle3.model import Head, UnrolledAttention
 
@@ -52,7 +52,7 @@ def test_a_replayed_head_drafts_from_new_inputs(device, graphed, name):
 
 
 def test_lookup_and_its_merge_never_read_the_device(device, graphed):
-    lookup, merger = Lookup(2, 512, 1000, device), Merger(device)
+    lookup, merger = NgramProposer(2, 512, 1000, device), CandidateScorer(device)
     rows, lengths = torch.tensor([[1], [80]], device=device)
     head = Trees.chains(torch.tensor([[900, 901, 902]], device=device))
     doubtful = torch.full((1, 3), 0.05, device=device)

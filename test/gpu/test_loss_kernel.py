@@ -1,4 +1,4 @@
-"""The Triton softmax, and the loss that uses it, against their plain twins."""
+"""The Triton softmax, and the loss that uses it, against their plain reference implementations."""
 
 import pytest
 import torch

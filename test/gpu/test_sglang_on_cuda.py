@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(
     reason="no SGLang on CUDA",
 )
 
-STEERING = {"head alone": [], "steered": ["--eagle3-lookup=on", "--eagle3-governor=on"]}
+DRAFTING = {"head alone": [], "adaptive": ["--eagle3-lookup=on", "--eagle3-governor=on"]}
 # With the GiB that all GPUs together need.
 PUBLISHED = [
     ("meta-llama/Llama-3.3-70B-Instruct", "lmsys/sglang-EAGLE3-LLaMA3.3-Instruct-70B", 155),
@@ -46,16 +46,16 @@ def assert_speculates_losslessly(folder, flags, prompts_of, least_accept_length)
     assert accept_length(answers) > least_accept_length
 
 
-@pytest.mark.parametrize("steering", STEERING)
+@pytest.mark.parametrize("drafting", DRAFTING)
 @pytest.mark.parametrize("topk", [1, 4])
-def test_a_tiny_pair(tmp_path, topk, steering):
+def test_a_tiny_pair(tmp_path, topk, drafting):
     from support import eagle, tiny
 
     target = tiny.Target(tmp_path / "target", head_dim=64)
     head = tiny.TrainedHead(tmp_path / "head", target, head_dim=64)
     flags = eagle.flags(target, head, eagle.TREE if topk > 1 else eagle.CHAIN)
     prompts = tiny.prompts(5, 21, 9)
-    assert_speculates_losslessly(tmp_path, flags + STEERING[steering], lambda _: prompts, 1)
+    assert_speculates_losslessly(tmp_path, flags + DRAFTING[drafting], lambda _: prompts, 1)
 
 
 @pytest.mark.parametrize(("target", "head", "gib"), PUBLISHED)

@@ -13,8 +13,8 @@ EAGER = ("--cuda-graph-backend-decode", "disabled")
 GRAPHS = ("--cuda-graph-bs-decode", 1, 2, 4)
 LOOKUP, GOVERNOR = ("--eagle3-lookup", "on"), ("--eagle3-governor", "on")
 ADMIN = ("--admin-api-key", "tests")  # without one, 1.0.1 refuses to change a running server
-# Drafting never pays on a tiny model, so tests make every shift between two of four gears happen.
-SHIFTING = {"TEST_GEARS": "3,3,0,0,3,3,1,1,3,3,2,2,0,0,2,2,1,1,0,0,1,1,2,2,3"}
+# Drafting never pays on a tiny model, so tests make every switch between two of four sizes happen.
+SWITCHING = {"TEST_DRAFT_SIZES": "3,3,0,0,3,3,1,1,3,3,2,2,0,0,2,2,1,1,0,0,1,1,2,2,3"}
 
 
 def flags(target, head=None, tree=CHAIN, graphs=GRAPHS):
@@ -36,7 +36,7 @@ def status(server):
     return server.info()["internal_states"][0]["eagle3"]
 
 
-def gears_used(server):
+def sizes_used(server):
     return [(gear["steps"], gear["draft_tokens"]) for gear in status(server)["gears"]]
 
 

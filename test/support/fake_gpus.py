@@ -81,9 +81,11 @@ def _import_sglang():
 
     import sglang.srt.layers.attention.aiter_backend  # noqa: F401  (it rejects an inert aiter)
 
-    from sgl_eagle3_srt import hooks, seams
+    from sgl_eagle3_srt import tiers
+    from sgl_eagle3_srt.compat import hooks
 
-    hooks.broken(seams.EAGLE3)  # imports all that the plugin hooks, and changes nothing
+    for tier in tiers.wanted(on_cpu=False, is_enabled=True):
+        hooks.first_broken(tier.seams)  # imports all that the plugin hooks, and changes nothing
     gc.freeze()  # a collection in a job would copy every page
 
 

@@ -47,7 +47,7 @@ def outcomes(launches):
 def _outcome(server_args):
     from sglang.srt.arg_groups.overrides import attention_backends_of, resolved_view
 
-    from sgl_eagle3_srt.status import status_of
+    from sgl_eagle3_srt.base.status import status_of
 
     try:
         with mock.patch.dict(os.environ):  # resolution sets variables
@@ -112,7 +112,7 @@ def _build_backends(prefill, decode, draft, topk):
 def gpus_without_cuda():
     import torch
 
-    from sgl_eagle3_srt.gpus import local_gpus
+    from sgl_eagle3_srt.launch.gpus import local_gpus
 
     placement = {"tp_size": 2, "dp_size": 1, "nnodes": 1, "base_gpu_id": 0, "gpu_id_step": 1}
     with mock.patch.object(torch.cuda, "get_device_properties", side_effect=AssertionError):
@@ -123,7 +123,7 @@ def tree_window(flags, switch):
     """The launch's findings, and whether its triton backend is corrected."""
     from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
-    from sgl_eagle3_srt.layers.tree_window import correct_backend
+    from sgl_eagle3_srt.workarounds.tree_window import correct_backend
 
     os.environ["SGL_EAGLE3_TREE_WINDOW"] = switch
     server_args = _parse(flags)
@@ -142,8 +142,8 @@ def classes_built(flags):
     from sglang.srt.runtime_context import publish
     from sglang.srt.speculative import eagle_worker_v2 as eagle
 
+    from sgl_eagle3_srt.base.status import status_of
     from sgl_eagle3_srt.speculative import startup
-    from sgl_eagle3_srt.status import status_of
 
     server_args = _parse(flags)
     server_args.resolve_once()
@@ -158,7 +158,7 @@ def classes_built(flags):
         worker.speculative_num_steps, worker.speculative_num_draft_tokens = 3, 4
         eagle.EagleDraftWorkerBase.__init__(worker)
 
-    ranks = mock.MagicMock(together=lambda stage: contextlib.nullcontext())
+    ranks = mock.MagicMock(sync_errors=lambda stage: contextlib.nullcontext())
     stand_ins = [
         (eagle.EagleDraftWorker, "__init__", load_nothing),
         (eagle.EAGLEDraftCudaGraphRunner, "__init__", lambda *_: None),
@@ -171,7 +171,7 @@ def classes_built(flags):
     for owner, name, value in stand_ins:
         setattr(owner, name, value)  # the process ends with this job
     with (
-        mock.patch("sgl_eagle3_srt.speculative.fit.hold_head"),
+        mock.patch("sgl_eagle3_srt.speculative.worker.validate_head"),
         mock.patch.object(torch, "empty"),
     ):
         worker_cls = eagle.SpeculativeAlgorithm.EAGLE3.create_worker(server_args)

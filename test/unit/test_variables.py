@@ -3,7 +3,7 @@
 import pytest
 
 from sgl_eagle3.errors import UserError
-from sgl_eagle3_srt.flags import choice
+from sgl_eagle3_srt.base.flags import choice
 
 
 @pytest.mark.parametrize(

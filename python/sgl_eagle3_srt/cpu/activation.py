@@ -1,7 +1,8 @@
-"""Whether the CPU platform applies. This runs during `import sglang`, so it imports none of it."""
+"""Whether the CPU platform applies. This runs during `import sglang`."""
 
 import logging
 import os
+import pkgutil
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 
@@ -22,7 +23,20 @@ def activate() -> str | None:
         return _PLATFORM
     if is_off("SGL_EAGLE3_CPU") or os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
         return None
-    return None if _has_accelerator() or _other_platform_activates() else _PLATFORM
+    if _has_accelerator() or _other_platform_activates():
+        return None
+    try:
+        pkgutil.resolve_name(_PLATFORM)
+    except (ImportError, AttributeError):  # SGLang would let that break its own import
+        logger.debug("the CPU platform does not fit this SGLang", exc_info=True)
+        return None
+    return _PLATFORM
+
+
+def is_active() -> bool:
+    from sglang.srt.platforms import current_platform
+
+    return _PLATFORM.endswith(f".{type(current_platform).__name__}")
 
 
 def _has_accelerator() -> bool:

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from sglang.kernels.ops.speculative.spec_tree import TreeMaskMode
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.layers.attention.verify_mask import VerifyMask
+from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.runtime_context import attention_backends, get_spec
+from sglang.srt.server_args import add_attention_backend_choices
 from torch import Tensor
 
 from sgl_eagle3_srt.cpu.activation import NAME
@@ -126,6 +127,11 @@ class CpuDraftBackend(AttentionBackend):
     def init_forward_metadata(self, forward_batch: Any) -> None:
         for backend in self.attn_backends:
             backend.init_forward_metadata(forward_batch)
+
+
+def register() -> None:
+    register_attention_backend(NAME)(CpuAttentionBackend)
+    add_attention_backend_choices([NAME])
 
 
 def _is_chosen(factory: Any) -> bool:

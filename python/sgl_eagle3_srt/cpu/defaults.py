@@ -11,7 +11,6 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_parallel
 
-from sgl_eagle3_srt import plugin
 from sgl_eagle3_srt.cpu.activation import NAME
 
 # SGLang would fill the machine's memory with KV cache.
@@ -30,7 +29,6 @@ def choose_dtype(server_args: Any, step: Callable[[Any], None]) -> None:
 
 
 def apply_defaults(args: Any) -> None:
-    plugin.require_cpu_platform()
     if args.max_total_tokens is None:
         args.max_total_tokens = max(_KV_TOKENS, 2 * (args.context_length or 0))
     if args.moe_runner_backend == "auto":

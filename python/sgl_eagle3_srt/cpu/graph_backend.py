@@ -13,7 +13,7 @@ import torch
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 
-from sgl_eagle3_srt import versions
+from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.cpu.kernels.graph import Graph, HostReadError
 
 logger = logging.getLogger(__name__)

@@ -8,6 +8,9 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
 
+from sgl_eagle3.errors import UserError
+from sgl_eagle3_srt.base import flags
+from sgl_eagle3_srt.compat.tier import is_live
 from sgl_eagle3_srt.cpu.activation import NAME
 
 
@@ -22,6 +25,7 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return False
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
+        _require_hooks(server_args)
         from sgl_eagle3_srt.cpu.defaults import apply_defaults
 
         apply_defaults(server_args)
@@ -47,21 +51,6 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
         return extend_slots
 
-    @property
-    def hybrid_cls(self) -> type:
-        """Asked by our own worker."""
-        from sgl_eagle3_srt.cpu.kernels.hybrid import CompiledHybrid, Hybrid
-        from sgl_eagle3_srt.cpu.kernels.library import library
-
-        return CompiledHybrid if library() else Hybrid
-
-    @property
-    def direct_step_cls(self) -> type:
-        """Asked by our own worker."""
-        from sgl_eagle3_srt.cpu.direct_step import DirectStep
-
-        return DirectStep
-
     def get_full_graph_backend_cls(self) -> type:
         from sgl_eagle3_srt.cpu.graph_backend import CpuGraphBackend
 
@@ -80,3 +69,14 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
             "draft_extend": eagle.EAGLEDraftExtendCudaGraphRunner,
         }
         return runners[phase]
+
+
+def _require_hooks(args: Any) -> None:
+    missing = "cpu_speculation" if args.speculative_algorithm else "cpu"
+    if not is_live(missing):
+        error = UserError(
+            f"this launch needs the CPU platform's tier {missing}, whose hooks are not applied",
+            "see the line above, if any; SGLANG_PLUGINS must list sgl_eagle3, and a script "
+            "must call sglang.srt.plugins.load_plugins() first. SGL_EAGLE3_CPU=0 turns it off",
+        )
+        flags.stop(args, error)

@@ -13,9 +13,9 @@ from sglang.srt.runtime_context import get_server_args
 from sglang.srt.speculative import eagle_utils
 from torch import Tensor
 
+from sgl_eagle3_srt.base.status import status_of
+from sgl_eagle3_srt.compat.patching import patched
 from sgl_eagle3_srt.cpu.shortcuts import with_vector_argmax
-from sgl_eagle3_srt.rebinding import rebound
-from sgl_eagle3_srt.status import status_of
 
 _SAMPLERS = ("tree_speculative_sampling_target_only", "chain_speculative_sampling_triton")
 
@@ -31,11 +31,11 @@ def verify(
             for row, request in enumerate(batch.reqs):
                 for node, drafted in _paths(trees, row):
                     _penalize(logits[row, node], request, [*request.output_ids, *drafted])
-            exact.enter_context(rebound(info, "acc_additive_penalties", None))
-            exact.enter_context(rebound(info, "acc_scaling_penalties", None))
+            exact.enter_context(patched(info, "acc_additive_penalties", None))
+            exact.enter_context(patched(info, "acc_scaling_penalties", None))
         for name in _SAMPLERS if is_ours and info.need_min_p_sampling else ():
             sample = functools.partial(_above_min_p, getattr(eagle_utils, name), info.min_ps)
-            exact.enter_context(rebound(eagle_utils, name, sample))
+            exact.enter_context(patched(eagle_utils, name, sample))
         return with_vector_argmax(original, trees, batch, output, *args, **kwargs)
 
 

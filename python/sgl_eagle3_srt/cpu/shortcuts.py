@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgl_eagle3_srt.rebinding import rebound
+from sgl_eagle3_srt.compat.patching import patched
 
 _torch_argmax = torch.argmax
 
@@ -19,7 +19,7 @@ def _argmax(values: Tensor, dim: int | None = None, **options: Any) -> Tensor:
 
 def with_vector_argmax(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """NumPy's argmax uses vector instructions, and torch's does not."""
-    with rebound(torch, "argmax", _argmax):
+    with patched(torch, "argmax", _argmax):
         return original(*args, **kwargs)
 
 

@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_server_args, publish_role
 from transformers import LlamaConfig
 
 from sgl_eagle3.checkpoint.export import sglang_config
-from sgl_eagle3_srt.status import plan_of
+from sgl_eagle3_srt.base.status import plan_of
 
 # get_config is told nothing but a path, and the launcher asks before it publishes its arguments.
 _resolving: Any = None

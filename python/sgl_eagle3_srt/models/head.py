@@ -18,8 +18,8 @@ from torch import Tensor
 
 from sgl_eagle3.check import Plan
 from sgl_eagle3.checkpoint import canonical_name, required_tensors
-from sgl_eagle3_srt.rebinding import rebound
-from sgl_eagle3_srt.status import plan_of
+from sgl_eagle3_srt.base.status import plan_of
+from sgl_eagle3_srt.compat.patching import patched
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -56,12 +56,12 @@ class Eagle3Head(LlamaForCausalLMEagle3):
         super().set_embed_and_head(own if self.plan.embedding == "head" else embed, head)
 
     @property
-    def can_keep_up(self) -> bool:
+    def can_write_draft_kv(self) -> bool:
         """Only in a first layer do keys and values depend on their own position alone."""
         return len(self.model.layers) == 1 and not self.model.is_mrope_enabled
 
     @torch.no_grad()
-    def keep_up(
+    def write_draft_kv(
         self, taps: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor, pool: Any
     ) -> None:
         """Writes the KV that a forward pass would, without its attention, MLP and lm_head."""
@@ -172,7 +172,7 @@ def _always_project_taps(model: Any) -> None:
         state = batch.spec_info.hidden_states
         if not batch.forward_mode.is_decode_or_idle():
             state = _projected(model, state)
-        with rebound(batch.spec_info, "hidden_states", state):
+        with patched(batch.spec_info, "hidden_states", state):
             return stock_forward(input_ids, positions, batch, *args, **kwargs)
 
     model.forward = forward  # not a module hook, which prefill graphs would skip

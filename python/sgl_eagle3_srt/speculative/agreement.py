@@ -12,9 +12,10 @@ from sglang.srt.runtime_context import (
 )
 
 from sgl_eagle3.check import Finding, Plan
+from sgl_eagle3_srt.base.status import Status
+from sgl_eagle3_srt.base.tp_group import TpGroup
+from sgl_eagle3_srt.compat import tier
 from sgl_eagle3_srt.speculative import fallback
-from sgl_eagle3_srt.speculative.ranks import Ranks
-from sgl_eagle3_srt.status import Status
 
 # These may differ between ranks that serve the same head, or are compared on their own.
 _LOCAL = ("memory", "dialect", "unused_tensors", "recommended", "taps_from", "token_map")
@@ -28,9 +29,10 @@ class _Resolved:
     page_size: int
     # What speculation changes, and what ranks must share to batch and capture in step.
     scheduling: dict[str, Any]
+    tiers: dict[str, bool]
 
 
-def agree(scheduler: Any, status: Status, ranks: Ranks) -> None:
+def agree(scheduler: Any, status: Status, group: TpGroup) -> None:
     schedule = get_schedule()
     scheduling = {
         "max_running_requests": schedule.max_running_requests,
@@ -39,10 +41,12 @@ def agree(scheduler: Any, status: Status, ranks: Ranks) -> None:
         "cuda_graph_config": get_exec().graph.cuda_graph_config,
     }
     draft_backend = get_spec().speculative_draft_attention_backend
-    mine = _Resolved(status, attention_backends(), draft_backend, schedule.page_size, scheduling)
-    everyone = ranks.gather(mine)
+    mine = _Resolved(
+        status, attention_backends(), draft_backend, schedule.page_size, scheduling, tier.states
+    )
+    everyone = group.all_gather(mine)
     if conflict := _backend_conflict(everyone):
-        ranks.stop(conflict.render())
+        group.stop(conflict.render())
     status.lookup = all(resolved.status.lookup for resolved in everyone)
     status.governor = all(resolved.status.governor for resolved in everyone)
 
@@ -56,9 +60,9 @@ def agree(scheduler: Any, status: Status, ranks: Ranks) -> None:
         errors = [finding for finding in first.status.findings if finding.level == "error"]
         where = f"\nfound on rank {', '.join(map(str, plain))}"
         findings = [replace(error, message=error.message + where) for error in errors]
-        fallback.to_plain(scheduler, status, ranks, findings)
-    elif difference := _plan_difference([resolved.status.plan for resolved in everyone]):
-        fallback.to_plain(scheduler, status, ranks, [difference])
+        fallback.to_plain(scheduler, status, group, findings)
+    elif difference := _difference(everyone):
+        fallback.to_plain(scheduler, status, group, [difference])
 
 
 def _backend_conflict(everyone: list[_Resolved]) -> Finding | None:
@@ -85,15 +89,21 @@ def _backend_conflict(everyone: list[_Resolved]) -> Finding | None:
     )
 
 
-def _plan_difference(plans: list[Plan | None]) -> Finding | None:
-    names = [f.name for f in fields(Plan) if f.name not in _LOCAL and "backend" not in f.name]
-    for rank, plan in enumerate(plans):
-        pairs = {name: (getattr(plans[0], name, None), getattr(plan, name, None)) for name in names}
+def _difference(everyone: list[_Resolved]) -> Finding | None:
+    first = _compared(everyone[0])
+    for rank, other in enumerate(map(_compared, everyone)):
         if lines := [
-            f"{name} is {first} on rank 0, and {other} on rank {rank}"
-            for name, (first, other) in pairs.items()
-            if first != other
+            f"{name} is {first.get(name)} on rank 0, and {other.get(name)} on rank {rank}"
+            for name in first | other
+            if first.get(name) != other.get(name)
         ]:
-            message = "\n".join(["the nodes hold different heads, or different flags", *lines])
-            return Finding("plan-conflict", "error", message, "give every node the same of both")
+            headline = "the nodes differ in their heads, their flags or their SGLang"
+            message = "\n".join([headline, *lines])
+            return Finding("plan-conflict", "error", message, "give every node the same of each")
     return None
+
+
+def _compared(resolved: _Resolved) -> dict[str, Any]:
+    names = [f.name for f in fields(Plan) if f.name not in _LOCAL and "backend" not in f.name]
+    tiers = {f"tier {name}": "on" if is_on else "off" for name, is_on in resolved.tiers.items()}
+    return {name: getattr(resolved.status.plan, name, None) for name in names} | tiers

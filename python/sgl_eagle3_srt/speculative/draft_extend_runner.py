@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from sglang.srt.speculative import eagle_draft_extend_cuda_graph_runner as stock
 
-from sgl_eagle3_srt.rebinding import rebound
-from sgl_eagle3_srt.speculative.fit import Widths, hold_buffer
+from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.models.validate import Widths, validate_buffer
 from sgl_eagle3_srt.speculative.guarded_capture import GuardedCapture
 
 
@@ -18,13 +18,13 @@ class Eagle3DraftExtendGraphRunner(GuardedCapture, stock.EAGLEDraftExtendCudaGra
         # Stock reckons this width from the draft's config, and never asks the target.
         widths: Widths | None = eagle_worker.widths
         with (
-            rebound(stock, "get_draft_input_from_target_hidden_dim", lambda _: widths.taps)
+            patched(stock, "get_draft_input_from_target_hidden_dim", lambda _: widths.taps)
             if widths
             else contextlib.nullcontext()
         ):
             super().__init__(eagle_worker, **options)
 
-    def hold_buffers(self, widths: Widths) -> None:
+    def validate_buffers(self, widths: Widths) -> None:
         buffers = self.buffers
-        hold_buffer("hidden-state", buffers.hidden_states, widths.taps, self.model_runner.dtype)
-        hold_buffer("logits", buffers.next_token_logits_buffer, widths.logits, torch.float32)
+        validate_buffer("hidden-state", buffers.hidden_states, widths.taps, self.model_runner.dtype)
+        validate_buffer("logits", buffers.next_token_logits_buffer, widths.logits, torch.float32)

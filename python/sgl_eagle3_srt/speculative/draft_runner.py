@@ -2,13 +2,13 @@
 
 from sglang.srt.speculative.eagle_draft_cuda_graph_runner import EAGLEDraftCudaGraphRunner
 
-from sgl_eagle3_srt.speculative.fit import Widths, hold_buffer
+from sgl_eagle3_srt.models.validate import Widths, validate_buffer
 from sgl_eagle3_srt.speculative.guarded_capture import GuardedCapture
 
 
 class Eagle3DraftGraphRunner(GuardedCapture, EAGLEDraftCudaGraphRunner):
     phase = "draft"
 
-    def hold_buffers(self, widths: Widths) -> None:
+    def validate_buffers(self, widths: Widths) -> None:
         dtype = self.model_runner.dtype
-        hold_buffer("hidden-state", self.buffers.hidden_states, widths.hidden, dtype)
+        validate_buffer("hidden-state", self.buffers.hidden_states, widths.hidden, dtype)

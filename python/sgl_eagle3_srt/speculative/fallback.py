@@ -15,54 +15,46 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sgl_eagle3.check import Finding
 from sgl_eagle3.check.backends import PORTABLE
-from sgl_eagle3_srt.reporting import SERVING_PLAIN, log_findings, logger
-from sgl_eagle3_srt.speculative.ranks import Outvoted, Ranks
-from sgl_eagle3_srt.speculative.taps import stop_tapping
-from sgl_eagle3_srt.status import NO_SPECULATION, Status
+from sgl_eagle3_srt.base.reporting import SERVING_PLAIN, log_findings, logger
+from sgl_eagle3_srt.base.status import NO_SPECULATION, Status
+from sgl_eagle3_srt.base.tp_group import RankFailure, TpGroup
+from sgl_eagle3_srt.models.aux_hidden_states import disable_aux_hidden_states
 
 _MORE_MEMORY = "lower --mem-fraction-static or --cuda-graph-max-bs-decode"
 _MORE_DETAIL = "--log-level debug shows the traceback"
 
 
-def _remedy(outvoted: Outvoted, otherwise: str) -> str:
-    return _MORE_MEMORY if any(fault.out_of_memory for fault in outvoted.faults) else otherwise
+def remedy_for(failure: RankFailure, otherwise: str = _MORE_DETAIL) -> str:
+    return _MORE_MEMORY if any(fault.out_of_memory for fault in failure.faults) else otherwise
 
 
-def report(status: Status, ranks: Ranks, findings: list[Finding]) -> None:
+def report(status: Status, group: TpGroup, findings: list[Finding]) -> None:
     """Every rank keeps the findings, and one logs them."""
     news = [finding for finding in findings if finding not in status.findings]
     status.findings += news
-    if ranks.rank == 0:
+    if group.rank == 0:
         log_findings(news)
 
 
-def to_eager(status: Status, ranks: Ranks, phase: str, outvoted: Outvoted) -> None:
-    message = "\n".join([f"the {phase} phase runs without graphs, more slowly", *outvoted.facts()])
-    remedy = _remedy(outvoted, _MORE_DETAIL)
-    report(status, ranks, [Finding("capture-failed", "warning", message, remedy)])
+def to_eager(status: Status, group: TpGroup, phase: str, failure: RankFailure) -> None:
+    message = "\n".join([f"the {phase} phase runs without graphs, more slowly", *failure.facts()])
+    remedy = remedy_for(failure)
+    report(status, group, [Finding("capture-failed", "warning", message, remedy)])
     status.graphs[phase] = False
 
 
-def to_ungoverned(status: Status, ranks: Ranks, outvoted: Outvoted) -> None:
-    forget_graph_inputs()
-    message = "\n".join(["the governor is off, so drafting goes on under load", *outvoted.facts()])
-    remedy = _remedy(outvoted, _MORE_DETAIL)
-    report(status, ranks, [Finding("not-steered", "warning", message, remedy)])
-    status.governor = False
-
-
-def draft_failed(outvoted: Outvoted) -> Finding:
-    message = "\n".join(["the head cannot be served", *outvoted.facts()])
-    remedy = _remedy(outvoted, f"fetch the head again, or use another; {_MORE_DETAIL}")
+def draft_failed(failure: RankFailure) -> Finding:
+    message = "\n".join(["the head cannot be served", *failure.facts()])
+    remedy = remedy_for(failure, f"fetch the head again, or use another; {_MORE_DETAIL}")
     return Finding("draft-failed", "error", message, remedy)
 
 
-def to_plain(scheduler: Any, status: Status, ranks: Ranks, findings: list[Finding]) -> None:
+def to_plain(scheduler: Any, status: Status, group: TpGroup, findings: list[Finding]) -> None:
     """Undoes speculation in whatever the scheduler has built so far."""
-    report(status, ranks, findings)
-    if any(ranks.gather(status.stops_on_fault)):
-        ranks.stop(findings[0].message.partition("\n")[0])
-    if ranks.rank == 0:
+    report(status, group, findings)
+    if any(group.all_gather(status.stops_on_fault)):
+        group.stop(findings[0].message.partition("\n")[0])
+    if group.rank == 0:
         logger.error(SERVING_PLAIN)
     status.plain, status.plan, status.graphs = True, None, {}
     status.lookup = status.governor = False
@@ -74,7 +66,7 @@ def to_plain(scheduler: Any, status: Status, ranks: Ranks, findings: list[Findin
         target.enable_spec = False
         target.model_runner.spec_algorithm = SpeculativeAlgorithm.NONE
         target.model_runner.spec_aux_config = SpecAuxHiddenStateConfig()
-        stop_tapping(target.model_runner.model)
+        disable_aux_hidden_states(target.model_runner.model)
 
 
 def portable_backend() -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from sgl_eagle3_srt.speculative.fit import Widths
-from sgl_eagle3_srt.speculative.ranks import Outvoted, Ranks
+from sgl_eagle3_srt.base.tp_group import RankFailure, TpGroup
+from sgl_eagle3_srt.models.validate import Widths
 
 WARM_UP = "warm-up"
 
@@ -16,19 +16,19 @@ class GuardedCapture:
     eagle_worker: Any
     backend: Any
 
-    def hold_buffers(self, widths: Widths) -> None:
+    def validate_buffers(self, widths: Widths) -> None:
         raise NotImplementedError
 
     def capture(self) -> None:
-        ranks: Ranks = self.eagle_worker.ranks
+        group: TpGroup = self.eagle_worker.group
         backend = self.backend
         try:
-            with ranks.together(f"{self.phase} buffers"):
+            with group.sync_errors(f"{self.phase} buffers"):
                 if widths := self.eagle_worker.widths:
-                    self.hold_buffers(widths)
-            self.backend = _VotingBackend(backend, ranks)
+                    self.validate_buffers(widths)
+            self.backend = _VotingBackend(backend, group)
             super().capture()  # type: ignore[misc]
-            ranks.vote()
+            group.vote()
         except Exception:
             backend.cleanup()
             raise
@@ -37,24 +37,24 @@ class GuardedCapture:
 
     def capture_one_shape(self, *args: Any, **kwargs: Any) -> None:
         # Inside SGLang's capture context, whose exit is itself a collective.
-        with self.eagle_worker.ranks.together(f"{self.phase} capture"):
+        with self.eagle_worker.group.sync_errors(f"{self.phase} capture"):
             super().capture_one_shape(*args, **kwargs)  # type: ignore[misc]
 
 
 class _VotingBackend:
     """Votes before the model's collectives, and tells a head that cannot run from a bad graph."""
 
-    def __init__(self, backend: Any, ranks: Ranks) -> None:
-        self._backend, self._ranks = backend, ranks
+    def __init__(self, backend: Any, group: TpGroup) -> None:
+        self._backend, self._group = backend, group
         self._has_run = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
     def capture_one(self, key: object, forward: Callable[[], Any], **options: Any) -> None:
-        self._ranks.vote()
+        self._group.vote()
         if not self._has_run:
-            with self._ranks.together(WARM_UP):
+            with self._group.sync_errors(WARM_UP):
                 forward()
                 if after_warm_up := options.get("post_warmup_hook"):
                     after_warm_up()
@@ -62,6 +62,6 @@ class _VotingBackend:
         self._backend.capture_one(key, forward, **options)
 
 
-def eager_would_fail_too(outvoted: Outvoted) -> bool:
+def eager_would_fail_too(failure: RankFailure) -> bool:
     """A warm-up is an eager forward, at the largest batch: only memory excuses it."""
-    return any(fault.stage == WARM_UP and not fault.out_of_memory for fault in outvoted.faults)
+    return any(fault.stage == WARM_UP and not fault.out_of_memory for fault in failure.faults)

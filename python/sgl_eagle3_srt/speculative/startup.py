@@ -5,18 +5,18 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_device
 
-from sgl_eagle3_srt.reporting import announce
+from sgl_eagle3_srt.base.reporting import announce
+from sgl_eagle3_srt.base.status import Status, status_of
+from sgl_eagle3_srt.base.tp_group import RankFailure, TpGroup
 from sgl_eagle3_srt.speculative import fallback
 from sgl_eagle3_srt.speculative.agreement import agree
-from sgl_eagle3_srt.speculative.ranks import Outvoted, Ranks
-from sgl_eagle3_srt.status import Status, status_of
 
 Stage = Callable[[Any], None]
 
-_current: tuple[Ranks, Status] | None = None  # a process has one scheduler
+_current: tuple[TpGroup, Status] | None = None  # a process has one scheduler
 
 
-def current() -> tuple[Ranks, Status]:
+def current() -> tuple[TpGroup, Status]:
     assert _current is not None, "the EAGLE3 worker is built only by a starting scheduler"
     return _current
 
@@ -27,13 +27,13 @@ def start(original: Stage, scheduler: Any) -> None:
     if status is None:
         original(scheduler)
         return
-    ranks = Ranks(get_device().device)
-    _current = ranks, status
-    agree(scheduler, status, ranks)
+    group = TpGroup(get_device().device)
+    _current = group, status
+    agree(scheduler, status, group)
     original(scheduler)
-    ranks.vote()
-    ranks.lifeline.release()
-    if ranks.rank == 0:
+    group.vote()
+    group.watchdog.release()
+    if group.rank == 0:
         announce(status)
 
 
@@ -41,10 +41,10 @@ def _draft_survives(stage: Stage, scheduler: Any) -> bool:
     try:
         stage(scheduler)
         return True
-    except Outvoted as outvoted:
-        finding = fallback.draft_failed(outvoted)
-    ranks, status = current()
-    fallback.to_plain(scheduler, status, ranks, [finding])
+    except RankFailure as failure:
+        finding = fallback.draft_failed(failure)
+    group, status = current()
+    fallback.to_plain(scheduler, status, group, [finding])
     fallback.free_memory()
     return False
 

@@ -6,12 +6,14 @@ from typing import Any
 
 from sglang.srt.speculative import eagle_worker_v2 as stock
 
-from sgl_eagle3_srt.rebinding import rebound
-from sgl_eagle3_srt.speculative import fallback, fit, startup
+from sgl_eagle3_srt.base.status import status_of
+from sgl_eagle3_srt.base.tp_group import RankFailure
+from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.models.validate import validate_head
+from sgl_eagle3_srt.speculative import fallback, startup
 from sgl_eagle3_srt.speculative.draft_extend_runner import Eagle3DraftExtendGraphRunner
 from sgl_eagle3_srt.speculative.draft_runner import Eagle3DraftGraphRunner
 from sgl_eagle3_srt.speculative.guarded_capture import eager_would_fail_too
-from sgl_eagle3_srt.speculative.ranks import Outvoted
 
 _RUNNERS = {
     stock.EAGLEDraftCudaGraphRunner: Eagle3DraftGraphRunner,
@@ -22,15 +24,15 @@ _RUNNERS = {
 class Eagle3DraftWorker(stock.EagleDraftWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.ranks, self.status = startup.current()
+        self.group, self.status = startup.current()
         target_runner = self.target_worker.model_runner
-        self.widths = fit.hold_head(self.draft_runner, target_runner, self.status.plan)
+        self.widths = validate_head(self.draft_runner, target_runner, self.status.plan)
 
     def init_cuda_graphs(self) -> None:
         # SGLang's own prefill runner, where the device has one, takes the same step down.
         capture = self.draft_runner.init_prefill_cuda_graph
         guarded = functools.partial(self._or_eager, "prefill", "capture", capture)
-        with rebound(self.draft_runner, "init_prefill_cuda_graph", guarded):
+        with patched(self.draft_runner, "init_prefill_cuda_graph", guarded):
             super().init_cuda_graphs()
 
     def _capture_cuda_graphs(self) -> None:
@@ -40,7 +42,7 @@ class Eagle3DraftWorker(stock.EagleDraftWorker):
             runner = select(**choices)
             return runner and functools.partial(self._build_runner, runner)
 
-        with rebound(stock, "_select_spec_graph_runner_cls", select_ours):
+        with patched(stock, "_select_spec_graph_runner_cls", select_ours):
             super()._capture_cuda_graphs()
 
     def _build_runner(self, stock_cls: type, worker: Any) -> Any:
@@ -56,13 +58,13 @@ class Eagle3DraftWorker(stock.EagleDraftWorker):
     ) -> Any:
         """SGLang runs a phase eagerly when its runner is None."""
         try:
-            with self.ranks.together(f"{phase} {step}"):
+            with self.group.sync_errors(f"{phase} {step}"):
                 return capture(*args, **kwargs)
-        except Outvoted as outvoted:
+        except RankFailure as failure:
             fallback.forget_graph_inputs()
-            if eager_would_fail_too(outvoted):
+            if eager_would_fail_too(failure):
                 raise
-            fallback.to_eager(self.status, self.ranks, phase, outvoted)
+            fallback.to_eager(self.status, self.group, phase, failure)
         if phase == "prefill":  # this rank may have captured where a peer failed
             self.draft_runner.prefill_cuda_graph_runner = None
         fallback.free_memory()
@@ -73,27 +75,26 @@ class Eagle3Worker(stock.EAGLEWorkerV2):
     draft_worker_cls = Eagle3DraftWorker
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.ranks, self.status = startup.current()
-        with self.ranks.together("load"), rebound(stock, "EagleDraftWorker", self.draft_worker_cls):
+        self.group, self.status = startup.current()
+        with (
+            self.group.sync_errors("load"),
+            patched(stock, "EagleDraftWorker", self.draft_worker_cls),
+        ):
             super().__init__(*args, **kwargs)
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
-        with self.ranks.together("KV pool"):
+        with self.group.sync_errors("KV pool"):
             super().alloc_memory_pool(*args, **kwargs)
 
     def init_attention_backends(self) -> None:
-        with self.ranks.together("attention backends"):
+        with self.group.sync_errors("attention backends"):
             super().init_attention_backends()
 
     def init_cuda_graphs(self) -> None:
-        with self.ranks.together("graphs"):
+        with self.group.sync_errors("graphs"):
             super().init_cuda_graphs()
 
 
-def update_only_the_target(original: Any, updater: Any, request: Any) -> Any:
-    """SGLang loads the target's new folder into the head too, and that ends the server."""
-    worker = updater.draft_worker
-    if not (isinstance(worker, Eagle3Worker) and worker.status.plan):
-        return original(updater, request)
-    with rebound(worker, "weight_update_runners", list):
-        return original(updater, request)
+def choose_class(original: Any, algorithm: Any, server_args: Any) -> Any:
+    worker = original(algorithm, server_args)
+    return Eagle3Worker if worker is stock.EAGLEWorkerV2 and status_of(server_args) else worker

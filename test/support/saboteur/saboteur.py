@@ -3,7 +3,7 @@
 TEST_FAULT=NAME:RANK  that rank, or `all`, fails as `FAULTS[NAME]` says
 TEST_SPY=FOLDER       each eager forward of the head is saved there
 TEST_OVERLAP=1        the overlap scheduler runs, as it does on CUDA
-TEST_GEARS=0,3,...    the governor chooses these gears, by index, over and over
+TEST_DRAFT_SIZES=0,3,...    the governor chooses these sizes, by index, over and over
 """
 
 import itertools
@@ -113,7 +113,7 @@ FAULTS = {
     "warm-up": (f"{WORKER}.draft_forward", fail),
     "draft-capture": (CAPTURE_ONE, failing_recording("eagle_draft_cuda_graph_runner")),
     "extend-capture": (CAPTURE_ONE, failing_recording("eagle_draft_extend_cuda_graph_runner")),
-    "gears": (
+    "smaller-sizes": (
         "sglang.srt.speculative.eagle_worker_v2.EAGLEWorkerV2.build_adaptive_runtime_state",
         fail,
     ),
@@ -158,14 +158,16 @@ def gather_rows(indices, *buffers):
     return tuple(buffer[indices] for buffer in buffers)
 
 
-def shift_through(indices):
+def switch_through(indices):
     order = itertools.cycle(indices)
 
-    def choose(original, governor, requests):
-        original(governor, requests)
-        return governor.gears[min(next(order), len(governor.gears) - 1)]
+    def choose(original, policy, requests):
+        original(policy, requests)
+        return policy.sizes[min(next(order), len(policy.sizes) - 1)]
 
-    HookRegistry.register("sgl_eagle3.drafting.governor.Governor.choose", choose, HookType.AROUND)
+    HookRegistry.register(
+        "sgl_eagle3.drafting.policy.AdaptivePolicy.choose", choose, HookType.AROUND
+    )
 
 
 def propagate_patch(original, wrapped, _source):
@@ -178,8 +180,8 @@ def propagate_patch(original, wrapped, _source):
 
 def install():
     hook_registry._propagate_patch = propagate_patch
-    if gears := os.environ.get("TEST_GEARS"):
-        shift_through(map(int, gears.split(",")))
+    if sizes := os.environ.get("TEST_DRAFT_SIZES"):
+        switch_through(map(int, sizes.split(",")))
     if fault := os.environ.get("TEST_FAULT"):
         name, rank = fault.split(":")
         inject(name, rank)

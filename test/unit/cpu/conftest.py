@@ -23,4 +23,4 @@ def kernels(request, monkeypatch):
 @pytest.fixture
 def c_kernels(kernels):
     if kernels == "torch":
-        pytest.skip("the twins are the reference")
+        pytest.skip("torch is the reference")

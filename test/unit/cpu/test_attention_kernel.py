@@ -1,4 +1,4 @@
-"""Both the kernel and its twin, against one softmax for each query over the keys it should see."""
+"""The kernel and its reference, against a softmax for each query over the keys it should see."""
 
 import itertools
 import random

@@ -1,4 +1,4 @@
-"""Each fast path against its plain twin."""
+"""Each fast path against its plain reference."""
 
 import os
 import subprocess

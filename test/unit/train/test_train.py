@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 from sgl_eagle3.check import check
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.samples import Sample
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
-from sgl_eagle3.teacher.samples import Sample
 from sgl_eagle3.train import budget, settings
 from sgl_eagle3.train.corpus import hold_out, mix, read_usable
 from sgl_eagle3.train.student import frequent_tokens

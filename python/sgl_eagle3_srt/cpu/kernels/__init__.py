@@ -1,1 +1,1 @@
-"""Float32 kernels in C, each beside a plain torch twin. Nothing here imports SGLang."""
+"""Float32 kernels in C, each beside a plain torch reference. Nothing here imports SGLang."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from sgl_eagle3_srt.cpu.kernels.graph import launch, launch_python, new_output
 from sgl_eagle3_srt.cpu.kernels.rowwise import accepts
 
-_TWIN_QUERIES = 256  # per block, which bounds the twin's score matrix
+_REFERENCE_QUERIES = 256  # per block, which bounds the reference's score matrix
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def attend(
 ) -> Tensor:
     k_cache, v_cache, mask = layer.k_cache, layer.v_cache, layout.mask
     plain_cache = k_cache.shape == v_cache.shape and k_cache.is_contiguous()
-    fits = k.shape[1] == v.shape[1] == k_cache[0].numel()  # the twin words the error otherwise
+    fits = k.shape[1] == v.shape[1] == k_cache[0].numel()  # the reference words the error otherwise
     if not (plain_cache and fits and accepts(q, k, v, k_cache)):
         return launch_python(attend_in_torch, q, k, v, write_slots, layout, layer)
     _, kv_heads, dim = k_cache.shape
@@ -82,8 +82,8 @@ def attend_in_torch(
         visible = _visible(layout, request, starts[request + 1] - starts[request], layer.window)
         slots = mapped(layout.table[layout.table_rows[request], : visible.shape[1]])
         keys, values = layer.k_cache[slots].float(), layer.v_cache[slots].float()
-        for first in range(0, len(visible), _TWIN_QUERIES):
-            seen = visible[first : first + _TWIN_QUERIES, : len(slots)]
+        for first in range(0, len(visible), _REFERENCE_QUERIES):
+            seen = visible[first : first + _REFERENCE_QUERIES, : len(slots)]
             rows = slice(starts[request] + first, starts[request] + first + len(seen))
             scores = torch.einsum("qhgd,khd->hgqk", grouped[rows], keys) * layer.scale
             scores = scores.masked_fill(~seen, -torch.inf)

@@ -64,7 +64,7 @@ def runnable() -> list[str]:
 
 @functools.cache
 def library() -> Library | None:
-    """None means that the torch twins do the work."""
+    """None means that the torch reference implementations do the work."""
     name = os.environ.get(VARIABLE) or runnable()[0]
     if name not in runnable():
         raise ValueError(f"{VARIABLE} is {name!r}; this processor runs {', '.join(runnable())}")

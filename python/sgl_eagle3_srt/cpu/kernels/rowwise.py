@@ -1,4 +1,4 @@
-"""The small fused operators. Their twins are SGLang's own `forward_native` methods."""
+"""The small fused operators. Their references are SGLang's own `forward_native` methods."""
 
 import torch
 from torch import Tensor

@@ -1,0 +1,36 @@
+"""The head's keys and values while it does not draft, written for many tokens at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.models.head import Eagle3Head
+
+_MOST_TOKENS = 64
+
+
+class DeferredDraftExtend:
+    """Must be written before the head next runs."""
+
+    def __init__(self, draft_runner: Any) -> None:
+        self._runner, head = draft_runner, draft_runner.model
+        is_plain_pool = not versions.translates_kv_slots(draft_runner)
+        self.is_usable = isinstance(head, Eagle3Head) and head.can_write_draft_kv and is_plain_pool
+        self._steps: list[list[Tensor]] = []
+        self._requests = 0
+
+    def add(self, taps: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> None:
+        if len(tokens) != self._requests:  # a request has left, and its slots may have new owners
+            self.write()
+        self._requests = len(tokens)
+        self._steps.append([each.clone() for each in (taps, tokens, positions, slots)])
+        if len(self._steps) * self._requests >= _MOST_TOKENS:
+            self.write()
+
+    def write(self) -> None:
+        if self._steps:
+            columns = (torch.cat(column) for column in zip(*self._steps, strict=True))
+            self._runner.model.write_draft_kv(*columns, self._runner.token_to_kv_pool)
+            self._steps = []

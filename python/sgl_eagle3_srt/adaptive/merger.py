@@ -1,0 +1,101 @@
+"""Stands between the head's draft and SGLang's tree builder: ranks the nodes, and adds lookup's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sglang.srt.speculative import eagle_worker_v2 as stock
+from torch import Tensor
+
+from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
+from sgl_eagle3_srt.compat.patching import patched
+
+Drafted = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
+
+def draft_ranked(draft_forward: Callable[[], Drafted]) -> Drafted:
+    """A tree with its likeliest node first. Runs inside the draft graph.
+
+    The nodes' scores leave the graph in the place of rejection sampling's probabilities.
+    """
+    kept_scores: list[Tensor] = []
+
+    def rank(scores: Any, tokens: Any, expanded: Any, nodes: int) -> tuple[Tensor, ...]:
+        # Stable, so a child as likely as its parent comes after it.
+        best, kept = torch.cat(scores, 1).flatten(1).sort(descending=True, stable=True)
+        kept = kept[:, : nodes - 1]
+        kept_scores.append(best[:, : nodes - 1])
+        return torch.cat(expanded, 1), kept, torch.cat(tokens, 1).gather(1, kept)
+
+    with patched(stock, "organize_draft_results", rank):
+        expanded, kept, tokens, _ = draft_forward()
+    return expanded, kept, tokens, kept_scores[0]
+
+
+def parents_of(expanded: Tensor, kept: Tensor, topk: int) -> Tensor:
+    """By node, where 0 is the root. To SGLang, candidate c is a child of expanded[c // topk]."""
+    is_parent = expanded.gather(1, kept // topk)[:, :, None] == kept[:, None]
+    return (is_parent * torch.arange(1, kept.shape[1] + 1, device=kept.device)).sum(-1)
+
+
+class DraftMerger:
+    def __init__(self, drafter: NgramDrafter | None) -> None:
+        self._drafter = drafter
+
+    def start_texts(self, batch: Any, first_tokens: Tensor) -> None:
+        """After a prefill. The host has each whole text, of which the prefix cache skips a part."""
+        if self._drafter is None:
+            return
+        decoding = set(batch.decoding_reqs or ())  # in a mixed batch; their texts only grow
+        for request in batch.reqs:
+            is_last_chunk = request.extend_end >= len(request.full_untruncated_fill_ids)
+            if is_last_chunk and request not in decoding:
+                self._drafter.proposer.start(request.kv.req_pool_idx, request.get_fill_ids())
+        ones = torch.ones_like(batch.seq_lens)
+        self._drafter.accept(batch.req_pool_indices, batch.seq_lens, first_tokens[:, None], ones)
+
+    def merge(
+        self, batch: Any, tokens: Tensor, parents: Tensor, scores: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The draft with lookup's nodes merged in. A chain has no scores, and keeps its shape."""
+        if self._drafter is None:
+            return tokens, parents
+        if scores is None:
+            return self._drafter.chain(*_texts(batch), tokens), parents
+        return self._drafter.tree(*_texts(batch), tokens, parents, scores)
+
+    def build_verify_input(
+        self,
+        build: Callable[..., Any],
+        batch: Any,
+        draft_input: Any,
+        expanded: Tensor,
+        kept: Tensor,
+        tokens: Tensor,
+        scores: Tensor | None,
+        **options: Any,
+    ) -> Any:
+        topk, drafts = options["topk"], tokens.shape[1]
+        if topk == 1:
+            tokens, _ = self.merge(batch, tokens, kept, None)
+            return build(batch, draft_input, expanded, kept, tokens, None, **options)
+
+        tokens, parents = self.merge(batch, tokens, parents_of(expanded, kept, topk), scores)
+        # With a topk and a depth as large as the tree, SGLang's builder can make any shape.
+        kept = torch.arange(drafts, device=kept.device).add(parents, alpha=drafts)
+        expanded = F.pad(kept, (1, drafts * (drafts - 2) if drafts > 1 else 0), value=-1)
+        any_shape = options | {"topk": drafts, "num_steps": drafts}
+        verify_input = build(batch, draft_input, expanded, kept, tokens, None, **any_shape)
+        verify_input.topk = topk
+        return verify_input
+
+    def note_accepted(self, batch: Any, result: Any) -> None:
+        if self._drafter:
+            tokens = result.next_token_ids.view(len(batch.reqs), -1)
+            self._drafter.accept(*_texts(batch), tokens, result.accept_lens)
+
+
+def _texts(batch: Any) -> tuple[Tensor, Tensor]:
+    """A text is one token longer than its KV cache."""
+    return batch.req_pool_indices, batch.seq_lens + 1

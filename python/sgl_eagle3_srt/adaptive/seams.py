@@ -1,0 +1,45 @@
+"""This tier runs in the decode loop, where there is no fallback, so it probes what it reads too."""
+
+from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires
+from sgl_eagle3_srt.compat.tier import Tier
+from sgl_eagle3_srt.speculative.seams import CREATE_WORKER, WORKER
+
+_BATCHES = "srt.managers.schedule_batch"
+
+ADAPTIVE = Tier(
+    "adaptive",
+    [
+        Around(CREATE_WORKER, "adaptive.worker.choose_class", "server_args"),
+        Requires(f"{WORKER}.organize_draft_results", "score_list token_list parents_list"),
+        Requires(f"{WORKER}.build_eagle_verify_input", "parent_list draft_probs topk num_steps"),
+        Requires(f"{WORKER}.run_eagle_verify", "finalize_tree_path"),
+        Requires(f"{WORKER}.log_info_on_rank0"),
+        Requires(
+            f"{WORKER}.SpecRuntimeState",
+            "speculative_num_steps speculative_num_draft_tokens draft_attn_backend "
+            "cuda_graph_runner target_attn_backend target_graph_runner "
+            "draft_extend_attn_backend cuda_graph_runner_for_draft_extend",
+        ),
+        Requires(f"{WORKER}.EagleDraftWorker.draft_forward", "forward_batch"),
+        Requires(f"{WORKER}.EagleDraftWorker._draft_extend_for_decode", "batch batch_result"),
+        Attributes(f"{WORKER}.EagleDraftWorker", "draft _draft_extend_for_prefill hot_token_id"),
+        Attributes(f"{WORKER}.EAGLEWorkerV2", "verify forward_batch_generation"),
+        Requires(f"{WORKER}.EAGLEWorkerV2._stub_skipped_draft_extend", "batch batch_output"),
+        Requires(
+            f"{WORKER}.EAGLEWorkerV2.build_adaptive_runtime_state", "speculative_num_draft_tokens"
+        ),
+        Requires(f"{WORKER}.EAGLEWorkerV2.apply_runtime_state", "state"),
+        Requires(f"{WORKER}.EAGLEWorkerV2.on_verify_complete_cpu", "batch_size"),
+        Requires("srt.runtime_context.RuntimeContext._overrides_log"),
+        Attributes(f"{_BATCHES}.Req", "extend_end full_untruncated_fill_ids get_fill_ids kv"),
+        Attributes(
+            f"{_BATCHES}.ScheduleBatch",
+            "reqs decoding_reqs forward_mode seq_lens req_pool_indices out_cache_loc spec_info",
+        ),
+        Attributes(
+            "srt.managers.utils.GenerationBatchResult",
+            "next_token_ids accept_lens accept_index logits_output",
+        ),
+    ],
+    needs=("speculative",),
+)

@@ -1,0 +1,1 @@
+"""What every tier shares: our flags, the status and its reports, and the ranks' votes."""

@@ -1,0 +1,58 @@
+"""Tells the operator: the log, /server_info and Prometheus."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, get_args
+
+from sglang.srt.runtime_context import get_observability, get_server_args
+
+from sgl_eagle3.check import Finding
+from sgl_eagle3_srt.base.status import Mode, Status, status_of
+
+logger = logging.getLogger("sgl_eagle3")
+
+SERVING_PLAIN = "serving without speculation (--eagle3-on-fault error stops instead)"
+
+
+def log_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        level = logging.ERROR if finding.level == "error" else logging.WARNING
+        logger.log(level, "%s", finding.render())
+
+
+def announce(status: Status) -> None:
+    """Once start-up is over, on one rank."""
+    summary = f"sgl-eagle3: mode {status.mode}"
+    if plan := status.plan:
+        summary += (
+            f"; taps {list(plan.taps)}, fc input {plan.fc_in}, the {plan.embedding}'s embedding, "
+            f"the {plan.lm_head}'s lm_head, {plan.draft_vocab_size} draft tokens in the vocabulary"
+        )
+    if adaptive := [name for name in ("lookup", "governor") if getattr(status, name)]:
+        summary += f"; with {' and '.join(adaptive)}"
+    logger.info(summary)
+    if get_observability().enable_metrics:
+        from prometheus_client import Gauge  # only after SGLang has named its folder
+
+        gauge = Gauge(
+            "sglang:eagle3_mode",
+            "1 for the mode in which EAGLE3 runs: graph, eager or plain.",
+            ["mode"],
+            multiprocess_mode="max",
+        )
+        for mode in get_args(Mode):
+            gauge.labels(mode).set(mode == status.mode)
+
+
+def add_to_server_info(original: Callable[..., None], controller: Any, state: Any) -> None:
+    original(controller, state)
+    if status := status_of(get_server_args()):
+        state["eagle3"] = status.to_json()
+
+
+def add_to_meta_info(
+    original: Callable[..., None], manager: Any, meta_info: Any, recv_obj: Any, i: int
+) -> None:
+    """The tokenizer's process never learns of a late fallback, after which no counts arrive."""
+    if getattr(recv_obj, "spec_verify_ct", None):
+        original(manager, meta_info, recv_obj, i)

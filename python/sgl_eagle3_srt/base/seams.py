@@ -1,0 +1,33 @@
+"""Small tiers, so that a lost seam costs one flag's effect or one report and no more."""
+
+from sgl_eagle3_srt.compat.hooks import Around
+from sgl_eagle3_srt.compat.tier import Tier
+
+_ARGS = "srt.server_args.ServerArgs"
+_STATE = "srt.managers.scheduler_components.internal_state.SchedulerInternalStateController"
+_TOKENIZER = "srt.managers.tokenizer_manager.TokenizerManager"
+
+FLAGS = [
+    Tier("flags", [Around(f"{_ARGS}.add_cli_args", "base.flags.add_flags", "parser")]),
+    Tier("flag_values", [Around(f"{_ARGS}.from_cli_args", "base.flags.keep_flags", "args")]),
+    Tier("on_fault", [Around(f"{_ARGS}.check_server_args", "base.flags.refuse_unchecked")]),
+]
+
+REPORTS = [
+    Tier(
+        "server_info",
+        [Around(f"{_STATE}._add_speculative", "base.reporting.add_to_server_info", "state")],
+        needs=("launch",),
+    ),
+    Tier(
+        "meta_info",
+        [
+            Around(
+                f"{_TOKENIZER}._calculate_spec_decoding_metrics",
+                "base.reporting.add_to_meta_info",
+                "recv_obj i",
+            )
+        ],
+        needs=("launch",),
+    ),
+]

@@ -1,0 +1,1 @@
+"""How the tiers attach to whichever SGLang is installed."""

@@ -1,0 +1,104 @@
+"""All that differs between the tested versions of SGLang.
+
+Each difference is found by name, not by number, so another version works if its seams hold.
+"""
+
+import contextlib
+import pkgutil
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any, Literal
+
+from sgl_eagle3_srt.compat.hooks import Around, Replace, Seam, exists
+
+TESTED = ("0.5.23", "1.0.1")
+
+
+def _moved(old: str, new: str) -> str:
+    return new if exists(new) else old
+
+
+def _while_it_exists(seam: Seam) -> list[Seam]:
+    return [seam] if exists(seam.target) else []
+
+
+_BACKENDS = "srt.model_executor.runner_backend"
+_SIZING = "srt.mem_cache.allocation_sizing"
+
+GRAPH_BACKEND = _moved(
+    f"{_BACKENDS}.base_cuda_graph_backend.BaseCudaGraphBackend",
+    f"{_BACKENDS}.base_graph_backend.BaseGraphBackend",
+)
+GET_CONFIG = _moved(
+    "srt.utils.hf_transformers.config.get_config", "srt.hf_transformers.config.get_config"
+)
+CURRENT_STREAM = _moved(
+    "srt.utils.common.get_current_device_stream_fast",
+    "srt.utils.device.get_current_device_stream_fast",
+)
+
+# 1.0.1 leaves room for a tree at the context's end, and has an argmax for every device.
+ROOM_FOR_TREES = _while_it_exists(
+    Around(
+        f"{_SIZING}.get_req_to_token_extra_context_len", "workarounds.context_limit.spare_columns"
+    )
+)
+ROW_ARGMAX = _while_it_exists(
+    Replace("kernels.ops.speculative.row_argmax.row_argmax", "cpu.sampling_ops.row_argmax")
+)
+# 1.0.1 has new penalties, which follow the tree, and refuses min_p.
+CPU_VERIFY = (
+    "cpu.shortcuts.with_vector_argmax"
+    if exists("srt.sampling.penalties.PenaltyRows")
+    else "cpu.sampling_settings.verify"
+)
+
+
+def is_tested() -> bool:
+    return version("sglang") in TESTED
+
+
+def is_plain_argmax(sampling_info: Any) -> bool:
+    """Whether all requests are greedy, on logits that nothing edits. 1.0.1 keeps these facts."""
+    if facts := getattr(sampling_info, "facts", None):
+        return bool(facts.all_greedy and not facts.edits_logits)
+    edits = ("acc_additive_penalties", "acc_scaling_penalties", "logit_bias")
+    is_edited = any(getattr(sampling_info, name) is not None for name in edits)
+    return sampling_info.is_all_greedy and not (is_edited or sampling_info.has_watermark_candidates)
+
+
+def was_given(
+    args: Any,
+    flag: Literal["enable_pdmux", "enable_prefill_weight_versions"],
+) -> bool:
+    """Only one of the versions has each of these."""
+    return bool(getattr(args, flag, False))
+
+
+def graph_backend_base() -> Any:
+    return pkgutil.resolve_name(f"sglang.{GRAPH_BACKEND}")
+
+
+def translates_kv_slots(runner: Any) -> bool:
+    ids = runner.runner_ids if hasattr(runner, "runner_ids") else runner.kv_index_translator
+    return bool(ids.is_translating)
+
+
+def window_kv_indptr(triton_backend: Any, layer: Any) -> Any:
+    """1.0.1 has one for each size of window."""
+    if hasattr(triton_backend, "_window_rail"):
+        return triton_backend._window_rail(layer)[0]
+    return triton_backend.forward_metadata.window_kv_indptr
+
+
+@contextlib.contextmanager
+def building_runtime_states(worker: Any) -> Iterator[None]:
+    """0.5.23 leaves the draft's contexts to the caller, and 1.0.1 enters them itself."""
+    from sglang.srt.speculative import eagle_worker_v2 as stock
+
+    with contextlib.ExitStack() as contexts:
+        if not hasattr(stock, "draft_model_scope"):
+            contexts.enter_context(stock.draft_tp_context(worker.draft_parallel_layout))
+            contexts.enter_context(stock.speculative_moe_backend_context())
+            contexts.enter_context(stock.speculative_moe_a2a_backend_context())
+        yield

@@ -1,0 +1,184 @@
+"""A greedy decode step that fills the graphs' buffers itself.
+
+Streaming the weights empties the caches, so SGLang's general step, which builds three batches and
+checks for every feature, costs a CPU milliseconds. It is the reference, and takes other batches.
+"""
+
+import os
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.runtime_context import get_schedule, get_server_args
+from sglang.srt.speculative.eagle_info import EagleDraftInput
+from torch import Tensor
+
+from sgl_eagle3_srt.adaptive.merger import parents_of
+from sgl_eagle3_srt.adaptive.worker import AdaptiveWorker
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.cpu.adaptive.ngram_drafter import fastest_ngram_drafter
+from sgl_eagle3_srt.cpu.attention import CpuAttentionBackend
+from sgl_eagle3_srt.cpu.graph_backend import Array, RunnerGraphs
+
+
+def register() -> None:
+    AdaptiveWorker.fast_path_cls = CpuFastPath
+    AdaptiveWorker.new_ngram_drafter = staticmethod(fastest_ngram_drafter)
+
+
+class CpuFastPath:
+    """Belongs to the draft size that the worker was in when it was made."""
+
+    @classmethod
+    def of(cls, worker: Any) -> Self | None:
+        return cls(worker) if _is_plain_launch(worker) and _has_all_graphs(worker) else None
+
+    def __init__(self, worker: Any) -> None:
+        draft, target = worker.draft_worker, worker.target_worker.model_runner
+        self._steps, self._topk = worker.speculative_num_steps, worker.topk
+        self._nodes = nodes = worker.speculative_num_draft_tokens
+        self._merger, self._target_ids = draft.merger, draft.hot_token_id
+        self._draft = RunnerGraphs(draft.cuda_graph_runner) if self._steps > 1 else None
+        self._verify = RunnerGraphs(target.decode_cuda_graph_runner)
+        self._extend = RunnerGraphs(draft.cuda_graph_runner_for_draft_extend)
+        self._pool = target.token_to_kv_pool
+        self._table = worker.req_to_token_pool.req_to_token.numpy()
+        self._masks = target.attn_backend.verify_mask.buffer.numpy().reshape(-1, nodes, nodes)
+        self._columns = np.arange(max(nodes, self._topk * self._steps))
+        graphs = filter(None, (self._draft, self._verify, self._extend))
+        self._most_requests = min(each.most_requests for each in graphs)
+
+    def takes(self, batch: Any) -> bool:
+        wants_more = batch.return_logprob or batch.return_hidden_states or batch.has_grammar
+        return (
+            0 < len(batch.reqs) <= self._most_requests
+            and versions.is_plain_argmax(batch.sampling_info)
+            and not wants_more
+            and not any(request.return_sampling_mask for request in batch.reqs)
+        )
+
+    def draft_and_verify(self, batch: Any) -> Any:
+        """As in SGLang's step, each request's accepted path ends up at the front of its block."""
+        rows, lengths, nodes = batch.req_pool_indices.numpy(), batch.seq_lens.numpy(), self._nodes
+        slots = self._table[rows[:, None], lengths[:, None] + self._columns].astype(np.int64)
+        tokens, parents = np.zeros((2, len(rows), nodes), np.int64)
+        tokens[:, 0] = batch.spec_info.bonus_tokens.numpy()
+        if self._steps:
+            drafted = self._merger.merge(batch, *self._drafted(batch, slots))
+            tokens[:, 1:], parents[:, 1:] = (each.numpy() for each in drafted)
+        slots = slots[:, :nodes].ravel()
+        output = self._verify.replay(
+            req_pool_indices=rows,
+            seq_lens=lengths,
+            input_ids=tokens.ravel(),
+            positions=(lengths[:, None] + self._write_masks(parents)).ravel(),
+            out_cache_loc=slots,
+        )
+
+        paths, accepted = _walk(tokens, parents, output.next_token_logits.numpy())
+        counts = (paths >= 0).sum(1, dtype=np.int32)
+        taps = output.hidden_states.numpy()[paths.ravel()]
+        sources = paths.ravel()
+        if (moved := np.flatnonzero((sources >= 0) & (sources != np.arange(len(sources))))).size:
+            self._pool.move_kv_cache(*map(torch.from_numpy, (slots[moved], slots[sources[moved]])))
+        batch.out_cache_loc = torch.from_numpy(slots)
+        last = accepted[np.arange(len(rows)), counts - 1]
+        return GenerationBatchResult(
+            logits_output=LogitsProcessorOutput(None, hidden_states=torch.from_numpy(taps)),
+            next_token_ids=torch.from_numpy(accepted.ravel()),
+            can_run_cuda_graph=True,
+            speculative_num_draft_tokens=nodes,
+            next_draft_input=EagleDraftInput(bonus_tokens=torch.from_numpy(last)),
+            accept_lens=torch.from_numpy(counts),
+            accept_index=torch.from_numpy(paths),
+            new_seq_lens=torch.from_numpy(lengths + counts),
+        )
+
+    def extend(self, batch: Any, result: Any) -> None:
+        """Runs the head over the accepted tokens, which gives the next draft's first step."""
+        lengths, nodes = batch.seq_lens.numpy(), self._nodes
+        requests = len(lengths)
+        output = self._extend.replay(
+            req_pool_indices=batch.req_pool_indices.numpy(),
+            seq_lens=lengths + nodes,
+            input_ids=result.next_token_ids.numpy(),
+            hidden_states=result.logits_output.hidden_states.numpy(),
+            positions=(lengths[:, None] + self._columns[:nodes]).ravel(),
+            out_cache_loc=batch.out_cache_loc.numpy(),
+            select_index=np.arange(requests) * nodes + result.accept_lens.numpy() - 1,
+        )
+        state, logits = result.next_draft_input, output.next_token_logits[:requests]
+        state.topk_p, state.topk_index = logits.softmax(-1).topk(self._topk)
+        state.hidden_states = torch.from_numpy(output.hidden_states.numpy()[:requests].copy())
+
+    def _drafted(self, batch: Any, slots: Array) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The head's tokens, their parents and, in a tree, their scores."""
+        state, lengths, topk = batch.spec_info, batch.seq_lens.numpy(), self._topk
+        requests, drafts = len(lengths), self._nodes - 1
+        if self._draft is None:
+            tokens = state.topk_index[:, :drafts]
+            tokens = tokens if self._target_ids is None else self._target_ids[tokens]
+            return tokens, torch.zeros_like(tokens), state.topk_p[:, :drafts] if topk > 1 else None
+        expanded, kept, tokens, scores = self._draft.replay(
+            req_pool_indices=batch.req_pool_indices.numpy(),
+            seq_lens=lengths,
+            topk_p=state.topk_p.numpy(),
+            topk_index=state.topk_index.numpy(),
+            hidden_states=state.hidden_states.numpy(),
+            positions=lengths.repeat(topk),
+            out_cache_loc=slots[:, : topk * self._steps].ravel(),
+        )
+        if topk == 1:
+            return tokens[:requests], torch.arange(drafts), None
+        return tokens[:requests], parents_of(expanded, kept, topk)[:requests], scores[:requests]
+
+    def _write_masks(self, parents: Array) -> Array:
+        """Lets each node see itself and its ancestors, and returns its depth."""
+        masks, requests = self._masks[: len(parents)], np.arange(len(parents))
+        masks[:] = np.eye(self._nodes, dtype=bool)
+        for node in range(1, self._nodes):
+            masks[:, node] |= masks[requests, parents[:, node]]
+        depths: Array = masks.sum(2) - 1
+        return depths
+
+
+def _walk(tokens: Array, parents: Array, logits: Array) -> tuple[Array, Array]:
+    """Each request's accepted nodes, as rows of the batch or -1, and the target's token at each."""
+    nodes = tokens.shape[1]
+    paths, accepted = np.full(tokens.shape, -1, np.int32), np.zeros(tokens.shape, np.int32)
+    for request, tree in enumerate(zip(parents.tolist(), tokens.tolist(), strict=True)):
+        children = {link: node for node, link in enumerate(zip(*tree, strict=True)) if node}
+        node, depth = 0, 0
+        while node >= 0:
+            row = paths[request, depth] = request * nodes + node
+            token = accepted[request, depth] = int(logits[row].argmax())
+            node, depth = children.get((node, token), -1), depth + 1
+    return paths, accepted
+
+
+def _is_plain_launch(worker: Any) -> bool:
+    """Whether SGLang's step would do nothing that this one leaves out."""
+    args, target = get_server_args(), worker.target_worker.model_runner
+    backends = (target.attn_backend, worker.draft_worker.draft_extend_attn_backend)
+    return (
+        versions.is_tested()
+        and worker.status.plan is not None
+        and get_schedule().disable_overlap_schedule
+        and worker.adaptive_controller is None
+        and all(type(backend) is CpuAttentionBackend for backend in backends)
+        and target.dtype == worker.draft_worker.draft_runner.dtype == torch.float32
+        and args.tp_size == args.pp_size == target.page_size == 1
+        and not (target.model_config.model_is_mrope or versions.translates_kv_slots(target))
+        and not (args.enable_lora or args.lora_paths or args.enable_return_routed_experts)
+        and not versions.was_given(args, "enable_prefill_weight_versions")
+        and not {"SGLANG_SIMULATE_ACC_LEN", "SGLANG_SANITIZE_NAN_LOGITS"} & os.environ.keys()
+    )
+
+
+def _has_all_graphs(worker: Any) -> bool:
+    draft, target = worker.draft_worker, worker.target_worker.model_runner
+    runners = [target.decode_cuda_graph_runner, draft.cuda_graph_runner_for_draft_extend]
+    runners += [draft.cuda_graph_runner] * (worker.speculative_num_steps > 1)
+    return all(map(RunnerGraphs.can_replay, runners))

@@ -1,0 +1,1 @@
+"""The check, applied to the server's arguments before any weights load."""

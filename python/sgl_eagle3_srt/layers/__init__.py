@@ -1,1 +1,0 @@
-"""Corrections to SGLang's own layers."""

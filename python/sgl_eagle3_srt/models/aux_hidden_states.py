@@ -1,0 +1,84 @@
+"""Makes the target hand over exactly the Plan's aux hidden states, and stop when the draft is gone.
+
+A tap is the input of a layer, so tap k is what SGLang calls layer id k - 1.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.aux_hidden_states import AuxHiddenStateList
+from sglang.srt.models.llama import LlamaModel
+from sglang.srt.models.qwen2 import Qwen2Model
+from sglang.srt.models.qwen2_moe import Qwen2MoeModel
+from sglang.srt.runtime_context import get_server_args
+from torch import Tensor
+
+from sgl_eagle3_srt.base.status import plan_of
+
+# These drop, or trip over, a tap after their last layer. GPT-OSS takes it by itself.
+_NO_FINAL_TAP = (LlamaModel, Qwen2Model, Qwen2MoeModel)
+
+
+class _FinalTap:
+    """Takes the input of a decoder's final norm, and returns it as the last of its taps."""
+
+    def __init__(self, decoder: Any) -> None:
+        self.taken = AuxHiddenStateList()
+        self._decoder, self._forward = decoder, decoder.forward
+
+        @functools.wraps(self._forward)
+        def forward(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+            output = self._forward(*args, **kwargs)
+            hidden, taps = output if isinstance(output, tuple) else (output, AuxHiddenStateList())
+            taps.append(self.taken.pop())
+            return hidden, taps
+
+        # Not a module hook: prefill graphs capture `forward` itself, and replace it to replay.
+        decoder.forward = forward
+        decoder.norm.final_tap = self
+
+    def remove(self) -> None:
+        self._decoder.forward = self._forward
+
+
+def follow_the_plan(original: Callable[..., None], *, model: Any, **choice: Any) -> None:
+    plan = plan_of(get_server_args())
+    if plan and choice["eagle_use_aux_hidden_state"]:
+        enable_aux_hidden_states(original, model, plan.taps, choice)
+    else:
+        original(model=model, **choice)
+
+
+def enable_aux_hidden_states(
+    configure: Callable[..., None], model: Any, taps: tuple[int, ...], choice: dict[str, Any]
+) -> None:
+    """`choice` holds the arguments that SGLang had for its own `configure`."""
+    ids = [tap - 1 for tap in taps]
+    for decoder in (part for part in model.modules() if isinstance(part, _NO_FINAL_TAP)):
+        if len(decoder.layers) in taps:
+            _FinalTap(decoder)
+            ids.pop()
+    ours = {"eagle_use_aux_hidden_state": bool(taps), "eagle_aux_hidden_state_layer_ids": ids}
+    configure(model=model, **choice | ours)
+
+
+def final_norm(
+    original: Callable[..., Tensor], hidden: Tensor, batch: Any, norm: Any, *args: Any, **kw: Any
+) -> Tensor:
+    if tap := getattr(norm, "final_tap", None):
+        kw["capture"] = tap.taken.capture
+    return original(hidden, batch, norm, *args, **kw)
+
+
+def disable_aux_hidden_states(model: torch.nn.Module) -> None:
+    part: Any
+    for part in model.modules():
+        if tap := vars(part).pop("final_tap", None):
+            tap.remove()
+        for name in ("capture_aux_hidden_states", "_is_layer_to_capture"):
+            if hasattr(part, name):
+                setattr(part, name, False)
+        if hasattr(part, "layers_to_capture"):
+            part.layers_to_capture = []

@@ -1,0 +1,1 @@
+"""Records the target's hidden states, for training."""

@@ -1,0 +1,21 @@
+"""Every tier, in the order in which they are applied. Each folder's seams.py defines its own."""
+
+from sgl_eagle3_srt.adaptive.seams import ADAPTIVE
+from sgl_eagle3_srt.base.seams import FLAGS, REPORTS
+from sgl_eagle3_srt.compat.tier import Tier
+from sgl_eagle3_srt.cpu.adaptive.seams import CPU_ADAPTIVE
+from sgl_eagle3_srt.cpu.seams import CPU, CPU_SPECULATION
+from sgl_eagle3_srt.launch.seams import LAUNCH
+from sgl_eagle3_srt.recording.seams import RECORDING
+from sgl_eagle3_srt.speculative.seams import SPECULATIVE
+from sgl_eagle3_srt.weight_sync.seams import WEIGHT_SYNC
+from sgl_eagle3_srt.workarounds.seams import WORKAROUNDS
+
+
+def wanted(*, on_cpu: bool, is_enabled: bool) -> list[Tier]:
+    """SGL_EAGLE3=0 leaves the flags, so that the same command line parses, and the CPU platform."""
+    tiers = [*FLAGS, *([CPU, CPU_SPECULATION] if on_cpu else [])]
+    if is_enabled:
+        tiers += [LAUNCH, *REPORTS, *WORKAROUNDS, SPECULATIVE, ADAPTIVE, WEIGHT_SYNC, RECORDING]
+        tiers += [CPU_ADAPTIVE] if on_cpu else []
+    return tiers

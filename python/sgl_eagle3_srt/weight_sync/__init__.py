@@ -1,0 +1,1 @@
+"""Keeps the head whole while the target's weights change."""

@@ -1,0 +1,82 @@
+"""Finds where a request's text has ended like this before, and what came next.
+
+Each request has a row of its own: its latest tokens in a ring, and a hash table from n-grams to
+the position after their last occurrence. A step costs the same at any length. Collisions only
+lose a match, because each hit is compared with the text.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LONGEST_MATCH = 24
+
+_GRAMS = (1, 2, 4, 8)
+_SLOTS_PER_TOKEN = 4
+_MOST_BYTES = 128 << 20
+_FEWEST_TOKENS, _MOST_TOKENS = 1 << 8, 1 << 17
+_NO_TOKEN = -1
+
+
+class Continuation(NamedTuple):
+    tokens: Tensor  # [requests, count]
+    matched: Tensor  # [requests, 1]: how many tokens before them equal the text's last ones
+
+
+class NgramProposer:
+    def __init__(self, rows: int, context_length: int, vocab_size: int, device: str) -> None:
+        affordable = _MOST_BYTES // (rows * 4 * (1 + _SLOTS_PER_TOKEN))
+        wanted = min(_MOST_TOKENS, 2 * context_length - 1, affordable)
+        # A power of two, so that a mask wraps positions.
+        self.capacity = 1 << max(_FEWEST_TOKENS, wanted).bit_length() - 1
+        self._vocab_size = vocab_size
+        self.text = torch.zeros(rows, self.capacity, dtype=torch.int32, device=device)
+        self.after = self.text.new_zeros(rows, _SLOTS_PER_TOKEN * self.capacity)
+        self._back = torch.arange(1, LONGEST_MATCH + 1, device=device)
+        odd = torch.randint(1 << 40, (max(_GRAMS),), generator=torch.Generator().manual_seed(0)) | 1
+        in_gram = torch.arange(max(_GRAMS)) < torch.tensor(_GRAMS)[:, None]
+        self.factors = (odd * in_gram).to(device)  # [grams, tokens back]
+
+    def start(self, row: int, tokens: Sequence[int]) -> None:
+        """Gives a row to a new text. Nothing of the last one stays."""
+        self.text[row], self.after[row] = _NO_TOKEN, 0
+        kept = torch.tensor([list(tokens[-self.capacity :])], dtype=torch.long, device="cpu")
+        # An image's placeholders lie past the vocabulary, and must never be drafted.
+        kept = kept.masked_fill_(kept >= self._vocab_size, 0)
+        where = torch.tensor([[row], [len(tokens) - kept.shape[1]], [kept.shape[1]]], device="cpu")
+        rows, lengths, counts = where.to(self.text.device, non_blocking=True)
+        self.append(rows, lengths, kept.to(self.text.device, non_blocking=True), counts)
+
+    def append(self, rows: Tensor, lengths: Tensor, tokens: Tensor, counts: Tensor) -> None:
+        """Adds the first `counts` of each row of `tokens` to texts of `lengths` tokens."""
+        rows, steps = rows[:, None], torch.arange(tokens.shape[1], device=tokens.device)
+        positions = lengths[:, None] + steps
+        self.text[rows, positions & self.capacity - 1] = tokens.int()
+        slots = self._slots(self._before(rows, positions, max(_GRAMS)))
+        slots += rows[..., None] * self.after.shape[1]
+        added = (positions * (steps < counts[:, None])).int()[..., None].expand_as(slots)
+        # Of equal slots the latest must win on every rank, which plain assignment does not promise.
+        self.after.view(-1).scatter_reduce_(0, slots.flatten(), added.flatten(), "amax")
+
+    def continuation(self, rows: Tensor, lengths: Tensor, count: int) -> Continuation:
+        rows, lengths = rows[:, None], lengths[:, None]
+        last = self._before(rows, lengths, LONGEST_MATCH)  # [requests, 1, tokens back]
+        starts = self.after[rows, self._slots(last[:, 0, : max(_GRAMS)])]  # [requests, grams]
+        matches = (self._before(rows, starts, LONGEST_MATCH) == last).cumprod(-1).sum(-1)
+        matched, best = matches.max(-1, keepdim=True)
+        start = starts.gather(1, best)
+        # A continuation that reaches the end of the text goes round again, as a loop would.
+        positions = start + torch.arange(count, device=rows.device) % (lengths - start).clamp(min=1)
+        tokens = self.text[rows, positions & self.capacity - 1]
+        return Continuation(tokens.clamp(min=0).long(), matched)
+
+    def _before(self, rows: Tensor, positions: Tensor, count: int) -> Tensor:
+        """[requests, positions, count]: the tokens before each position, the nearest first."""
+        earlier = positions[..., None] - self._back[:count]
+        return self.text[rows[..., None], earlier & self.capacity - 1]
+
+    def _slots(self, before: Tensor) -> Tensor:
+        hashes = ((before + 2)[..., None, :] * self.factors).sum(-1)
+        return hashes >> 20 & self.after.shape[1] - 1

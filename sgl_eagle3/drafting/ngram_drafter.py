@@ -1,0 +1,42 @@
+"""One decode step's use of lookup: merge it into the head's draft, then learn what was accepted."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sgl_eagle3.drafting.ngram import NgramProposer
+from sgl_eagle3.drafting.scoring import Candidates, CandidateScorer
+from sgl_eagle3.drafting.tree import Trees
+
+
+class NgramDrafter:
+    """`rows` and `lengths` [requests] name the texts. All else is [requests, nodes]."""
+
+    def __init__(self, proposer: NgramProposer, device: str) -> None:
+        self.proposer, self.scorer = proposer, CandidateScorer(device)
+        self._candidates: Candidates | None = None
+
+    def tree(
+        self, rows: Tensor, lengths: Tensor, tokens: Tensor, parents: Tensor, scores: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The merged tokens and their parents. A score is the head's probability of a path."""
+        probabilities = scores / F.pad(scores, (1, 0), value=1).gather(1, parents)
+        offer = self._offer(rows, lengths, Trees.with_parents(tokens, parents), probabilities)
+        merged = self.scorer.best_tree(offer)
+        return merged.tokens, merged.parents()
+
+    def chain(self, rows: Tensor, lengths: Tensor, tokens: Tensor) -> Tensor:
+        certain = torch.ones_like(tokens, dtype=torch.float32)  # SGLang keeps no probabilities
+        return self.scorer.best_chain(self._offer(rows, lengths, Trees.chains(tokens), certain))
+
+    def accept(self, rows: Tensor, lengths: Tensor, tokens: Tensor, counts: Tensor) -> None:
+        """The texts went on with the first `counts` of `tokens`."""
+        self.proposer.append(rows, lengths, tokens, counts)
+        if self._candidates is not None:
+            self.scorer.learn(self._candidates, tokens, counts)
+            self._candidates = None
+
+    def _offer(self, rows: Tensor, lengths: Tensor, head: Trees, chances: Tensor) -> Candidates:
+        found = self.proposer.continuation(rows, lengths, head.tokens.shape[1])
+        self._candidates = self.scorer.candidates(head, chances, found)
+        return self._candidates

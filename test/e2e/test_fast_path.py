@@ -1,0 +1,90 @@
+"""The CPU platform's fast path against SGLang's step, which serves log-probabilities."""
+
+import pytest
+
+from support import eagle, tiny
+from support.eagle import CHAIN, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, flags
+
+# It drains unevenly: from too many for a graph, through a padded one, to one request.
+BATCH, LENGTHS = tiny.prompts(3, 17, 8, 1, 6), (33, 4, 25, 12, 18)
+
+
+def greedy(server, prompts, lengths, more=None, **options):
+    usual = {"temperature": 0, "ignore_eos": True} | (more or {})
+    settings = [usual | {"max_new_tokens": length} for length in lengths]
+    return server.generate(input_ids=prompts, sampling_params=settings, **options)
+
+
+def direct_steps(server):
+    return eagle.status(server)["direct_steps"]
+
+
+def tokens(answers):
+    return [answer["output_ids"] for answer in answers]
+
+
+@pytest.mark.parametrize(
+    ("family", "tree"),
+    [
+        pytest.param("llama", TREE, marks=pytest.mark.both_versions),
+        ("llama", CHAIN),
+        ("gpt_oss", TREE),
+    ],
+    ids=["tree", "chain", "GPT-OSS"],
+)
+def test_it_gives_the_targets_tokens_and_kv(launch, target_of, head_of, family, tree):
+    target = target_of(family)
+    with launch(*flags(target, head_of(family), tree), *LOOKUP, *GOVERNOR, env=SWITCHING) as server:
+        before = direct_steps(server)
+        direct = greedy(server, BATCH, LENGTHS)
+        assert (taken := direct_steps(server)) > before + 5
+        longer = [prompt + answer for prompt, answer in zip(BATCH, tokens(direct), strict=True)]
+        reusing = assert_lossless(server, target, longer, [4] * len(longer))
+        assert reusing[0]["meta_info"]["cached_tokens"] > 30
+        assert tokens(assert_lossless(server, target, BATCH, LENGTHS)) == tokens(direct)
+        for more in ({"temperature": 1}, {"frequency_penalty": 1}, {"logit_bias": {"7": 1}}):
+            greedy(server, BATCH[:1], [8], more)
+        assert direct_steps(server) == taken
+
+
+@pytest.mark.parametrize(
+    "tree", [pytest.param(TREE, marks=pytest.mark.both_versions), CHAIN], ids=["tree", "chain"]
+)
+def test_it_drafts_what_sglangs_step_drafts(launch, target, head, tree):
+    """A stale or badly padded buffer of the head's costs acceptance only."""
+    # Each size and each switch for one request, then the full size for a batch.
+    env = {"TEST_DRAFT_SIZES": SWITCHING["TEST_DRAFT_SIZES"] + ",3" * 500}
+    adaptive, rounds = (*flags(target, head, tree), *GOVERNOR, "--skip-server-warmup"), []
+    for is_direct in (True, False):
+        with launch(*adaptive, env=env) as server:
+            answers = greedy(server, tiny.prompts(12), [110], return_logprob=not is_direct)
+            answers += greedy(server, BATCH, LENGTHS, return_logprob=not is_direct)
+            assert bool(direct_steps(server)) == is_direct
+        rounds.append([each["meta_info"]["spec_correct_drafts_histogram"] for each in answers])
+    assert rounds[0] == rounds[1]
+    assert eagle.accept_length(answers) > 1.3
+
+
+@pytest.mark.both_versions
+def test_the_head_and_every_size_outlive_an_update_of_the_target(launch, target, head, tmp_path):
+    other = tiny.Target(tmp_path, seed=5)
+    with launch(*flags(target, head, TREE), *GOVERNOR, *eagle.ADMIN, env=SWITCHING) as server:
+        greedy(server, BATCH, LENGTHS)
+        update = {"model_path": str(tmp_path), "recapture_cuda_graph": True}
+        assert eagle.post(server, "update_weights_from_disk", **update)["success"]
+        before = direct_steps(server)
+        direct = greedy(server, BATCH, LENGTHS)
+        assert direct_steps(server) > before
+        assert tokens(assert_lossless(server, other, BATCH, LENGTHS)) == tokens(direct)
+
+
+@pytest.mark.parametrize(
+    ("more", "env"),
+    [(["--speculative-adaptive"], {}), ([], {"SGLANG_SANITIZE_NAN_LOGITS": "1"})],
+    ids=["adaptive", "sanitizing"],
+)
+def test_it_leaves_launches_that_need_more_to_sglang(launch, target, head, more, env):
+    with launch(*flags(target, head, CHAIN), *LOOKUP, *more, env=env) as server:
+        direct = greedy(server, BATCH, LENGTHS)
+        assert direct_steps(server) == 0
+        assert tokens(assert_lossless(server, target, BATCH, LENGTHS)) == tokens(direct)
