@@ -6,6 +6,7 @@ from pathlib import Path
 from sgl_eagle3.errors import UserError
 
 MAX_BYTES = 1 << 30
+_PIECE_BYTES = 1 << 20
 
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _MARKED_ENCODINGS = {
@@ -39,10 +40,13 @@ def read_text(path: Path) -> str:
     return text.lstrip("\ufeff")
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_bytes(path: Path) -> bytearray:
+    data = bytearray()
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)  # a pipe has no size to ask for
+            # In pieces: a pipe has no size to ask for, and `read` reserves all that it is allowed.
+            while len(data) <= MAX_BYTES and (piece := file.read(_PIECE_BYTES)):
+                data += piece
     except OSError as error:
         raise UserError(
             f"cannot read prompts from {path}: {error.strerror}",

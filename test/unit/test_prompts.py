@@ -1,5 +1,7 @@
 import json
 import logging
+import subprocess
+import sys
 
 import pytest
 
@@ -151,3 +153,16 @@ def test_size_limit(write, monkeypatch):
 
 def test_builtin_prompts():
     assert len(set(texts(builtin_prompts()))) == 24
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_small_file_needs_little_address_space(tmp_path, piped):
+    script = (
+        "import resource, sys; from sgl_eagle3.prompts import read_prompts;"
+        "resource.setrlimit(resource.RLIMIT_AS, (256 << 20, 256 << 20));"
+        "print(len(read_prompts(sys.argv[1])))"
+    )
+    text = "one\ntwo\nthree\n"
+    (tmp_path / "prompts.txt").write_text(text)
+    command = [sys.executable, "-c", script, "/dev/stdin" if piped else tmp_path / "prompts.txt"]
+    assert subprocess.check_output(command, input=text, text=True) == "3\n"
