@@ -1,5 +1,7 @@
 """Installs from a wheel, an sdist and a git URL, each into a new environment elsewhere."""
 
+import functools
+import json
 import os
 import shutil
 import subprocess
@@ -27,36 +29,52 @@ def source_files():
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
+    """`installed(source)` gives the folder of an environment, which is made on first use."""
     folder = tmp_path_factory.mktemp("installs")
     copy = folder / "source"
     for name in filter(lambda name: (ROOT / name).exists(), source_files()):
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, copy / name)
-    author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
-    for command in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "copy"]):
-        run("git", *command, cwd=copy)
+    # The wheel is built from the sdist, so it also shows that the sdist is whole.
     run(UV, "build", "--python", sys.executable, "--out-dir", folder, cwd=copy)
     [wheel], [sdist] = folder.glob("*-py3-none-any.whl"), folder.glob("*.tar.gz")
     sources = {"wheel": wheel, "sdist": sdist, "git": f"git+{copy.as_uri()}"}
-    for name, source in sources.items():
-        run(UV, "venv", "--python", sys.executable, name, cwd=folder)
-        run(UV, "pip", "install", "--python", name, source, cwd=folder)
-    return {name: folder / name for name in sources}
+
+    @functools.cache
+    def install(source):
+        if source == "git":
+            commit_all(copy)
+        run(UV, "venv", "--python", sys.executable, f"from-{source}", cwd=folder)
+        run(UV, "pip", "install", "--python", f"from-{source}", sources[source], cwd=folder)
+        return folder / f"from-{source}"
+
+    return install
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def commit_all(folder):
+    author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
+    for command in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "copy"]):
+        run("git", *command, cwd=folder)
+
+
+@pytest.mark.parametrize(
+    "source", ["wheel", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sdist", "git"))]
+)
 def test_the_base_install_is_whole_and_checks_without_torch(installed, source, target, head):
-    home = installed[source]
+    home = installed(source)
     for name in source_files():
         if name.startswith(("sgl_eagle3/", "python/")) and (ROOT / name).exists():
             found = home / SITE / name.removeprefix("python/")
             assert found.read_bytes() == (ROOT / name).read_bytes()
     assert not (home / SITE / "torch").exists()
-    assert "ok" in run(home / "bin/sgl-eagle3", "check", target.folder, head.folder, cwd=home)
+    said = run(home / "bin/sgl-eagle3", "check", target.folder, head.folder, "--json", cwd=home)
+    report = json.loads(said)
+    assert (report["verdict"], report["findings"]) == ("ok", [])
+    assert report["plan"]["taps"] == list(head.plan.taps)
 
 
 def test_a_command_names_its_missing_extra(installed, target, head):
-    home, pair = installed["sdist"], (target.folder, head.folder)
+    home, pair = installed("wheel"), (target.folder, head.folder)
     commands = [
         ("serve", "demo"),
         ("serve", "bench", *pair),
@@ -70,7 +88,7 @@ def test_a_command_names_its_missing_extra(installed, target, head):
 
 @pytest.mark.slow
 def test_the_demo_runs_from_the_wheel(installed):
-    home = installed["wheel"]
+    home = installed("wheel")
     # SGLang and torch are borrowed, since they take 10 GB. The wheel's own files come first.
     (home / SITE / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     try:
