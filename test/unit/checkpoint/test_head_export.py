@@ -185,6 +185,7 @@ def test_a_width_that_the_heads_do_not_divide_needs_the_plugin():
     ]
 
 
+@pytest.mark.slow
 def test_the_speculators_package_loads_a_converted_head(pair):
     eagle3 = pytest.importorskip("speculators.models.eagle3")
     import torch
