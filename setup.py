@@ -18,6 +18,7 @@ setup(
         "sgl_eagle3_srt": ["py.typed", "**/*.c", "**/*.h"],
     },
     # No torch and no SGLang here: installing the plugin must not move a user's pins.
+    # No floors either: older SGLang pins an older Hub client, and we work with 0.x, 1.x and 2.x.
     install_requires=["httpx", "huggingface_hub", "numpy", "rich", "safetensors"],
     extras_require={
         "serve": ["sglang>=0.5.23,<=1.0.1"],

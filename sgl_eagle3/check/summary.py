@@ -9,7 +9,7 @@ _VERDICTS = {
     "repaired": "repaired: this head fits this target, with the repairs above",
     "unusable": "unusable: this head cannot serve this launch",
 }
-_NOT_JUDGED = "ok: nothing checked here stands in the way; SGLang decides the rest"
+_NOT_JUDGED = "unchecked: nothing found here stands in the way; SGLang decides the rest"
 
 
 def render_report(report: Report) -> str:

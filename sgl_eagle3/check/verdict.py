@@ -8,7 +8,7 @@ from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.planner import make_plan
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.checkpoint.config import parse_config
-from sgl_eagle3.checkpoint.faults import CheckpointError, NotUnderstood
+from sgl_eagle3.checkpoint.faults import CheckpointError, HubUnreachable, NotUnderstood
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.target import read_target
@@ -39,6 +39,11 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
             found.warning(
                 "not-checked", "leaving this launch to SGLang", limit.message, remedy=limit.remedy
             )
+    except HubUnreachable as fault:
+        if not found.fatal:
+            found.clear()
+            headline = "leaving this launch to SGLang, unchecked, because the Hub is out of reach"
+            found.warning(fault.code, headline, fault.message, remedy=fault.remedy)
     except CheckpointError as fault:
         if launch.algorithm == "EAGLE3":
             found.error(fault.code, fault.message, remedy=fault.remedy)

@@ -14,6 +14,14 @@ class CheckpointError(UserError):
         self.code = code
 
 
+class HubUnreachable(CheckpointError):
+    """Files that could not be fetched, which says nothing about them."""
+
+    def __init__(self, message: str, remedy: str) -> None:
+        super().__init__("hub-unreachable", message, remedy)
+        self.args = (message, remedy)
+
+
 class NotUnderstood(UserError):
     """Something that SGLang may well serve, but that we cannot judge."""
 

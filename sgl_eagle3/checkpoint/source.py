@@ -17,6 +17,9 @@ _LFS_POINTER = b"version https://git-lfs"
 class Source(Protocol):
     name: str
 
+    def has(self, file: str) -> bool:
+        """Whether it is among `files`, which may be known without listing them."""
+
     def files(self) -> frozenset[str]:
         """The names of the files at the top level."""
 
@@ -28,6 +31,9 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._path = path
+
+    def has(self, file: str) -> bool:
+        return file in self.files()
 
     def files(self) -> frozenset[str]:
         try:
@@ -61,7 +67,7 @@ def reading(source: Source, file: str) -> Iterator[IO[bytes]]:
 
 
 def read_json(source: Source, file: str) -> Config:
-    if file not in source.files():
+    if not source.has(file):
         raise CheckpointError(
             "not-found",
             f"{shown(source.name)} has no {file}",

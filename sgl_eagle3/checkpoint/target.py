@@ -38,7 +38,7 @@ class TargetSpec:
 
 
 def read_target(source: Source, overrides: dict[str, Any] | None = None) -> TargetSpec:
-    if CONFIG not in source.files() and any(
+    if not source.has(CONFIG) and any(
         file == "params.json" or file.endswith(".gguf") for file in source.files()
     ):
         raise NotUnderstood(f"the target {shown(source.name)} is not in the transformers format")

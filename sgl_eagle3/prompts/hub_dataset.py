@@ -1,17 +1,23 @@
 """The data files of a dataset on the Hugging Face Hub. Its loading script, if any, never runs."""
 
+import logging
 import os
 import re
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
+from sgl_eagle3.checkpoint.hub_cache import cached_snapshot
+from sgl_eagle3.checkpoint.hub_faults import TIMEOUT_SECONDS, is_refusal, retried, unreachable
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.prompts.decoding import MAX_BYTES
+
+logger = logging.getLogger(__name__)
 
 _DATASET = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 # A dataset that offers several of these offers the same rows in each.
 _SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "requirements.txt")
-_TIMEOUT_SECONDS = 20
 
 
 def names_a_dataset(source: str | Path) -> bool:
@@ -23,24 +29,53 @@ def names_a_dataset(source: str | Path) -> bool:
 
 
 def dataset_files(source: str | Path) -> list[Path]:
-    import httpx
-    from huggingface_hub import HfApi, hf_hub_download
-
     name, _, part = str(source).partition(":")
     try:
-        info = HfApi().dataset_info(name, files_metadata=True, timeout=_TIMEOUT_SECONDS)
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-        chosen = _choose(name, sizes, part)
-        return [Path(hf_hub_download(name, file, repo_type="dataset")) for file in chosen]
-    except (OSError, ValueError, httpx.HTTPError) as error:
-        raise UserError(
-            f"{shown(name)} is not a file, and the Hub gives no such dataset: {shown(error)}",
-            "check the name and the network; for a private or gated one, run `hf auth login`",
-        ) from error
+        return _download(name, part)
+    except UserError:
+        raise
+    except Exception as error:  # each major version of the client has other classes
+        if is_refusal(error):
+            raise UserError(
+                f"{shown(name)} is not a file, and the Hub gives no such dataset: {shown(error)}",
+                "check the name; for a private or gated one, run `hf auth login`",
+            ) from error
+        if files := _cached(name, part):
+            return files
+        download = f"hf download --repo-type dataset {name}"
+        raise unreachable(error, f"the dataset {name}", "the files", download) from error
+
+
+def _download(name: str, part: str) -> list[Path]:
+    from huggingface_hub import HfApi, hf_hub_download
+
+    ask = partial(HfApi().dataset_info, name, files_metadata=True, timeout=TIMEOUT_SECONDS)
+    info = retried(ask)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    download = partial(hf_hub_download, name, repo_type="dataset")
+    return [Path(retried(partial(download, file))) for file in _choose(name, sizes, part)]
+
+
+def _cached(name: str, part: str) -> list[Path]:
+    folder = cached_snapshot(name, kind="dataset")
+    if folder is None:
+        return []
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+    if not any(part in file for file in _data_files(sizes)):
+        return []
+    files = _choose(name, sizes, part)
+    # Only the Hub knows whether these are all.
+    logger.warning("%s: reading only what is cached: %s", name, shown(", ".join(files)))
+    return [folder / file for file in files]
+
+
+def _data_files(files: Iterable[str]) -> list[str]:
+    return sorted(f for f in files if f.endswith(_SUFFIXES) and Path(f).name not in _NOT_DATA)
 
 
 def _choose(name: str, sizes: dict[str, int], part: str) -> list[str]:
-    data = sorted(f for f in sizes if f.endswith(_SUFFIXES) and Path(f).name not in _NOT_DATA)
+    data = _data_files(sizes)
     narrow = f"choose by a part of their names, as in {name}:PART"
     if data:
         narrow += f"; it has {', '.join(map(shown, data[:8]))}"

@@ -5,13 +5,15 @@ and the dataset `owner/chats`.
 import contextlib
 import hashlib
 import json
+import math
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 TOKEN = "a-test-token"
+DROPPED, CUT = "closed without an answer", "closed halfway through the body"
 
 
 class LocalHub(ThreadingHTTPServer):
@@ -21,8 +23,17 @@ class LocalHub(ThreadingHTTPServer):
         self.lists_files = True
         self.withheld: set[str] = set()  # listed, but refused without a reason, as mirrors do
         self.gated = False
+        self.serves_ranges = True
+        self.commit = "first"  # another value moves every revision to a new commit
+        self.requests = 0
+        self.faults: dict[int, int | str] = {}  # by request number: a status, DROPPED or CUT
+        self.down_from = math.inf  # the number of the request from which all get 503
         self.bytes_sent = 0
         self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def go_offline(self) -> None:
+        self.shutdown()
+        self.server_close()
 
 
 @contextlib.contextmanager
@@ -33,18 +44,27 @@ def serving(folder, cache, monkeypatch):
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    # Clients before 1.0 read a copy.
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("HF_TOKEN", "another-token")
+    # The pauses between retries, ours and the client's.
+    monkeypatch.setattr("time.sleep", lambda _: None)
     yield server
-    server.shutdown()
-    server.server_close()
+    server.go_offline()
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: LocalHub
 
     def do_GET(self) -> None:
+        number, self.server.requests = self.server.requests, self.server.requests + 1
+        self.fault = 503 if number >= self.server.down_from else self.server.faults.get(number)
+        if self.fault == DROPPED:
+            return
+        if isinstance(self.fault, int):
+            return self._reply(self.fault, {})
         match self.path.partition("?")[0].split("/")[1:]:
             case ["api", "models", "owner", "head", *rest] if self.server.lists_files:
                 folder = self.server.revisions[rest[1] if rest else "main"]
@@ -78,9 +98,12 @@ class _Handler(BaseHTTPRequestHandler):
         if not path.exists():
             return self._reply(404, {"X-Error-Code": "EntryNotFound"})
         data = path.read_bytes()
-        headers = {"ETag": _digest(data), "X-Repo-Commit": _digest(revision.encode())}
-        if wanted := self.headers["Range"]:
-            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+        commit = _digest(f"{revision} {self.server.commit}".encode())
+        headers = {"ETag": _digest(data), "X-Repo-Commit": commit}
+        if self.server.serves_ranges and (wanted := self.headers["Range"]):
+            start, end = wanted.removeprefix("bytes=").split("-")
+            first, last = int(start), int(end or len(data) - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
             return self._reply(206, headers, data[first : last + 1])
         self._reply(200, headers, data)
 
@@ -91,7 +114,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             self.server.bytes_sent += len(body)
-            self.wfile.write(body)
+            with contextlib.suppress(ConnectionError):  # a client may have seen enough
+                self.wfile.write(body[: len(body) // 2] if self.fault == CUT else body)
 
     def log_message(self, *_: object) -> None:
         pass

@@ -4,11 +4,12 @@ import json
 
 import pyarrow
 import pytest
+from huggingface_hub import constants
 from pyarrow import parquet
 
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.prompts import BadRow, hub_dataset, parquet_rows, read_prompts, scan_prompts
-from support.local_hub import serving
+from support.local_hub import DROPPED, serving
 
 ASKED, ANSWERED = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "7"}
 
@@ -93,3 +94,21 @@ def test_an_oversized_dataset_is_refused_before_any_download(hub, tmp_path, monk
     with pytest.raises(UserError, match="owner/chats:PART"):
         read_prompts("owner/chats")
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("fault", [429, DROPPED])
+def test_one_failed_request_does_not_lose_a_dataset(hub, fault):
+    hub.faults = {0: fault, 2: fault}
+    assert len(read_prompts("owner/chats")) == 2
+
+
+@pytest.mark.parametrize("offline_mode", [True, False])
+def test_without_the_hub_a_dataset_comes_from_the_cache(hub, monkeypatch, caplog, offline_mode):
+    online = read_prompts("owner/chats")
+    hub.go_offline()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline_mode)
+    assert read_prompts("owner/chats") == online
+    assert "only what is cached: data/train-0.parquet, data/train-1.parquet" in caplog.text
+    for uncached in ("owner/chats:test", "owner/others"):
+        with pytest.raises(UserError, match="HF_HUB_OFFLINE" if offline_mode else "cannot fetch"):
+            read_prompts(uncached)

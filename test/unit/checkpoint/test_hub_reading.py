@@ -57,18 +57,11 @@ def test_a_gated_repository_opens_to_its_token(pair, hub, monkeypatch):
     assert remote(pair) == pair.check()
 
 
-def test_an_unreachable_hub_is_not_a_missing_repository(pair, hub, monkeypatch):
-    monkeypatch.setattr("time.sleep", lambda _: None)  # the client's pauses between its retries
-    hub.shutdown()
-    hub.server_close()
-    assert hub.url in only(remote(pair.write()), "error[hub-unreachable]").message
-
-
 def test_offline_mode_reads_only_the_cache(pair, hub, monkeypatch):
     pair.write()
     for fill_cache in (lambda: None, lambda: remote(pair), lambda: local_folder(HEAD)):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-        assert "HF_HUB_OFFLINE" in only(remote(pair), "error[hub-unreachable]").message
+        assert "HF_HUB_OFFLINE" in only(remote(pair), "warning[hub-unreachable]").message
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         fill_cache()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
