@@ -10,6 +10,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from sgl_eagle3.devices import default_device
+
 _T = TypeVar("_T")
 # The others wait while rank 0's server loads and answers. torchrun ends them all if one dies.
 _PATIENCE = timedelta(days=1)
@@ -38,9 +40,8 @@ class TrainGroup:
 
 @contextlib.contextmanager
 def join_ranks() -> Iterator[TrainGroup]:
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    device = default_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_available() or not dist.is_torchelastic_launched():
         yield TrainGroup(device=device)

@@ -29,11 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import torch
-
     from sgl_eagle3.checkpoint.convert import require_new
     from sgl_eagle3.checkpoint.export import stock_gaps
     from sgl_eagle3.cli.progress import counting
+    from sgl_eagle3.devices import default_device
     from sgl_eagle3.probe import summary
     from sgl_eagle3.probe.diagnosis import diagnose
     from sgl_eagle3.probe.run import recorded_texts
@@ -55,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     if needs_sglang and args.engine == "transformers":
         raise UserError("launch flags and quantized targets need SGLang", "leave out --engine")
     engine: Engine = args.engine or ("sglang" if needs_sglang else "transformers")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = default_device()
 
     with counting() as count:
         answered = count("The target answers", "prompts")

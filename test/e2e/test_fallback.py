@@ -96,3 +96,8 @@ def test_on_request_a_late_fault_ends_the_launch(launch, target, head):
     failure = launch.failing(*flags(target, head), *more, env={"TEST_FAULT": "nan:1"}, within=60)
     assert failure.log.count("error[draft-failed]") == 1
     assert "serving without speculation" not in failure.log
+
+
+def test_a_launch_that_asks_for_a_gpu_is_not_served_on_the_cpu(launch, target, head):
+    failure = launch.failing(*flags(target, head), "--device", "cuda")
+    assert "asks for --device cuda, but only the CPU platform is active" in failure.log

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 
 import torch
 
+from sgl_eagle3.devices import check_cpu_is_intended
+from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.variables import is_off
 
 logger = logging.getLogger(__name__)
@@ -30,7 +32,22 @@ def activate() -> str | None:
     except (ImportError, AttributeError):  # SGLang would let that break its own import
         logger.debug("the CPU platform does not fit this SGLang", exc_info=True)
         return None
+    try:
+        check_cpu_is_intended()
+    except UserError as error:  # SGLang then stops, but knows no cause
+        logger.error("sgl-eagle3: %s", error)
+        return None
     return _PLATFORM
+
+
+def require_cpu(device: str) -> None:
+    """The platform is chosen before SGLang reads --device."""
+    if device != "cpu":
+        raise UserError(
+            f"the launch asks for --device {shown(device)}, but only the CPU platform is active",
+            "see that torch can use that device, and that SGLANG_PLATFORM is unset; "
+            "or drop the flag to serve on the CPU",
+        )
 
 
 def is_active() -> bool:

@@ -11,7 +11,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_parallel
 
-from sgl_eagle3_srt.cpu.activation import NAME
+from sgl_eagle3_srt.cpu.activation import NAME, require_cpu
 
 # SGLang would fill the machine's memory with KV cache.
 _KV_TOKENS = 16384
@@ -23,6 +23,7 @@ _MAX_GRAPH_BATCH = 16
 def choose_dtype(server_args: Any, step: Callable[[Any], None]) -> None:
     """Ahead of the other defaults, because the head's check needs it."""
     step(server_args)
+    require_cpu(resolving_view(server_args).device)
     if resolving_view(server_args).dtype == "auto":
         # These processors emulate 16-bit arithmetic. The weights are still read as 16 bits.
         declare_resolution(server_args, NAME, dtype="float32")

@@ -10,6 +10,7 @@ from sgl_eagle3_srt.cpu.activation import NAME, activate
 def bare_machine(monkeypatch):
     for variable in ("SGLANG_PLATFORM", "SGLANG_USE_CPU_ENGINE", "SGL_EAGLE3_CPU"):
         monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
 

@@ -1,0 +1,63 @@
+"""Tells a machine without a GPU from one whose GPU torch cannot use."""
+
+import logging
+import os
+from pathlib import Path
+
+import torch
+
+from sgl_eagle3.errors import UserError, shown
+
+logger = logging.getLogger(__name__)
+
+_ROOT = Path("/")
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_TO_USE_THE_CPU = 'to use the CPU, set CUDA_VISIBLE_DEVICES=""'
+
+
+def default_device(index: int = 0) -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", index)
+    check_cpu_is_intended()
+    return torch.device("cpu")
+
+
+def check_cpu_is_intended() -> None:
+    """For when torch has no GPU. Raises if this process was given one.
+
+    If only the host has one, it warns: a container may have been started without it on purpose.
+    """
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    if _has_device_files():
+        raise UserError(
+            f"this machine has a GPU, but torch cannot use it\n  {_torchs_reason()}",
+            f"install a driver and a build of torch that match; or, {_TO_USE_THE_CPU}",
+        )
+    if _has_nvidia_card():
+        logger.warning(
+            "sgl-eagle3: running on the CPU, since no driver serves this machine's NVIDIA GPU "
+            "here. Remedy: load the driver, or give the container the GPU; or, %s",
+            _TO_USE_THE_CPU,
+        )
+
+
+def _has_device_files() -> bool:
+    # Any AMD laptop has /dev/kfd, so it counts only where torch was built for it.
+    return any(_ROOT.glob("dev/kfd" if torch.version.hip else "dev/nvidia[0-9]*"))
+
+
+def _has_nvidia_card() -> bool:
+    return any(
+        vendor.read_text().strip() == _NVIDIA
+        and vendor.with_name("class").read_text().startswith(_DISPLAY_CLASS)
+        for vendor in _ROOT.glob("sys/bus/pci/devices/*/vendor")
+    )
+
+
+def _torchs_reason() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return shown(error)
+    return "torch.cuda.is_available() is false"
