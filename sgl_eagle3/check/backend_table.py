@@ -4,7 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from sgl_eagle3.check.launch import Launch
+
 Vendor = Literal["cuda", "rocm", "cpu"]
+
+PORTABLE = "triton"
+FLASH_ATTENTION = ("fa3", "fa4")
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,9 @@ class Needs:
     deterministic: bool = False
     kv_dtype: str = "auto"
     prefill: bool = True  # false for a backend that only decodes
+    head_dim: int | None = None  # None when unknown
+    # A head with a window that drafts two steps or more, on an SGLang before 1.0.1.
+    windowed_steps: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,10 +53,12 @@ class Backend:
     drafts: bool = True  # verify, draft decode and draft extend
     trees: bool = True
     paged_trees: bool = False  # trees with pages of more than one token
+    windowed_steps: bool = True
     deterministic: bool = True
     refused_kv_dtypes: tuple[str, ...] = ()
 
 
+_SM100 = Device("cuda", 10)
 _PLAIN_ONLY = Backend(
     vendors=("cuda", "rocm", "cpu"), sinks=False, window=False, drafts=False, trees=False
 )
@@ -62,7 +72,7 @@ BACKENDS = {
     "trtllm_mha": Backend(
         generations=(9, 10, 12), kernel="flashinfer", trees=False, deterministic=False
     ),
-    "flashinfer": Backend(kernel="flashinfer", sinks=False, paged_trees=True),
+    "flashinfer": Backend(kernel="flashinfer", sinks=False, paged_trees=True, windowed_steps=False),
     "aiter": Backend(vendors=("rocm",), kernel="aiter", trees=False, deterministic=False),
     "intel_amx": Backend(vendors=("cpu",), kernel="sgl_kernel", deterministic=False),
     "torch_native": _PLAIN_ONLY,
@@ -71,6 +81,10 @@ BACKENDS = {
 }
 # Outside the table, SGLang lets only these serve GPT-OSS.
 _OTHERS_WITH_SINKS = ("ascend", "intel_xpu")
+
+
+def devices_of(launch: Launch) -> frozenset[Device]:
+    return frozenset(map(Device.parse, launch.gpus))
 
 
 def obstacle(
@@ -92,6 +106,12 @@ def obstacle(
         ),
         "cannot verify drafts": not backend.drafts,
         "has no sliding window": needs.window and not backend.window,
+        "cannot draft with a window before SGLang 1.0.1": (
+            needs.windowed_steps and not backend.windowed_steps
+        ),
+        f"has no kernel for attention heads of size {needs.head_dim}": (
+            not _has_kernel(name, needs.head_dim, devices)
+        ),
         "cannot verify a tree (topk above 1)": needs.tree and not backend.trees,
         f"cannot verify a tree with page size {needs.page_size}": (
             needs.tree and needs.page_size > 1 and not backend.paged_trees
@@ -107,16 +127,42 @@ def obstacle(
     return next((fault for fault, present in faults.items() if present), None)
 
 
-def upstream_default(device: Device, needs: Needs, plain_chain: bool, topk_given: bool) -> str:
-    """What SGLang picks. It looks at the flags, before it has filled in a default tree."""
-    if needs.deterministic and not needs.sinks:
-        return "flashinfer" if device.generation in (10, 12) else "fa3"
+def _has_kernel(name: str, head_dim: int | None, devices: frozenset[Device]) -> bool:
+    """By the gates of SGLang 1.0.1. Earlier versions launch the same kernels without asking."""
+    if head_dim is None:
+        return True
+    if name == "flashinfer":
+        return head_dim % (64 if head_dim <= 256 else 256) == 0
+    if name == "trtllm_mha" and _SM100 in devices:
+        return head_dim in (64, 128, 256, 512)
+    if name == "fa4" and _SM100 in devices:
+        return head_dim == 256 or head_dim <= 128 and head_dim % 8 == 0
+    return True
+
+
+def upstream_default(launch: Launch, *, sinks: bool, head_dim: int | None) -> str:
+    """What SGLang picks: by the first GPU, and by the flags before any default tree is in them."""
+    device = Device.parse(launch.gpus[0])
+    candidates = _upstream_candidates(device, launch, sinks)
+    if launch.before_sglang_1:
+        return candidates[0]
+    fitting = (name for name in candidates if _has_kernel(name, head_dim, frozenset({device})))
+    return next(fitting, PORTABLE)
+
+
+def _upstream_candidates(device: Device, launch: Launch, sinks: bool) -> tuple[str, ...]:
+    if launch.deterministic and not sinks:
+        if device.vendor == "rocm" and not launch.before_sglang_1:
+            return (PORTABLE,)
+        return ("flashinfer",) if device.generation in (10, 12) else ("fa3",)
     if device.vendor == "rocm":
-        return "aiter"
-    if needs.sinks:
-        return {9: "fa3", 10: "trtllm_mha"}.get(device.generation, "triton")
-    if device.generation == 9 and (plain_chain or not topk_given):
-        return "fa3"
-    if device.generation == 10 and plain_chain and topk_given:
-        return "trtllm_mha"
-    return "flashinfer"
+        return ("aiter",)
+    if sinks:
+        return ({9: "fa3", 10: "trtllm_mha"}.get(device.generation, PORTABLE),)
+    topk = launch.speculative_eagle_topk
+    plain_chain = topk == 1 and (launch.page_size or 1) == 1
+    if device.generation == 9 and (plain_chain or topk is None):
+        return ("fa3",)
+    if device == _SM100 and plain_chain:
+        return ("trtllm_mha", "fa4")
+    return ("flashinfer",)

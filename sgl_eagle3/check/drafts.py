@@ -1,6 +1,6 @@
 """Rules on the drafting itself: the shape of a round, and how it is verified."""
 
-from sgl_eagle3.check.backend_table import BACKENDS
+from sgl_eagle3.check.backend_table import BACKENDS, Device, devices_of
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint import Plan, Tree
@@ -15,16 +15,17 @@ def choose_tree(
     recommended: Tree | None, target: TargetSpec, launch: Launch, found: Findings
 ) -> Tree | None:
     """None under --speculative-adaptive, where SGLang varies the depth itself."""
-    if launch.speculative_adaptive:
-        return None
+    if launch.speculative_adaptive and launch.speculative_eagle_topk in (None, 1):
+        return None  # with a tree, SGLang drops that flag
     default = recommended or (LLAMA_TREE if target.architecture == "LlamaForCausalLM" else CHAIN)
     steps, topk, tokens = given = (
         launch.speculative_num_steps,
         launch.speculative_eagle_topk,
         launch.speculative_num_draft_tokens,
     )
+    obstacle = _obstacle_to_trees(target, launch)
     if topk is None:
-        topk = default.topk if _trees_are_possible(target, launch) else 1
+        topk = 1 if obstacle else default.topk
     if steps is None:
         steps = tokens - 1 if tokens and topk == 1 else default.steps
     most = 1 + topk + (steps - 1) * topk**2  # the root, and every candidate that gets scored
@@ -46,6 +47,13 @@ def choose_tree(
             remedy="give --speculative-num-steps, --speculative-eagle-topk and "
             "--speculative-num-draft-tokens together",
         )
+    elif given[1] is None and topk < default.topk and not recommended:
+        found.repaired(
+            "tree",
+            f"drafting a chain, {tree}, instead of SGLang's default tree, {default}",
+            f"{obstacle} rules out trees",
+            remedy="none needed",
+        )
     elif None not in given and topk > 1 and tokens > most:
         found.repaired(
             "tree",
@@ -57,7 +65,6 @@ def choose_tree(
 
 
 def check_verification(plan: Plan, launch: Launch, found: Findings) -> None:
-    rejection = launch.speculative_use_rejection_sampling
     reduced = plan.token_map != "none" and plan.draft_vocab_size < plan.vocab_size
     if hardware := _greedy_hardware(launch):
         remedy = "send only greedy requests, or serve without speculation"
@@ -69,12 +76,12 @@ def check_verification(plan: Plan, launch: Launch, found: Findings) -> None:
             "requests get the most likely tokens, whatever their temperature",
             remedy=remedy,
         )
-    if rejection and reduced:
+    if launch.rejection_sampling and reduced and launch.before_sglang_1:
         found.warning(
             "rejection-sampling",
             "SGLang 0.5.23 refuses rejection sampling with a reduced draft vocabulary",
             f"this head drafts {plan.draft_vocab_size} of {plan.vocab_size} tokens",
-            remedy="drop --speculative-use-rejection-sampling, or use SGLang 1.0.1",
+            remedy=f"drop {_rejection_flag(launch)}, or use SGLang 1.0.1",
         )
     if launch.speculative_token_map:
         found.warning(
@@ -84,27 +91,37 @@ def check_verification(plan: Plan, launch: Launch, found: Findings) -> None:
         )
 
 
-def _trees_are_possible(target: TargetSpec, launch: Launch) -> bool:
+def _obstacle_to_trees(target: TargetSpec, launch: Launch) -> str | None:
     """A default must not overrule what the user did ask for, nor risk a change of output."""
     paged, on_cpu = (launch.page_size or 1) > 1, launch.device == "cpu"
-    if paged if on_cpu else target.has_sinks and not launch.corrects_tree_window:
-        return False
-    asked = (
+    if on_cpu and paged:
+        return f"page size {launch.page_size} on a CPU"
+    if not on_cpu and target.has_sinks and not launch.corrects_tree_window:
+        return "GPT-OSS's sliding window"
+    if launch.rejection_sampling:
+        return _rejection_flag(launch)
+    asked = [
         launch.attention_backend,
         launch.prefill_attention_backend,
         launch.decode_attention_backend,
-        launch.speculative_draft_attention_backend,
-    )
-    backends = [BACKENDS[name] for name in asked if name in BACKENDS]
-    chains_only = any(
-        backend.drafts and not (backend.paged_trees if paged else backend.trees)
-        for backend in backends
-    )
-    return not chains_only and not launch.speculative_use_rejection_sampling
+    ]
+    # There SGLang gives fa4 pages of 128 tokens, unless the flags ask for a tree.
+    paged |= "fa4" in asked and Device("cuda", 10) in devices_of(launch)
+    for name in (*asked, launch.speculative_draft_attention_backend):
+        backend = BACKENDS.get(name or "")
+        if backend and backend.drafts and not (backend.paged_trees if paged else backend.trees):
+            return f"{name} attention"
+    return None
+
+
+def _rejection_flag(launch: Launch) -> str:
+    if launch.speculative_use_block_verification:
+        return "--speculative-use-block-verification"
+    return "--speculative-use-rejection-sampling"
 
 
 def _greedy_hardware(launch: Launch) -> str | None:
-    if launch.on_rocm and not launch.speculative_use_rejection_sampling:
+    if launch.on_rocm and not launch.rejection_sampling:
         return "ROCm"
     if launch.device == "xpu":
         return "Intel XPUs"

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from sgl_eagle3.check.launch import Launch, tree_window_switch
 from sgl_eagle3.errors import UserError, shown
 
-_NOT_FLAGS = ("gpus", "kernels", "corrects_tree_window")
+_NOT_FLAGS = ("gpus", "kernels", "corrects_tree_window", "sglang_version")
 _ALIASES = {
     "tp_size": ("--tp", "--tensor-parallel-size"),
     "pp_size": ("--pipeline-parallel-size",),

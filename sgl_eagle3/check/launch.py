@@ -25,6 +25,7 @@ class Launch:
     speculative_num_draft_tokens: int | None = None
     speculative_adaptive: bool = False
     speculative_use_rejection_sampling: bool = False
+    speculative_use_block_verification: bool = False
     speculative_token_map: str | None = None
     speculative_draft_window_size: int | None = None
     enable_multi_layer_eagle: bool = False
@@ -39,6 +40,7 @@ class Launch:
 
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
+    speculative_draft_kv_cache_dtype: str | None = None
     quantization: str | None = None
     speculative_draft_model_quantization: str | None = None
     context_length: int | None = None
@@ -59,12 +61,14 @@ class Launch:
     decode_attention_backend: str | None = None
     speculative_draft_attention_backend: str | None = None
     enable_deterministic_inference: bool = False
+    rl_on_policy_target: str | None = None
 
     # Per rank, or one for all: a compute capability ("9.0") or a ROCm name ("gfx942", "rocm").
     # Empty when unknown.
     gpus: tuple[str, ...] = ()
     kernels: frozenset[str] = USUAL_KERNELS  # those that are installed, by import name
     corrects_tree_window: bool = False  # whether tree verification places the window by depth
+    sglang_version: tuple[int, ...] = (0, 5, 23)  # the oldest that is tested has the most faults
 
     @classmethod
     def from_server_args(cls, server_args: object, **given: Any) -> "Launch":
@@ -75,6 +79,19 @@ class Launch:
     @property
     def algorithm(self) -> str:
         return (self.speculative_algorithm or "EAGLE3").upper()
+
+    @property
+    def deterministic(self) -> bool:
+        return self.enable_deterministic_inference or self.rl_on_policy_target is not None
+
+    @property
+    def rejection_sampling(self) -> bool:
+        """SGLang turns it on for block verification."""
+        return self.speculative_use_rejection_sampling or self.speculative_use_block_verification
+
+    @property
+    def before_sglang_1(self) -> bool:
+        return self.sglang_version < (1, 0, 1)
 
     @property
     def draft_tp_size(self) -> int:

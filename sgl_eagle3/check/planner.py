@@ -3,9 +3,11 @@
 from dataclasses import asdict, replace
 
 from sgl_eagle3.check.backends import Backends, choose_backends
+from sgl_eagle3.check.draft_backend import with_draft_backend
 from sgl_eagle3.check.drafts import check_verification, choose_tree
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.geometry import check_geometry, check_sharding
+from sgl_eagle3.check.gpt_oss import keep_output_exact
 from sgl_eagle3.check.identity import check_identity
 from sgl_eagle3.check.inventory import check_inventory
 from sgl_eagle3.check.launch import Launch
@@ -35,9 +37,11 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     precision = check_precision(head, target, launch, found)
     tree = choose_tree(claims.recommended, target, launch, found)
     topk = tree.topk if tree else 1
-    backends = choose_backends(launch, sinks=target.has_sinks, topk=topk, found=found)
-    if target.vision and not any(finding.code == "backend" for finding in found):
-        backends = Backends()  # SGLang tunes these per phase, but only while none is named
+    backends = choose_backends(
+        launch, sinks=target.has_sinks, head_dim=target.head_dim, topk=topk, found=found
+    )
+    if target.has_sinks:
+        tree = keep_output_exact(tree, backends, launch, found)
     if not (taps and geometry and vocabulary):
         return None
     plan = Plan(
@@ -57,6 +61,10 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
         recommended=claims.recommended,
         tree=tree,
     )
+    plan = with_draft_backend(plan, launch, found)
+    if target.vision and not plan.changed_backends:
+        # SGLang tunes these per phase, in ways that the table does not follow.
+        plan = replace(plan, **asdict(Backends()), draft_attention_backend=None)
     unused = check_inventory(head, plan, found)
     check_verification(plan, launch, found)
     if found.fatal:

@@ -80,11 +80,14 @@ class Plan:
     recommended: Tree | None = None  # from the head's config
     tree: Tree | None = None  # to serve: the flags, else `recommended`, else SGLang's default
 
-    # None leaves the choice to SGLang or the platform.
+    # What will serve. None where only SGLang or the platform can say.
     attention_backend: str | None = None
     prefill_attention_backend: str | None = None
     decode_attention_backend: str | None = None
     draft_attention_backend: str | None = None
+    # Those of the four that a finding has changed. A server sets these and no others, so that
+    # SGLang's own defaults and gates decide the rest.
+    changed_backends: tuple[str, ...] = ()
 
     memory: Memory | None = None
 

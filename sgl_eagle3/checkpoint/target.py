@@ -30,6 +30,7 @@ class TargetSpec:
     quantization: str | None
     tied: bool
     vision: bool
+    head_dim: int | None = None  # None where the config leaves it to a default
 
     @property
     def has_sinks(self) -> bool:
@@ -67,12 +68,18 @@ def read_target(source: Source, overrides: dict[str, Any] | None = None) -> Targ
         quantization=config.section("quantization_config").text("quant_method"),
         tied=bool(text.flag("tie_word_embeddings") or config.flag("tie_word_embeddings")),
         vision="vision_config" in config,
+        head_dim=_head_dim(text),
     )
 
 
 def declared_dtype(config: Config) -> str | None:
     dtype = config.text("dtype") or config.text("torch_dtype")
     return dtype and dtype.removeprefix("torch.")
+
+
+def _head_dim(config: Config) -> int | None:
+    heads = config.count("num_attention_heads")
+    return config.count("head_dim") or (_size(config, "hidden_size") // heads if heads else None)
 
 
 def _size(config: Config, key: str) -> int:

@@ -1,30 +1,69 @@
 """Our backend table and launch hook, against the installed SGLang on faked GPUs."""
 
 import contextlib
-import itertools
+from dataclasses import replace
 from importlib.metadata import version
 
 import pytest
 
+from sgl_eagle3.check import Launch, Tree
 from sgl_eagle3.check.backend_table import BACKENDS, Device, Needs, obstacle, upstream_default
+from sgl_eagle3.check.backends import changed_arguments
 from sgl_eagle3.check.launch import USUAL_KERNELS
-from support import sglang_gates
-from support.checkpoints import TARGET, Pair
+from support import real_backends, sglang_gates
 from support.fake_gpus import FakeGpuHost
+from support.gpu_launches import (
+    DECODE,
+    DETERMINISTIC,
+    DRAFT,
+    KV,
+    PREFILL,
+    SHARED,
+    TARGETS,
+    WINDOW,
+    Case,
+    every_case,
+    pairwise_cases,
+)
 
 pytestmark = pytest.mark.both_versions
+sampled_and_whole = pytest.mark.parametrize(
+    "cases", [pairwise_cases, pytest.param(every_case, marks=pytest.mark.slow)]
+)
 
+VERSION = tuple(map(int, version("sglang").split(".")[:3]))
 GENERATIONS = ("8.0", "9.0", "10.0", "11.0", "12.0", "gfx942")
 MIXED = ("8.0 9.0", "9.0 10.0")
-FAMILIES = {"gpt_oss": "GptOssForCausalLM", "llama": "LlamaForCausalLM"}
-SHARED, DRAFT = "--attention-backend", "--speculative-draft-attention-backend"
-PREFILL, DECODE = "--prefill-attention-backend", "--decode-attention-backend"
-DETERMINISTIC, KV = "--enable-deterministic-inference", "--kv-cache-dtype"
+BLOCKS, REJECTION = "--speculative-use-block-verification", "--speculative-use-rejection-sampling"
+ON_POLICY, DRAFT_WINDOW = ("--rl-on-policy-target", "fsdp"), "--speculative-draft-window-size"
+BOTH_ON = ("--eagle3-lookup", "on", "--eagle3-governor", "on")
+TREE = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
+USER_FLAGS = [
+    (),
+    *((SHARED, name) for name in ("triton", "fa3", "fa4", "trtllm_mha", "flashinfer", "aiter")),
+    (SHARED, "torch_native"),
+    (PREFILL, "flashinfer"),
+    (DECODE, "trtllm_mha"),
+    (PREFILL, "triton", DECODE, "trtllm_mha"),
+    (PREFILL, "fa4", DECODE, "triton"),
+    (DRAFT, "trtllm_mha"),
+    (DETERMINISTIC,),
+    ON_POLICY,
+    (KV, "fp8_e5m2"),
+    (BLOCKS,),
+    (DRAFT_WINDOW, WINDOW),
+    ("--speculative-adaptive",),
+]
 # SGLang lets these start on any vendor's GPU, and fails only when their kernels are called.
 UNGATED = {
     "cuda": {"aiter", "intel_amx"},
     "rocm": {"fa3", "fa4", "flashinfer", "intel_amx"},
 }
+# Why we may change the backend of a launch that SGLang's gates let through.
+UNGATED_FAULTS = (
+    *("does not run on", "has no kernel for", "cannot draft with a window", "count them twice"),
+    *("cannot verify a tree", "cannot read an fp8_e5m2", "dtype of the sinks", "sinks in float32"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -34,155 +73,293 @@ def host():
 
 
 @pytest.fixture(scope="module")
-def command(tmp_path_factory):
-    """`command(family, topk, page size, *flags)`: a launch's flags. None leaves one out."""
-    paths = {}
-    for family, architecture in FAMILIES.items():
-        pair = Pair.sound(tmp_path_factory.mktemp(family))
-        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-        pair.target = TARGET | heads | {"architectures": [architecture], "model_type": family}
-        paths[family] = pair.write().paths
-
-    def command(family, topk, page_size, *flags):
-        target, head = paths[family]
-        words = ["--model-path", target, "--speculative-draft-model-path", head]
-        words += ["--speculative-algorithm", "EAGLE3", *flags]
-        if topk:
-            words += ["--speculative-num-steps", 3, "--speculative-eagle-topk", topk]
-            words += ["--speculative-num-draft-tokens", 4]
-        return words + (["--page-size", page_size] if page_size else [])
-
-    return command
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("checkpoints")
 
 
 @pytest.fixture(scope="module")
-def resolve(host, command):
-    """Maps each launch to its outcome, with one rank for each GPU."""
+def resolve(host, root):
+    """Maps each case to its outcome."""
 
-    def resolve(gpus, launches, *, plugin):
-        ranks = ("--tp-size", len(gpus.split()))
-        commands = [command(*launch, *ranks) for launch in launches]
-        outcomes = host.run(gpus, sglang_gates.outcomes, commands, plugin=plugin)
-        return dict(zip(launches, outcomes, strict=True))
+    def resolve(cases, *, plugin, broken=None):
+        outcomes = {}
+        for gpus in {case.gpus for case in cases}:
+            batch = [case for case in dict.fromkeys(cases) if case.gpus == gpus]
+            commands = [case.command(root) for case in batch]
+            found = host.run(gpus, sglang_gates.outcomes, commands, broken, plugin=plugin)
+            outcomes.update(zip(batch, found, strict=True))
+        return {case: outcomes[case] for case in cases}
 
     return resolve
 
 
-def needs_of(family, topk, page_size, *flags):
-    sinks = family == "gpt_oss"
-    kv_dtype = flags[flags.index(KV) + 1] if KV in flags else "auto"
-    return Needs(sinks, sinks, (topk or 1) > 1, page_size or 1, DETERMINISTIC in flags, kv_dtype)
+def needs_of(case):
+    sinks, deterministic = case.target == "gpt_oss", DETERMINISTIC in case.flags
+    shape = (case.topk or 1) > 1, case.page_size or 1
+    return Needs(sinks, sinks, *shape, deterministic, case.given(KV) or "auto")
 
 
 def suits(name, needs, gpus):
     return obstacle(name, needs, frozenset(map(Device.parse, gpus.split())), USUAL_KERNELS) is None
 
 
-@pytest.mark.parametrize("gpu", GENERATIONS)
-def test_the_table_allows_what_sglang_allows(resolve, gpu):
-    cases = [
-        ("gpt_oss", 1, None),
-        *(("llama", *tree) for tree in [(1, None), (4, None), (4, 64)]),
-        ("llama", 1, None, DETERMINISTIC),
-        *(("llama", 1, None, KV, dtype) for dtype in ("fp8_e4m3", "fp8_e5m2")),
+def differences(ours, stock):
+    return {k: (ours[k], stock[k]) for k in stock.arguments if ours[k] != stock[k]}
+
+
+def as_flags(arguments):
+    return tuple(w for name, v in arguments.items() for w in (f"--{name.replace('_', '-')}", v))
+
+
+@sampled_and_whole
+def test_the_table_allows_what_sglang_allows(resolve, cases):
+    kinds = [
+        Case("gpt_oss"),
+        *(Case("llama", *shape) for shape in [(1, None), (4, None), (4, 64)]),
+        *(Case(flags=flags) for flags in [(DETERMINISTIC,), (KV, "fp8_e4m3"), (KV, "fp8_e5m2")]),
     ]
-    names = BACKENDS.keys() - UNGATED[Device.parse(gpu).vendor]
-    launches = [(*case, SHARED, name) for case in cases for name in sorted(names)]
-    differences = {
-        launch: outcome.refusal or f"served by {outcome.prefill}"
-        for launch, outcome in resolve(gpu, launches, plugin=False).items()
-        if suits(launch[-1], needs_of(*launch), gpu) != (outcome.prefill == launch[-1])
+    launches = [
+        replace(kinds[row.target], gpus=row.gpus, flags=(*kinds[row.target].flags, *row.flags))
+        for row in cases(
+            gpus=GENERATIONS, target=range(len(kinds)), flags=[(SHARED, name) for name in BACKENDS]
+        )
+        if row.given(SHARED) not in UNGATED[Device.parse(row.gpus).vendor]
+    ]
+    wrong = {
+        case: outcome.refusal or f"served by {outcome.backends}"
+        for case, outcome in resolve(launches, plugin=False).items()
+        if suits(case.given(SHARED), needs_of(case), case.gpus)
+        != (not outcome.refusal and outcome.backends[0] == case.given(SHARED))
     }
-    assert differences == {}
+    assert wrong == {}
 
 
 def test_the_table_knows_who_may_serve_gpt_oss(host, resolve):
     names = host.run("9.0", sglang_gates.backend_names, plugin=False)
-    launches = [("gpt_oss", 1, None, SHARED, name) for name in names]
+    launches = [Case("gpt_oss", flags=(SHARED, name)) for name in names]
     allowed = {
-        launch[-1]
-        for launch, outcome in resolve("9.0", launches, plugin=False).items()
+        case.given(SHARED)
+        for case, outcome in resolve(launches, plugin=False).items()
         if "GptOssForCausalLM requires" not in (outcome.refusal or "")
     }
     assert allowed == {name for name in names if suits(name, Needs(sinks=True), gpus="")}
 
 
-@pytest.mark.parametrize("gpu", GENERATIONS)
-def test_we_know_sglangs_defaults(resolve, gpu):
-    launches = [
-        *itertools.product(FAMILIES, (None, 1, 4), (None, 64)),
-        *((family, 1, None, DETERMINISTIC) for family in FAMILIES),
-    ]
-    for launch, outcome in resolve(gpu, launches, plugin=False).items():
-        needs, topk = needs_of(*launch), launch[1]
-        plain_chain = not needs.tree and needs.page_size == 1
-        expected = upstream_default(Device.parse(gpu), needs, plain_chain, topk is not None)
-        if (gpu, expected) == ("gfx942", "fa3") and version("sglang") != "0.5.23":
-            expected = "triton"  # as we pick on ROCm; 0.5.23 picks fa3 even there
-        assert outcome.shared == expected, launch
+@sampled_and_whole
+def test_we_know_sglangs_defaults(resolve, cases):
+    values = {"gpus": GENERATIONS + MIXED, "target": list(TARGETS), "topk": (None, 1, 4)}
+    launches = cases(**values, page_size=(None, 64), flags=[(), (DETERMINISTIC,)])
+    # Most of the rule is about these three together.
+    launches += every_case(gpus=("9.0", "10.0"), target=("llama", "phi3"), topk=(None, 1, 4))
+    for case, outcome in resolve(launches, plugin=False).items():
+        launch = Launch(
+            gpus=tuple(case.gpus.split()),
+            speculative_eagle_topk=case.topk,
+            page_size=case.page_size,
+            enable_deterministic_inference=DETERMINISTIC in case.flags,
+            sglang_version=VERSION,
+        )
+        *_, head_dim = TARGETS[case.target]
+        expected = upstream_default(launch, sinks=case.target == "gpt_oss", head_dim=head_dim)
+        assert outcome["attention_backend"] == expected, case
 
 
-@pytest.mark.parametrize("gpus", GENERATIONS + MIXED)
-def test_sglang_accepts_our_choice(resolve, gpus):
-    asked = ("triton", "fa3", "fa4", "trtllm_mha", "flashinfer", "aiter", "torch_native")
-    user_flags = [
-        (),
-        *((SHARED, name) for name in asked),
-        (PREFILL, "flashinfer"),
-        (DECODE, "trtllm_mha"),
-        (PREFILL, "triton", DECODE, "trtllm_mha"),
-        (DRAFT, "trtllm_mha"),
-        (DETERMINISTIC,),
-        (KV, "fp8_e5m2"),
-    ]
-    shapes = itertools.product(FAMILIES, (1, 4), (None, 64))
-    launches = [(*shape, *flags) for shape in shapes for flags in user_flags]
-    launches += [(family, None, None, *flags) for family in FAMILIES for flags in user_flags]
-    outcomes = resolve(gpus, launches, plugin=True)
-
-    assert {launch: found.refusal for launch, found in outcomes.items() if found.refusal} == {}
-    for launch, outcome in outcomes.items():
-        family, topk, _, *flags = launch
-        assert outcome.topk and topk in (None, outcome.topk), launch  # it still speculates
-        needs = needs_of(family, outcome.topk, outcome.page_size, *flags)
-        assert suits(outcome.prefill, needs, gpus) and suits(outcome.decode, needs, gpus), launch
-        drafting = Needs(tree=needs.tree, page_size=needs.page_size, kv_dtype=needs.kv_dtype)
-        assert suits(outcome.draft, drafting, gpus), launch
-        if SHARED in flags:
-            kept = suits(flags[-1], needs_of(family, outcome.topk, launch[2]), gpus)
-            assert (outcome.prefill == outcome.decode == flags[-1]) == kept, launch
-            assert ("backend" in outcome.findings) != kept, launch
+@pytest.fixture(
+    scope="module", params=[pairwise_cases, pytest.param(every_case, marks=pytest.mark.slow)]
+)
+def launches(request, resolve):
+    """Each case's outcome with the plugin, and without it."""
+    values = {"gpus": GENERATIONS + MIXED, "target": list(TARGETS), "topk": (None, 1, 4)}
+    values |= {"page_size": (None, 64), "flags": USER_FLAGS}
+    heads = ("96 wide", "windowed", "recommending")
+    if request.param is every_case:
+        cases = every_case(**values) + every_case(**values | {"flags": [()], "head": heads})
+    else:
+        cases = pairwise_cases(**values, head=("sound", *heads))
+    ours, stock = resolve(cases, plugin=True), resolve(cases, plugin=False)
+    return {case: (ours[case], stock[case]) for case in cases}
 
 
-def test_the_ranks_gpus_count_and_so_does_the_first(host, command):
+def test_every_difference_from_stock_has_a_finding(launches, resolve):
+    """Stock must arrive at our arguments, given only the flags that our findings stand for."""
+    told = {}
+    for case, (ours, _) in launches.items():
+        flags = {}
+        if {"repaired[backend]", "repaired[backend-sinks]"} & set(ours.findings):
+            flags = changed_arguments(ours.status.plan)
+        is_recommended = case.head == "recommending" and case.topk is None
+        if {"repaired[tree]", "repaired[tree-window]"} & set(ours.findings) or is_recommended:
+            # A tree in the flags would move SGLang's default, which the next test holds us to.
+            named = (*TREE, "attention_backend", "decode_attention_backend")
+            flags |= {name: ours[name] for name in named if ours[name] is not None}
+        if not ours.refusal and flags:
+            told[case] = replace(case, flags=case.flags + as_flags(flags))
+    second_tries = resolve(list(told.values()), plugin=False)
+    unexplained = {
+        case: found
+        for case, (ours, stock) in launches.items()
+        if not ours.refusal
+        and (found := differences(ours, second_tries.get(told.get(case), stock)))
+    }
+    assert unexplained == {}
+    assert 0 < len(told) < len(launches)
+
+
+def test_a_launch_that_stock_can_serve_keeps_its_backends(launches):
+    moved = {
+        case: (stock.backends, ours.backends, reasons)
+        for case, (ours, stock) in launches.items()
+        if not stock.refusal and ours.backends != stock.backends
+        for reasons in [" ".join(finding.message for finding in ours.status.findings)]
+        if not any(fault in reasons for fault in UNGATED_FAULTS)
+    }
+    assert moved == {}
+
+
+def test_sglang_accepts_our_choice(launches):
+    refused = {
+        case: ours.refusal
+        for case, (ours, _) in launches.items()
+        if ours.refusal and not (BLOCKS in case.flags and case.topk == 4)  # the user's own conflict
+    }
+    assert refused == {}
+    for case, (ours, _) in launches.items():
+        if ours.refusal:
+            continue
+        assert ours["speculative_algorithm"] == "EAGLE3" and ours.status.plan, case
+        served = replace(case, topk=ours["speculative_eagle_topk"], page_size=ours["page_size"])
+        needs = replace(needs_of(served), head_dim=TARGETS[case.target][-1])
+        drafting = replace(needs, sinks=False, deterministic=False)
+        drafting = replace(drafting, head_dim=ours.status.plan.head_dim)
+        prefill, decode, draft = ours.backends
+        assert suits(prefill, needs, case.gpus) and suits(decode, needs, case.gpus), case
+        assert suits(draft, drafting, case.gpus), case
+        assert ours.status.plan.attention_backend == ours["attention_backend"], case
+
+
+@sampled_and_whole
+def test_the_drafts_real_backends_can_be_built(host, root, cases):
+    names = ("triton", "fa3", "fa4", "trtllm_mha", "flashinfer")
+    launches = cases(
+        gpus=("8.0", "9.0", "10.0", "12.0"),
+        target=("llama", "qwen3_vl"),
+        topk=(None, 1, 4),
+        head=("sound", "windowed"),
+        flags=[(), (DRAFT_WINDOW, WINDOW), *((SHARED, name) for name in names)],
+    )
+    built = {}
+    for gpus in {case.gpus for case in launches}:
+        batch = [case for case in launches if case.gpus == gpus]
+        commands = [case.command(root) for case in batch]
+        found = host.run(gpus, real_backends.build_all, commands, plugin=True)
+        built.update(zip(batch, found, strict=True))
+    assert {case: error for case, (_, error) in built.items() if error} == {}
+    assert len({classes for classes, _ in built.values()}) >= 4  # fa3 and fa4 share theirs
+
+
+def test_stock_flashinfer_drafts_with_a_window_only_from_1_0_1(host, root):
+    command = Case(flags=(SHARED, "flashinfer", DRAFT_WINDOW, WINDOW)).command(root)
+    [(_, error)] = host.run("9.0", real_backends.build_all, [command], plugin=False)
+    assert ("num_wrappers == 1" in error) if VERSION < (1, 0, 1) else error is None
+
+
+def test_a_bad_head_gives_a_plain_server_whatever_the_speculative_flags(host, root, resolve):
+    flags = host.run("9.0", sglang_gates.speculative_flags, plugin=False)
+    flags = [flag for flag in flags if "--speculative-draft-model-path" not in flag]
+    # With a format that we cannot read, nobody knows that the head is bad.
+    flags.remove(next(flag for flag in flags if "--speculative-draft-load-format" in flag))
+    cases = [Case(head="misfit", flags=flag) for flag in flags]
+    command = [*cases[0].command(root)[:2], "--random-seed", 0]
+    [plain] = host.run("9.0", sglang_gates.outcomes, [command], plugin=False)
+    assert (BLOCKS,) in flags
+    for case, outcome in resolve(cases, plugin=True).items():
+        public = [name for name in differences(outcome, plain) if not name.startswith("_")]
+        assert (outcome.refusal, public, outcome.status.mode) == (None, [], "plain"), case
+
+
+@pytest.mark.parametrize("algorithm", ["EAGLE", "NEXTN"])
+def test_a_misfit_launched_as_another_algorithm_falls_back_or_stops(resolve, algorithm):
+    case = Case(head="misfit", flags=("--speculative-algorithm", algorithm))
+    stopping = replace(case, flags=(*case.flags, "--eagle3-on-fault", "error"))
+    plain, stopped = resolve([case, stopping], plugin=True).values()
+    assert plain["speculative_algorithm"] is None and "error[fc-width]" in plain.findings
+    assert stopped.refusal == "SystemExit(1)"
+
+
+def test_lookup_and_the_governor_go_by_the_final_arguments(resolve):
+    flags = [(), (BLOCKS,), (REJECTION,), (DETERMINISTIC,), ON_POLICY]
+    cases = every_case(gpus=("9.0", "gfx942"), topk=[None], flags=[BOTH_ON + f for f in flags])
+    for case, outcome in resolve(cases, plugin=True).items():
+        can_run = case.flags == BOTH_ON
+        assert can_run != (
+            outcome["speculative_use_rejection_sampling"]
+            or outcome["enable_deterministic_inference"]
+        )
+        assert (outcome.refusal, outcome.status.lookup, outcome.status.governor) == (
+            None,
+            can_run,
+            can_run,
+        ), case
+        assert outcome.findings.count("warning[not-steered]") == (0 if can_run else 2), case
+
+
+@pytest.mark.parametrize("broken", ["arguments.local_gpus", "check.is_wanted", "resolved.can_run"])
+def test_a_fault_in_our_hook_passes_the_launch_through(resolve, broken):
+    [stock] = resolve([Case()], plugin=False).values()
+    [ours] = resolve(
+        [Case(flags=BOTH_ON)], plugin=True, broken=f"sgl_eagle3_srt.launch.{broken}"
+    ).values()
+    assert (ours.refusal, differences(ours, stock)) == (None, {})
+    assert ours.findings == ["warning[check-failed]"] and not ours.status.lookup
+
+
+def test_a_recommended_tree_changes_nothing_but_the_tree(resolve):
+    cases = every_case(gpus=("9.0", "10.0"), topk=[None], head=["recommending"])
+    stock = resolve(cases, plugin=False)
+    for case, ours in resolve(cases, plugin=True).items():
+        assert differences(ours, stock[case]).keys() == set(TREE)
+        assert Tree(*(ours[name] for name in TREE)) == Tree(4, 2, 6)
+
+
+def test_the_ranks_gpus_count_and_so_does_the_first(resolve):
     placements = {
         ("--tp-size", 1): "fa3",
         ("--tp-size", 2): "triton",
-        ("--dp-size", 2): "triton",
+        ("--tp-size", 1, "--dp-size", 2): "triton",
         ("--tp-size", 2, "--gpu-id-step", 2): "fa3",
         ("--tp-size", 2, "--nnodes", 2, "--dist-init-addr", "127.0.0.1:1"): "fa3",
-        ("--base-gpu-id", 2): "fa3",
-        ("--base-gpu-id", 1): "triton",
+        ("--tp-size", 1, "--base-gpu-id", 2): "fa3",
+        ("--tp-size", 1, "--base-gpu-id", 1): "triton",
     }
-    commands = [command("gpt_oss", 1, None, *flags) for flags in placements]
-    outcomes = host.run("9.0 10.0 9.0", sglang_gates.outcomes, commands, plugin=True)
-    assert [outcome.shared for outcome in outcomes] == list(placements.values())
+    cases = every_case(gpus=["9.0 10.0 9.0"], target=["gpt_oss"], flags=placements)
+    chosen = [outcome["attention_backend"] for outcome in resolve(cases, plugin=True).values()]
+    assert chosen == list(placements.values())
 
 
 def test_like_gpus_are_identified_without_initialising_cuda(host):
     assert host.run("10.3 10.3", sglang_gates.gpus_without_cuda, plugin=False) == ("10.3", "10.3")
 
 
-@pytest.mark.parametrize(("switch", "corrected"), [("", False), ("1", True)])
-def test_on_cuda_a_tree_is_corrected_or_warned_of(host, command, switch, corrected):
-    flags = command("gpt_oss", 4, None)
-    findings, is_corrected = host.run("9.0", sglang_gates.tree_window, flags, switch, plugin=True)
-    assert (is_corrected, "tree-window" in findings) == (corrected, not corrected)
+@pytest.mark.parametrize(
+    ("switch", "is_live", "expected"),
+    [
+        ("", True, ("repaired[tree-window]", 1, False)),
+        ("1", True, ("repaired[backend]", 4, True)),
+        ("1", False, ("repaired[tree-window]", 1, False)),
+    ],
+)
+def test_a_tree_that_we_send_to_triton_is_corrected_or_a_chain(
+    host, root, switch, is_live, expected
+):
+    command = Case("gpt_oss", 4).command(root)
+    assert (
+        host.run("9.0", sglang_gates.tree_window, command, switch, is_live, plugin=True) == expected
+    )
 
 
-def test_cuda_gets_our_worker_and_runners(host, command):
-    flags = command("gpt_oss", 4, None, SHARED, "triton")
-    assert host.run("9.0", sglang_gates.classes_built, flags, plugin=True) == [
+def test_cuda_gets_our_worker_and_runners(host, root):
+    command = Case("gpt_oss", 4, flags=(SHARED, "triton")).command(root)
+    assert host.run("9.0", sglang_gates.classes_built, command, plugin=True) == [
         "CudaSRTPlatform",
         "Eagle3Worker",
         "Eagle3DraftWorker",

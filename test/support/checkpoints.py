@@ -103,6 +103,15 @@ class Pair:
         }
         return cls(root, config=config, tensors=tensors)
 
+    def with_head_dim(self, size: int) -> "Pair":
+        self.config["head_dim"] = size
+        hidden = self.config["hidden_size"]
+        kv = (2 * size, 2 * hidden)
+        shapes = {"q": (4 * size, 2 * hidden), "k": kv, "v": kv, "o": (hidden, 4 * size)}
+        for name, shape in shapes.items():
+            self.tensors[f"midlayer.self_attn.{name}_proj.weight"] = Tensor(shape)
+        return self
+
     @property
     def head(self) -> Path:
         return self.root / "head"

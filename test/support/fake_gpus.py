@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 _MEMORY = 80 << 30
-_NEED_A_DRIVER = ["sgl_kernel", "deep_gemm", "deep_ep", "flash_mla"]
+_NEED_A_DRIVER = ["sgl_kernel", "sgl_fa3", "deep_gemm", "deep_ep", "flash_mla"]
 _gpus = ["9.0"]
 
 

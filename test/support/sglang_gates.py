@@ -7,9 +7,12 @@ import os
 import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import pytest
+
+from sgl_eagle3_srt.base.status import Status, status_of
 
 # Building a backend needs a device. The gates before that are in SGLang's factories.
 _BACKEND_MODULES = [
@@ -23,14 +26,25 @@ _BACKEND_MODULES = [
 
 @dataclass(frozen=True)
 class Outcome:
-    shared: str | None  # --attention-backend, as far as resolution got
-    refusal: str | None = None
-    prefill: str | None = None
-    decode: str | None = None
-    draft: str | None = None
-    topk: int | None = None
-    page_size: int | None = None
-    findings: tuple[str, ...] = ()  # their codes
+    arguments: dict[str, Any]  # every field of ServerArgs, as far as resolution got
+    refusal: str | None
+    status: Status | None
+
+    def __getitem__(self, name):
+        return self.arguments[name]
+
+    @property
+    def backends(self):
+        """Those that prefill, decode and draft."""
+        shared = self["attention_backend"]
+        prefill, decode = (self[f"{phase}_attention_backend"] for phase in ("prefill", "decode"))
+        draft = self["speculative_draft_attention_backend"]
+        return prefill or shared, decode or shared, draft or decode or shared
+
+    @property
+    def findings(self):
+        findings = self.status.findings if self.status else ()
+        return [f"{finding.level}[{finding.code}]" for finding in findings]
 
 
 def backend_names():
@@ -39,31 +53,46 @@ def backend_names():
     return ATTENTION_BACKEND_CHOICES
 
 
-def outcomes(launches):
-    """For each list of flags: what SGLang resolves them to, or why it refuses them."""
-    return [_outcome(_parse(flags)) for flags in launches]
+def speculative_flags():
+    """Each --speculative-* flag of this SGLang, with a value that is not its default."""
+    flags = []
+    for action in _parser()._actions:
+        if action.dest.startswith("speculative_") and action.dest != "speculative_algorithm":
+            others = [choice for choice in action.choices or [2] if choice != action.default]
+            flags.append((action.option_strings[0], *(others[:1] if action.nargs != 0 else ())))
+    return flags
+
+
+def outcomes(launches, broken=None):
+    """For each list of flags: what SGLang resolves them to, or why it refuses them.
+
+    `broken` names a function of ours that is to raise.
+    """
+    with mock.patch(broken, side_effect=KeyError("ours")) if broken else contextlib.nullcontext():
+        return [_outcome(parse(flags)) for flags in launches]
 
 
 def _outcome(server_args):
     from sglang.srt.arg_groups.overrides import attention_backends_of, resolved_view
 
-    from sgl_eagle3_srt.base.status import status_of
-
+    refusal = None
     try:
         with mock.patch.dict(os.environ):  # resolution sets variables
             server_args.resolve_once()
-        args, status = resolved_view(server_args), status_of(server_args)
-        prefill, decode = attention_backends_of(args)
+        args = resolved_view(server_args)
         draft, topk = args.speculative_draft_attention_backend, args.speculative_eagle_topk
-        _build_backends(prefill, decode, draft, topk)
-    except (AssertionError, NotImplementedError, ValueError) as error:
-        return Outcome(resolved_view(server_args).attention_backend, refusal=repr(error))
-    findings = tuple(finding.code for finding in status.findings) if status else ()
-    backends = prefill, decode, draft or decode
-    return Outcome(args.attention_backend, None, *backends, topk, args.page_size, findings)
+        _build_backends(*attention_backends_of(args), draft, topk)
+    except (AssertionError, NotImplementedError, ValueError, SystemExit) as error:
+        refusal = repr(error)
+    args = resolved_view(server_args)
+    arguments = {name: getattr(args, name) for name in server_args.__struct_fields__}
+    # The test's own process has not imported SGLang's classes.
+    plain = str | int | float | None
+    arguments = {k: v if isinstance(v, plain) else repr(v) for k, v in arguments.items()}
+    return Outcome(arguments, refusal, status_of(server_args))
 
 
-def _parse(flags):
+def parse(flags):
     from sglang.srt.server_args import ServerArgs
 
     return ServerArgs.from_cli_args(_parser().parse_args([str(flag) for flag in flags]))
@@ -119,20 +148,23 @@ def gpus_without_cuda():
         return local_gpus(SimpleNamespace(device="cuda", **placement))
 
 
-def tree_window(flags, switch):
-    """The launch's findings, and whether its triton backend is corrected."""
+def tree_window(flags, switch, is_live):
+    """The launch's findings and topk, and whether its triton backend is corrected."""
     from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
+    from sgl_eagle3_srt.compat import tier
     from sgl_eagle3_srt.workarounds.tree_window import correct_backend
 
     os.environ["SGL_EAGLE3_TREE_WINDOW"] = switch
-    server_args = _parse(flags)
+    tier.states["tree_window"] = is_live
+    server_args = parse(flags)
     outcome = _outcome(server_args)
-    backend = mock.MagicMock(topk=outcome.topk, sliding_window_size=127)
+    topk = outcome["speculative_eagle_topk"]
+    backend = mock.MagicMock(topk=topk, enable_deterministic=False, sliding_window_size=127)
     stock = backend.forward_extend = TritonAttnBackend.forward_extend
     runner = SimpleNamespace(server_args=server_args, device="cuda", is_draft_worker=False)
     correct_backend(lambda *_: None, backend, runner)
-    return outcome.findings, backend.forward_extend is not stock
+    return outcome.findings[-1], topk, backend.forward_extend is not stock
 
 
 def classes_built(flags):
@@ -142,10 +174,9 @@ def classes_built(flags):
     from sglang.srt.runtime_context import publish
     from sglang.srt.speculative import eagle_worker_v2 as eagle
 
-    from sgl_eagle3_srt.base.status import status_of
     from sgl_eagle3_srt.speculative import startup
 
-    server_args = _parse(flags)
+    server_args = parse(flags)
     server_args.resolve_once()
     publish(server_args, role="scheduler")
 

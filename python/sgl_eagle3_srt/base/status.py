@@ -9,20 +9,6 @@ from sgl_eagle3_srt.compat import tier
 
 Mode = Literal["graph", "eager", "plain"]
 
-# The server arguments that turn speculation off.
-NO_SPECULATION = {
-    "speculative_algorithm": None,
-    "speculative_draft_model_path": None,
-    "speculative_num_steps": None,
-    "speculative_eagle_topk": None,
-    "speculative_num_draft_tokens": None,
-    "speculative_adaptive": False,
-    "speculative_use_rejection_sampling": False,
-    "speculative_draft_window_size": None,
-    "speculative_draft_sink_size": None,
-    "speculative_draft_attention_backend": None,
-}
-
 
 @dataclass
 class Status:
@@ -57,6 +43,14 @@ class Status:
             "plan": self.plan.to_json() if self.plan else None,
             "findings": [finding.to_json() for finding in self.findings],
         }
+
+
+def no_speculation(server_args: Any) -> dict[str, Any]:
+    """Every --speculative-* flag at its default, since SGLang refuses some without an algorithm."""
+    from sglang.srt.arg_groups.arg_utils import record_fields  # a seam of the launch tier
+
+    fields = record_fields(type(server_args))
+    return {each.name: each.default for each in fields if each.name.startswith("speculative_")}
 
 
 def attach(server_args: Any, status: Status) -> None:

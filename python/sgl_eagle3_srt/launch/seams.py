@@ -1,15 +1,20 @@
-from sgl_eagle3_srt.compat.hooks import Resolution
+from sgl_eagle3_srt.compat.hooks import Around, Requires, Resolution
 from sgl_eagle3_srt.compat.tier import Tier
+
+_STEPS = "srt.arg_groups"
+_SPECULATIVE_STEP = f"{_STEPS}.speculative_hook.handle_speculative_decoding"
 
 LAUNCH = Tier(
     "launch",
     [
         Resolution(
-            "srt.arg_groups.serving_hook.handle_missing_default_values", "launch.check.check_launch"
+            f"{_STEPS}.serving_hook.handle_missing_default_values", "launch.check.check_launch"
         ),
-        Resolution(
-            "srt.arg_groups.speculative_hook.handle_speculative_decoding",
-            "launch.unguarded.predict_mode",
+        Resolution(_SPECULATIVE_STEP, "launch.resolved.fill_in_tree"),
+        Resolution(_SPECULATIVE_STEP, "launch.unguarded.predict_mode"),
+        Around(
+            f"{_STEPS}.pipeline.run_resolution_pipeline", "launch.resolved.finish", "server_args"
         ),
+        Requires(f"{_STEPS}.arg_utils.record_fields"),
     ],
 )

@@ -34,8 +34,7 @@ class Eagle3Head(LlamaForCausalLMEagle3):
         self.load_error: Exception | None = None
         self._has_loaded = False
 
-        if self._draft_window_size is None and plan.sliding_window:
-            self._draft_window_size: int | None = plan.sliding_window - 1  # earlier keys only
+        self._draft_window_size: int | None = window_of(plan, self._draft_window_size)
         for index, layer in enumerate(self.model.layers):
             _adapt_layer(layer, plan, quant_config, f"model.layers.{index}")
             if self._draft_window_size is not None:
@@ -107,6 +106,11 @@ class Eagle3Head(LlamaForCausalLMEagle3):
             if plan.quantization:  # packed weights go by other names
                 missing.pop(f"{name.rpartition('.')[0]}.weight", None)
             yield name, tensor
+
+
+def window_of(plan: Plan, flag: int | None) -> int | None:
+    """The earlier keys that a token sees: --speculative-draft-window-size, else the head's own."""
+    return plan.sliding_window - 1 if flag is None and plan.sliding_window else flag
 
 
 def _offsets(t2d: Tensor) -> Tensor:

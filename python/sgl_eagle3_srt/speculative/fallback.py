@@ -16,7 +16,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sgl_eagle3.check import Finding
 from sgl_eagle3.check.backends import PORTABLE
 from sgl_eagle3_srt.base.reporting import SERVING_PLAIN, log_findings, logger
-from sgl_eagle3_srt.base.status import NO_SPECULATION, Status
+from sgl_eagle3_srt.base.status import Status, no_speculation
 from sgl_eagle3_srt.base.tp_group import RankFailure, TpGroup
 from sgl_eagle3_srt.models.aux_hidden_states import disable_aux_hidden_states
 
@@ -59,7 +59,7 @@ def to_plain(scheduler: Any, status: Status, group: TpGroup, findings: list[Find
     status.plain, status.plan, status.graphs = True, None, {}
     status.lookup = status.governor = False
 
-    get_context().override("sgl_eagle3.fallback", **NO_SPECULATION)
+    get_context().override("sgl_eagle3.fallback", **no_speculation(get_context().server_args))
     scheduler.spec_algorithm = SpeculativeAlgorithm.NONE
     scheduler.draft_worker = scheduler.external_corpus_manager = None
     if target := getattr(scheduler, "tp_worker", None):

@@ -6,16 +6,16 @@ import pytest
 
 from sgl_eagle3.check import Launch
 from sgl_eagle3.check.backend_table import BACKENDS, Device, Needs, obstacle
-from sgl_eagle3.check.backends import Backends, choose_backends
+from sgl_eagle3.check.backends import changed_arguments, choose_backends, phases
 from sgl_eagle3.check.findings import Findings
 
-REPAIRED, WINDOW = "repaired[backend]", "warning[tree-window]"
+REPAIRED, NEWER = "repaired[backend]", (1, 0, 1)
 
 
-def choose(gpus="", *, sinks=True, topk=1, **flags):
+def choose(gpus="", *, sinks=True, topk=1, head_dim=None, **flags):
     found = Findings()
     launch = Launch(gpus=tuple(gpus.split()), speculative_eagle_topk=topk, **flags)
-    backends = choose_backends(launch, sinks=sinks, topk=topk, found=found)
+    backends = choose_backends(launch, sinks=sinks, topk=topk, head_dim=head_dim, found=found)
     return backends, [f"{finding.level}[{finding.code}]" for finding in found]
 
 
@@ -35,18 +35,19 @@ def choose(gpus="", *, sinks=True, topk=1, **flags):
         ("8.0", 1, "fa3", "fa3", []),
         ("8.0", 1, "trtllm_mha", "triton", [REPAIRED]),
         ("10.0", 1, "fa3", "trtllm_mha", [REPAIRED]),
-        ("9.0", 4, None, "triton", [REPAIRED, WINDOW]),
-        ("9.0", 4, "fa3", "fa3", ["warning[tree-sinks]"]),
-        ("10.0", 4, "trtllm_mha", "triton", [REPAIRED, WINDOW]),
-        ("gfx942", 4, None, "triton", [REPAIRED, WINDOW]),
+        ("9.0", 4, None, "triton", [REPAIRED]),
+        ("9.0", 4, "fa3", "fa3", []),
+        ("10.0", 4, "trtllm_mha", "triton", [REPAIRED]),
+        ("gfx942", 4, None, "triton", [REPAIRED]),
         ("", 1, None, None, []),
         ("", 1, "flashinfer", "triton", [REPAIRED]),
-        ("", 4, None, "triton", [REPAIRED, WINDOW]),
+        ("", 4, None, "triton", [REPAIRED]),
     ],
 )
 def test_gpt_oss(gpus, topk, asked, chosen, expected):
     backends, labels = choose(gpus, topk=topk, attention_backend=asked)
-    assert (backends, labels) == (Backends(chosen, None, None, chosen), expected)
+    assert (phases(backends), labels) == ((chosen, chosen), expected)
+    assert changed_arguments(backends) == ({"attention_backend": chosen} if expected else {})
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,9 @@ def test_gpt_oss(gpus, topk, asked, chosen, expected):
     [
         ("8.9", {}, "flashinfer"),
         ("9.0", {}, "fa3"),
+        ("8.0 9.0", {}, "flashinfer"),
+        ("9.0 10.0", {}, "triton"),
+        ("10.0", {"rl_on_policy_target": "fsdp"}, "flashinfer"),
         ("9.0", {"topk": 4}, "flashinfer"),
         ("10.0", {}, "trtllm_mha"),
         ("10.0", {"topk": 4}, "flashinfer"),
@@ -75,48 +79,45 @@ def test_other_targets(gpus, flags, chosen):
     assert choose(gpus, sinks=False, **flags)[0].attention_backend == chosen
 
 
-def test_the_draft_needs_no_sinks():
-    backends, labels = choose("9.0", speculative_draft_attention_backend="flashinfer")
-    assert (backends, labels) == (Backends("fa3", None, None, "flashinfer"), [])
-
-
-def test_the_draft_must_handle_the_tree_too():
-    flags = {"speculative_draft_attention_backend": "trtllm_mha"}
-    backends, labels = choose("10.0", sinks=False, topk=4, **flags)
-    assert (backends.draft_attention_backend, labels) == ("flashinfer", [REPAIRED])
+@pytest.mark.parametrize(
+    ("gpus", "flags", "chosen", "expected"),
+    [
+        ("8.0", {}, "triton", [REPAIRED]),
+        ("8.0", {"sglang_version": NEWER}, "triton", []),
+        ("9.0", {}, "fa3", []),
+        ("9.0", {"topk": 4}, "triton", [REPAIRED]),
+        ("10.0", {}, "triton", [REPAIRED]),
+        ("10.0", {"sglang_version": NEWER}, "fa4", []),
+        ("10.0", {"sglang_version": NEWER, "attention_backend": "flashinfer"}, "fa4", [REPAIRED]),
+    ],
+)
+def test_a_head_size_of_96_needs_a_kernel(gpus, flags, chosen, expected):
+    backends, labels = choose(gpus, sinks=False, head_dim=96, **flags)
+    assert (backends.attention_backend, labels) == (chosen, expected)
 
 
 def test_one_split_flag_leaves_the_other_phase_a_backend():
-    assert choose("9.0", decode_attention_backend="triton")[0] == Backends("fa3", None, "triton")
+    backends, labels = choose("9.0", decode_attention_backend="triton")
+    assert (changed_arguments(backends), labels) == ({"attention_backend": "fa3"}, [REPAIRED])
 
 
-def test_trtllm_in_one_phase_gets_float32_sinks():
-    flags = {"prefill_attention_backend": "triton", "decode_attention_backend": "trtllm_mha"}
-    assert choose("10.0", **flags) == (
-        Backends("trtllm_mha", "triton", "trtllm_mha"),
-        ["repaired[backend-sinks]"],
-    )
+@pytest.mark.parametrize("given", ["decode_attention_backend", "attention_backend"])
+def test_trtllm_in_one_phase_gets_float32_sinks(given):
+    backends, labels = choose("10.0", prefill_attention_backend="triton", **{given: "trtllm_mha"})
+    assert (backends.attention_backend, *phases(backends)) == ("trtllm_mha", "triton", "trtllm_mha")
+    assert labels == ([] if given == "attention_backend" else ["repaired[backend-sinks]"])
 
 
-def test_the_corrected_window_needs_no_warning():
-    assert choose("12.0", topk=4)[1] == [WINDOW]
-    assert choose("12.0", topk=4, corrects_tree_window=True)[1] == []
-
-
-def test_the_window_warning_applies_off_cuda_too():
-    assert choose(topk=4, device="cpu", attention_backend="triton") == (Backends(), [WINDOW])
-
-
-def test_deterministic_inference_misreads_even_a_chain():
-    backends, labels = choose("10.0", enable_deterministic_inference=True)
-    assert (backends.attention_backend, labels) == ("triton", [REPAIRED, WINDOW])
+def test_the_other_phase_keeps_its_backend_when_the_sinks_take_the_shared_flag():
+    backends, _ = choose("10.0", attention_backend="triton", decode_attention_backend="trtllm_mha")
+    assert changed_arguments(backends)["prefill_attention_backend"] == "triton"
 
 
 def test_on_sm120_trtllm_may_only_decode_from_an_fp8_cache():
     flags = {"attention_backend": "trtllm_mha", "kv_cache_dtype": "fp8_e4m3"}
     assert choose("12.0", **flags)[0].attention_backend == "triton"
     split, _ = choose("12.0", prefill_attention_backend="triton", **flags)
-    assert split == Backends("trtllm_mha", "triton")
+    assert phases(split) == ("triton", "trtllm_mha")
 
 
 def test_no_installed_backend_is_an_error():

@@ -73,4 +73,4 @@ def test_a_gpt_oss_tree_is_offered_the_correction_until_it_is_on(pair, capsys, m
     for value, offered in (("", True), ("1", False)):
         monkeypatch.setenv(TREE_WINDOW, value)
         main(command)
-        assert (f"topk 1, or correct it with {TREE_WINDOW}=1" in capsys.readouterr().out) is offered
+        assert (f"with {TREE_WINDOW}=1" in capsys.readouterr().out) is offered

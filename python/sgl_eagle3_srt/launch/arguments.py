@@ -1,0 +1,32 @@
+"""Between SGLang's arguments and the check: a Launch from them, and decisions back into them."""
+
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any
+
+from packaging.version import Version
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+
+from sgl_eagle3.check import Launch
+from sgl_eagle3.check.launch import USUAL_KERNELS, tree_window_switch
+from sgl_eagle3_srt.compat.tier import is_live
+from sgl_eagle3_srt.launch.gpus import local_gpus
+
+
+def launch_of(server_args: Any) -> Launch:
+    """As far as SGLang has resolved it."""
+    args = resolving_view(server_args)
+    return Launch.from_server_args(
+        args,
+        gpus=local_gpus(args),
+        kernels=frozenset(name for name in USUAL_KERNELS if find_spec(name)),
+        corrects_tree_window=is_live("tree_window") and tree_window_switch(args.device),
+        sglang_version=Version(version("sglang")).release,
+        # As typed: by now SGLang has copied --quantization over it.
+        speculative_draft_model_quantization=server_args.speculative_draft_model_quantization,
+    )
+
+
+def declare(server_args: Any, **arguments: Any) -> None:
+    declare_resolution(server_args, "sgl_eagle3", **arguments)

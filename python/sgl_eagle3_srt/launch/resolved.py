@@ -1,0 +1,60 @@
+"""What has to wait for SGLang: the tree, until it has chosen backends; the rest, until the end."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import resolving_view
+
+from sgl_eagle3.check import Plan
+from sgl_eagle3.check.backends import DECODE, DRAFT, PREFILL, SHARED
+from sgl_eagle3.check.draft_backend import with_draft_backend
+from sgl_eagle3.check.findings import Findings
+from sgl_eagle3_srt.base.reporting import log_findings
+from sgl_eagle3_srt.base.status import plan_of, status_of
+from sgl_eagle3_srt.launch.adaptive_drafting import can_run
+from sgl_eagle3_srt.launch.arguments import declare, launch_of
+from sgl_eagle3_srt.launch.check import own_fault
+
+
+def fill_in_tree(server_args: Any, step: Callable[[Any], None]) -> None:
+    """Where SGLang fills in its own. Any earlier, and the tree would change its default backend."""
+    plan = plan_of(server_args)
+    if plan and plan.tree:
+        declare(
+            server_args,
+            speculative_num_steps=plan.tree.steps,
+            speculative_eagle_topk=plan.tree.topk,
+            speculative_num_draft_tokens=plan.tree.draft_tokens,
+            speculative_adaptive=False,
+        )
+    step(server_args)
+
+
+def finish(original: Callable[[Any], None], server_args: Any) -> None:
+    """SGLang turns some flags on for others, and some models' defaults differ from the table's."""
+    original(server_args)
+    status = status_of(server_args)
+    if status is None or status.plain:
+        return
+    found = Findings()
+    try:
+        status.plan = status.plan and _with_resolved_backends(status.plan, server_args, found)
+        status.lookup = status.lookup and can_run("lookup", server_args, found)
+        status.governor = status.governor and can_run("governor", server_args, found)
+    except Exception as error:
+        status.lookup = status.governor = False
+        found.append(own_fault("going on without lookup and the governor", error))
+    status.findings += found
+    log_findings(found)
+
+
+def _with_resolved_backends(plan: Plan, server_args: Any, found: Findings) -> Plan:
+    args = resolving_view(server_args)
+    if args.device != "cuda":
+        return plan
+    plan = replace(plan, **{name: getattr(args, name) for name in (SHARED, PREFILL, DECODE)})
+    plan = with_draft_backend(plan, launch_of(server_args), found)
+    if DRAFT in plan.changed_backends:
+        declare(server_args, speculative_draft_attention_backend=plan.draft_attention_backend)
+    return plan
