@@ -16,13 +16,12 @@ class CompiledNgramDrafter(NgramDrafter):
     def __init__(self, proposer: NgramProposer, device: str) -> None:
         super().__init__(proposer, device)
         counts, edges = self.scorer.counts, self.scorer.match_edges
-        state = (
+        self._state = (
             *(proposer.text, proposer.after, proposer.capacity, proposer.after.shape[1]),
             *(proposer.factors, *proposer.factors.shape, LONGEST_MATCH),
             *(counts, counts.shape[1], edges, len(edges)),
             *(scoring.SURENESS_LEVELS, scoring.COST_UNITS),
         )
-        self._state = [each.data_ptr() if isinstance(each, Tensor) else each for each in state]
         self._offered: Tensor | None = None
 
     def tree(

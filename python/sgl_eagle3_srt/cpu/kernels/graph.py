@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sgl_eagle3_srt.cpu.kernels.library import Argument, library
+from sgl_eagle3_srt.cpu.kernels.library import library
+from sgl_eagle3_srt.cpu.kernels.signatures import Argument
 
 _T = TypeVar("_T")
 _HOST_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)

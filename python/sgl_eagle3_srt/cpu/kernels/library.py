@@ -1,28 +1,20 @@
-"""Compiles the C kernels for this processor on first use, and keeps the result in a cache."""
+"""Chooses the C kernels for this processor on first use, and calls them."""
 
 import ctypes
 import functools
-import hashlib
 import logging
 import os
-import shlex
 import struct
-import subprocess
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeAlias
 
 import torch
-from torch import Tensor
+
+from sgl_eagle3_srt.cpu.kernels import build
+from sgl_eagle3_srt.cpu.kernels.signatures import SIGNATURES, Argument, pack, parameters
 
 logger = logging.getLogger(__name__)
 
-Argument: TypeAlias = Tensor | int | float | None
-
 VARIABLE = "SGL_EAGLE3_CPU_KERNELS"
-_SOURCES = Path(__file__).parent / "csrc"
-_FLAGS = ["-O3", "-std=gnu11", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-mfma"]
 
 
 @dataclass(frozen=True)
@@ -38,18 +30,20 @@ INSTRUCTION_SETS = {
 
 
 class Library:
-    def __init__(self, path: Path, lanes: int) -> None:
+    def __init__(self, compiled: ctypes.CDLL, lanes: int) -> None:
         self.lanes = lanes
-        self._library = ctypes.CDLL(str(path))
+        self._library = compiled
         self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
         self._library.run.restype = None
+        self._headers = {kernel: self._header(kernel) for kernel in SIGNATURES}
+
+    def _header(self, kernel: str) -> bytes:
+        address = ctypes.c_void_p.from_buffer(getattr(self._library, kernel)).value
+        return struct.pack("qq", address, len(parameters(kernel)))
 
     def encode(self, kernel: str, arguments: tuple[Argument, ...]) -> bytes:
-        """One call of a program, as csrc/program.c reads it."""
-        address = ctypes.c_void_p.from_buffer(getattr(self._library, kernel)).value
-        layout = "".join("d" if isinstance(value, float) else "q" for value in arguments)
-        words = (v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in arguments)
-        return struct.pack(f"qq{layout}", address, len(arguments), *words)
+        """One call of a program, as csrc/program.c reads it. TypeError for a wrong argument."""
+        return self._headers[kernel] + pack(kernel, arguments)
 
     def run(self, program: bytes) -> None:
         self._library.run(program, len(program) // 8, torch.get_num_threads())
@@ -70,30 +64,19 @@ def library() -> Library | None:
         raise ValueError(f"{VARIABLE} is {name!r}; this processor runs {', '.join(runnable())}")
     if name == "torch":
         return None
+    instructions = INSTRUCTION_SETS[name]
     try:
-        return Library(_compiled(INSTRUCTION_SETS[name]), INSTRUCTION_SETS[name].lanes)
-    except (OSError, subprocess.SubprocessError) as error:
-        logger.warning(
-            "sgl-eagle3: serving with plain torch, several times slower, because the CPU kernels "
-            "did not build: %s\n  remedy: install gcc, or name a C compiler with OpenMP in CC",
-            getattr(error, "stderr", None) or error,
-        )
-        return None
-
-
-def _compiled(instructions: InstructionSet) -> Path:
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *instructions.flags]
-    sources = sorted(_SOURCES.glob("*.[ch]"))
-    recipe = repr(command).encode() + b"".join(source.read_bytes() for source in sources)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sgl-eagle3"
-    path = cache / f"kernels-{hashlib.sha256(recipe).hexdigest()[:16]}.so"
-    if not path.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        # Ranks may build at once, so each publishes a whole file or nothing.
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            built = Path(scratch) / path.name
-            units = [str(source) for source in sources if source.suffix == ".c"]
-            command += [*units, "-lm", "-o", str(built)]
-            subprocess.run(command, check=True, capture_output=True, text=True, timeout=300)
-            built.replace(path)
-    return path
+        return Library(build.load(instructions.flags), instructions.lanes)
+    except build.CompilerError as error:
+        cause = f"did not build: {error}"
+        remedy = "install gcc, or name a C compiler with OpenMP in CC"
+    except OSError as error:
+        cause = f"could not be stored or loaded: {error}"
+        remedy = "set TMPDIR to a folder that you may write to and run programs from"
+    logger.warning(
+        "sgl-eagle3: serving with plain torch, several times slower, because the CPU kernels "
+        "%s\n  remedy: %s",
+        cause,
+        remedy,
+    )
+    return None

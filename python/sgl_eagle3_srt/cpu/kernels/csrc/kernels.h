@@ -1,5 +1,5 @@
 // A kernel is `void name(const Args *)`. Every thread of one OpenMP team calls it, and it ends
-// with a barrier. Each field of Args is 8 bytes wide, in the order that Python packs them.
+// with a barrier. Each field of Args is 8 bytes wide, and declared in signatures.py too.
 #pragma once
 #include <math.h>
 #include <omp.h>
