@@ -2,8 +2,9 @@
 
 import fnmatch
 import io
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
@@ -85,15 +86,22 @@ class Repository:
         """One folder with the config, the tokenizer and the weights."""
         folder = self._configs
         if self._weights_cache:
+            self._join_caches()
             folder = self._download(CONFIG, self._weights_cache).parent
         named = self._listing or self.files() | frozenset(_TOKENIZER_FILES)
-        small = {file for pattern in _SMALL_FILES for file in fnmatch.filter(named, pattern)}
         # Asked for first even when listed: a mirror may list files that it does not serve.
-        served = self._probe(sorted(small - _files_in(folder)))
+        served = self._probe(sorted(_small(named) - _files_in(folder)))
         for file in [*sorted(served), *weight_files(self)]:
             if not (folder / file).is_file():
                 self._download(file, self._weights_cache)
         return folder
+
+    def _join_caches(self) -> None:
+        """SGLang leaves config and tokenizer apart from the weights, and we may be offline."""
+        if self._weights.name == self._configs.name:  # the commit
+            for file in _small(_files_in(self._configs) - _files_in(self._weights)):
+                with suppress(OSError):  # then it is downloaded, or the cause is named
+                    shutil.copy(self._configs / file, self._weights)
 
     def _download_for_reading(self, file: str) -> Path:
         """The weights go where SGLang will look for them, so a launch fetches them only once."""
@@ -188,6 +196,10 @@ class Repository:
 
 def _files_in(snapshot: Path) -> frozenset[str]:
     return frozenset(path.name for path in snapshot.iterdir() if path.is_file())
+
+
+def _small(files: frozenset[str]) -> set[str]:
+    return {file for pattern in _SMALL_FILES for file in fnmatch.filter(files, pattern)}
 
 
 def _any_weights(files: Iterable[str]) -> bool:

@@ -89,3 +89,12 @@ def test_a_download_dir_that_holds_everything_is_enough_offline(pair, hub, monke
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert check(pair.paths[0], HEAD, Launch(download_dir=download_dir)) == pair.check()
     assert local_folder(HEAD, None, download_dir) == found_by_sglang(download_dir)
+
+
+def test_offline_commands_get_one_folder_from_what_a_stock_launch_cached(pair, hub, monkeypatch):
+    cache(pair, "models")
+    download_dir = str(pair.root / "models")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    folder = local_folder(HEAD, None, download_dir)
+    assert folder == found_by_sglang(download_dir)
+    assert check(pair.paths[0], str(folder)) == pair.check()
