@@ -47,6 +47,14 @@ def read_head(source: Source, overrides: dict[str, Any] | None = None) -> HeadSp
     )
 
 
+def holds_a_head(source: Source) -> bool:
+    """By its tensors alone, since a target's config may describe a draft that ships with it."""
+    stored = read_index(source)
+    tensors = {name: stored[stored_name] for name, stored_name in canonical_names(stored).items()}
+    kind = head_kind(Config({}, CONFIG), tensors)
+    return kind not in (Kind.LANGUAGE_MODEL, Kind.MTP, Kind.UNKNOWN)
+
+
 def _quantization_config(source: Source, config: Config) -> dict[str, Any] | None:
     """None also for ModelOpt's empty template, which names no algorithm."""
     settings = config.section("quantization_config")

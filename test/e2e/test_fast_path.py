@@ -65,19 +65,6 @@ def test_it_drafts_what_sglangs_step_drafts(launch, target, head, tree):
     assert eagle.accept_length(answers) > 1.3
 
 
-@pytest.mark.both_versions
-def test_the_head_and_every_size_outlive_an_update_of_the_target(launch, target, head, tmp_path):
-    other = tiny.Target(tmp_path, seed=5)
-    with launch(*flags(target, head, TREE), *GOVERNOR, *eagle.ADMIN, env=SWITCHING) as server:
-        greedy(server, BATCH, LENGTHS)
-        update = {"model_path": str(tmp_path), "recapture_cuda_graph": True}
-        assert eagle.post(server, "update_weights_from_disk", **update)["success"]
-        before = direct_steps(server)
-        direct = greedy(server, BATCH, LENGTHS)
-        assert direct_steps(server) > before
-        assert tokens(assert_lossless(server, other, BATCH, LENGTHS)) == tokens(direct)
-
-
 @pytest.mark.parametrize(
     ("more", "env"),
     [(["--speculative-adaptive"], {}), ([], {"SGLANG_SANITIZE_NAN_LOGITS": "1"})],

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sgl_eagle3_srt.cpu.kernels import rowwise
 from sgl_eagle3_srt.cpu.kernels.graph import launch_python
-from sgl_eagle3_srt.cpu.kernels.linear import linear, repack_weights
+from sgl_eagle3_srt.cpu.kernels.linear import linear
 
 
 def apply_linear(_method: object, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,13 +32,6 @@ def apply_lm_head(
 def apply_experts(original: Callable[..., Tensor], *args: Any) -> Tensor:
     """SGLang's torch experts route on the host, so a graph must run them anew each time."""
     return launch_python(original, *args)
-
-
-def after_weight_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
-        return original(*args, **kwargs)
-    finally:
-        repack_weights()
 
 
 def _plain_linear(layer: torch.nn.Linear, x: Tensor) -> Tensor:

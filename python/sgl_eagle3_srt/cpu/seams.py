@@ -58,7 +58,7 @@ CPU = Tier(
         Around("srt.layers.moe.fused_moe_native.moe_forward_native", "cpu.layers.apply_experts"),
         *(
             Around(
-                f"{_PARTS}.weight_updater.WeightUpdater.{update}", "cpu.layers.after_weight_update"
+                f"{_PARTS}.weight_updater.WeightUpdater.{update}", "cpu.weight_updates.repack_after"
             )
             for update in (
                 "update_weights_from_disk",
@@ -66,6 +66,10 @@ CPU = Tier(
                 "update_weights_from_ipc",
                 "load_weights_from_distributed",
             )
+        ),
+        Around(
+            "srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager.release_memory_occupation",
+            "cpu.weight_updates.release_memory",
         ),
         Replace(
             "srt.mem_cache.allocation.get_last_loc", "cpu.cache_ops.last_slots", "req_to_token"

@@ -23,6 +23,8 @@ from sgl_eagle3_srt.compat.patching import patched
 
 Weights = Iterable[tuple[str, Tensor]]
 
+_BORROWABLE = ("embed_tokens.weight", "lm_head.weight")
+
 
 class Eagle3Head(LlamaForCausalLMEagle3):
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
@@ -76,8 +78,8 @@ class Eagle3Head(LlamaForCausalLMEagle3):
         )
 
     def load_weights(self, weights: Weights) -> None:
-        if self._has_loaded:  # an update while serving, which may bring any subset
-            super().load_weights(self._planned(weights, {}))
+        if self._has_loaded:
+            super().load_weights(list(self._updated(weights)))  # all are checked before any loads
             return
         self._has_loaded = True
         missing = required_tensors(self.plan)
@@ -105,6 +107,22 @@ class Eagle3Head(LlamaForCausalLMEagle3):
             missing.pop(name, None)
             if plan.quantization:  # packed weights go by other names
                 missing.pop(f"{name.rpartition('.')[0]}.weight", None)
+            yield name, tensor
+
+    def _updated(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        """An update while serving brings any subset, and may use SGLang's own fused names."""
+        plan, shapes = self.plan, required_tensors(self.plan)
+        for sent_name, tensor in weights:
+            name = canonical_name(sent_name)
+            if name == plan.token_map == "t2d":
+                name, tensor = "d2t", _offsets(tensor)
+            if name == "d2t":
+                tensor = tensor.cpu()  # SGLang adds it to a range on the host
+            elif sent_name in plan.unused_tensors or name in _BORROWABLE and name not in shapes:
+                continue
+            if name in shapes and tensor.shape != shapes[name] and not plan.quantization:
+                sent, served = list(tensor.shape), list(shapes[name])
+                raise ValueError(f"{name} is {sent}, and the served head's is {served}")
             yield name, tensor
 
 

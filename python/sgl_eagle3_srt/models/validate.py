@@ -29,7 +29,7 @@ def validate_head(draft_runner: Any, target_runner: Any, plan: Plan | None) -> W
     head = draft_runner.model
     if error := getattr(head, "load_error", None):
         raise error
-    _validate_values(head, plan)
+    validate_values(head, plan)
     captures = target_runner.spec_aux_config
     has_taps = captures.eagle_use_aux_hidden_state
     if plan is None and not (isinstance(head, LlamaForCausalLMEagle3) and has_taps):
@@ -58,7 +58,7 @@ def validate_head(draft_runner: Any, target_runner: Any, plan: Plan | None) -> W
     return planned
 
 
-def _validate_values(head: torch.nn.Module, plan: Plan | None) -> None:
+def validate_values(head: torch.nn.Module, plan: Plan | None) -> None:
     suppliers = (plan.embedding, plan.lm_head) if plan else ("target", "target")
     unloaded = tuple(name for name, by in zip(_BORROWED, suppliers, strict=True) if by == "target")
     for name, weight in head.named_parameters():

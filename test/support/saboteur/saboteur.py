@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+import rl_hardware
 import torch
 import torch.distributed as dist
 from sglang.srt.arg_groups.overrides import declare_resolution
@@ -180,6 +181,7 @@ def propagate_patch(original, wrapped, _source):
 
 def install():
     hook_registry._propagate_patch = propagate_patch
+    rl_hardware.install()
     if sizes := os.environ.get("TEST_DRAFT_SIZES"):
         switch_through(map(int, sizes.split(",")))
     if fault := os.environ.get("TEST_FAULT"):

@@ -1,0 +1,103 @@
+"""Updates that are meant for the head. Each happens on all ranks, or on none."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3_srt.base.reporting import logger
+from sgl_eagle3_srt.models.validate import validate_values
+from sgl_eagle3_srt.speculative.worker import Eagle3Worker
+from sgl_eagle3_srt.weight_sync.tensors import Snapshot, without_borrowed
+from sgl_eagle3_srt.weight_sync.token_map import validate_token_map
+
+Outcome = tuple[bool, str]
+
+_REMEDY = "send tensors that fit the served head, or restart the server with the new one"
+
+
+class HeadUpdater:
+    """Stands in for the draft runner's WeightUpdater, which is frozen, and passes on the rest."""
+
+    def __init__(self, worker: Eagle3Worker) -> None:
+        self._group, self._plan = worker.group, worker.status.plan
+        self._draft, self._target = worker.draft_worker, worker.target_worker.model_runner
+        self._stock = self._draft.draft_runner.weight_updater
+        self.is_open = False  # whether packed weights are unpacked for loading
+        self.is_selected_by_all = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
+
+    def begin_weight_update(self) -> None:
+        self._stock.begin_weight_update()
+        self.is_open = True
+
+    def end_weight_update(self, **options: Any) -> Any:
+        self.is_open = False
+        return self._stock.end_weight_update(**options)
+
+    def update_weights_from_tensor(self, *args: Any, **kwargs: Any) -> Outcome:
+        if not self.is_open:  # the session began with the default selector
+            self.begin_weight_update()
+        return self._all_or_nothing(lambda: self._stock.update_weights_from_tensor(*args, **kwargs))
+
+    def load_weights_from_distributed(self, named_tensors: Any) -> Outcome:
+        """SGLang's own would catch an error, and call the weights half updated."""
+        return self.update_weights_from_tensor(named_tensors)
+
+    def own_tensors_only(self) -> contextlib.AbstractContextManager[None]:
+        return without_borrowed(self._draft.draft_runner.model, self._target.model)
+
+    def _all_or_nothing(self, load: Callable[[], Outcome]) -> Outcome:
+        head, served_ids = self._draft.draft_runner.model, self._draft.hot_token_id
+        with self.own_tensors_only():
+            before = Snapshot(head)
+            causes = [each for each in self._group.all_gather(self._attempt(load)) if each]
+        # Loading d2t binds a new tensor, and drafting reads the old one.
+        new_ids, head.hot_token_id = head.hot_token_id, served_ids
+        if causes:
+            before.restore()
+            message = f"the update was refused, and the head is unchanged\n{causes[0]}"
+            return False, str(UserError(message, _REMEDY))
+        if served_ids is not None:
+            served_ids.copy_(new_ids)
+        return True, "Success"
+
+    def _attempt(self, load: Callable[[], Outcome]) -> str | None:
+        """The cause, if this rank fails."""
+        head = self._draft.draft_runner.model
+        try:
+            has_loaded, message = load()
+            if not has_loaded:
+                return message
+            validate_values(head, self._plan)
+            if head.hot_token_id is not None:
+                vocab_size = self._target.model_config.vocab_size
+                validate_token_map(head.hot_token_id, self._draft.hot_token_id, vocab_size)
+        except Exception as error:
+            logger.debug("an update of the head failed", exc_info=True)
+            return f"{type(error).__name__}: {shown(error)}"
+        return None
+
+
+def is_separate_head(model_config: Any) -> bool:
+    """Unlike an MTP layer, which is part of the target's checkpoint and is trained with it."""
+    return any("Eagle3" in name for name in model_config.hf_config.architectures)
+
+
+def install(original: Callable[[Any], None], scheduler: Any) -> None:
+    """After start-up, when no fallback can drop the draft any more."""
+    original(scheduler)
+    worker = scheduler.draft_worker
+    if isinstance(worker, Eagle3Worker):
+        runner = worker.draft_worker.draft_runner
+        if is_separate_head(runner.model_config):
+            runner.weight_updater = HeadUpdater(worker)
+
+
+def head_updater_of(worker: Any) -> HeadUpdater | None:
+    if not isinstance(worker, Eagle3Worker):
+        return None
+    updater = worker.draft_worker.draft_runner.weight_updater
+    return updater if isinstance(updater, HeadUpdater) else None

@@ -1,0 +1,62 @@
+"""Refuses a head's weights on their way to the target, where their names would partly match."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqOutput
+from sglang.srt.runtime_context import get_server_args
+
+from sgl_eagle3.checkpoint import canonical_name
+from sgl_eagle3.checkpoint.head import holds_a_head
+from sgl_eagle3.checkpoint.locate import open_source
+from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3_srt.base.reporting import logger
+from sgl_eagle3_srt.base.status import status_of
+from sgl_eagle3_srt.speculative import startup
+
+_ONLY_IN_HEADS = ("d2t", "t2d", "fc.weight", "layers.0.hidden_norm.weight")
+
+
+def from_disk(original: Callable[..., Any], manager: Any, request: Any) -> Any:
+    if status_of(get_server_args()):
+        group, _ = startup.current()
+        if any(group.all_gather(_is_a_head(request.model_path))):
+            refusal = UserError(
+                f"{shown(request.model_path)} holds a draft head, and this route updates the "
+                "target\nnothing was changed",
+                "give a checkpoint of the target. To update the head, send its tensors to "
+                '/update_weights_from_tensor with "selector": "draft"',
+            )
+            logger.error("%s", refusal)
+            return UpdateWeightFromDiskReqOutput(success=False, message=str(refusal))
+    return original(manager, request)
+
+
+def from_tensors(
+    original: Callable[..., Any], updater: Any, named_tensors: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """On the runner, so that a broadcast has been received and its sender does not hang."""
+    is_guarded = status_of(get_server_args()) and not updater.get_model_runner().is_draft_worker
+    if is_guarded and (name := next(filter(_is_only_in_heads, _names(named_tensors)), None)):
+        message = f"{shown(name)} belongs to a draft head, and this update is for the target"
+        remedy = 'send the head\'s tensors in a request of their own, with "selector": "draft"'
+        return False, str(UserError(f"{message}\nnothing was changed", remedy))
+    return original(updater, named_tensors, *args, **kwargs)
+
+
+def _is_a_head(path: str) -> bool:
+    try:
+        return holds_a_head(open_source(path))
+    except Exception:  # what we cannot read is SGLang's to judge
+        logger.debug("cannot tell what %s holds", shown(path), exc_info=True)
+        return False
+
+
+def _names(named_tensors: Any) -> Iterable[str]:
+    if isinstance(named_tensors, dict):  # a flattened bucket
+        return (each.name for each in named_tensors["metadata"])
+    return (name for name, _ in named_tensors)
+
+
+def _is_only_in_heads(name: str) -> bool:
+    return "midlayer." in name or canonical_name(name) in _ONLY_IN_HEADS
