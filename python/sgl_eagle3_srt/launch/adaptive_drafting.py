@@ -31,6 +31,7 @@ def can_run(feature: str, server_args: Any, found: Findings) -> bool:
         "--speculative-adaptive": is_governor and args.speculative_adaptive,
         "--enable-two-batch-overlap": is_governor and args.enable_two_batch_overlap,
         "--enable-pdmux": is_governor and was_given(args, "enable_pdmux"),
+        "LoRA": is_governor and (args.enable_lora or args.lora_paths),
     }
     obstacle = next((flag for flag, is_given in obstacles.items() if is_given), None)
     if obstacle and flags.choice(server_args, feature) == "on":
