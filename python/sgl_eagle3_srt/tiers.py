@@ -7,7 +7,7 @@ from sgl_eagle3_srt.cpu.adaptive.seams import CPU_ADAPTIVE
 from sgl_eagle3_srt.cpu.seams import CPU, CPU_SPECULATION
 from sgl_eagle3_srt.launch.seams import LAUNCH
 from sgl_eagle3_srt.recording.seams import RECORDING
-from sgl_eagle3_srt.speculative.seams import SPECULATIVE
+from sgl_eagle3_srt.speculative.seams import ALL_REDUCE, SPECULATIVE
 from sgl_eagle3_srt.weight_sync.seams import WEIGHT_SYNC
 from sgl_eagle3_srt.workarounds.seams import WORKAROUNDS
 
@@ -16,6 +16,7 @@ def wanted(*, on_cpu: bool, is_enabled: bool) -> list[Tier]:
     """SGL_EAGLE3=0 leaves the flags, so that the same command line parses, and the CPU platform."""
     tiers = [*FLAGS, *([CPU, CPU_SPECULATION] if on_cpu else [])]
     if is_enabled:
-        tiers += [LAUNCH, *REPORTS, *WORKAROUNDS, SPECULATIVE, ADAPTIVE, WEIGHT_SYNC, RECORDING]
+        tiers += [LAUNCH, *REPORTS, *WORKAROUNDS, SPECULATIVE, ALL_REDUCE]
+        tiers += [ADAPTIVE, WEIGHT_SYNC, RECORDING]
         tiers += [CPU_ADAPTIVE] if on_cpu else []
     return tiers

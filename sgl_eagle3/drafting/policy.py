@@ -21,16 +21,15 @@ class DraftSize(NamedTuple):
 
 
 ZERO_STEPS = DraftSize(0, 1)
+_CHAINS = (DraftSize(1, 2), DraftSize(2, 3), DraftSize(4, 5))
+_TREES = (DraftSize(1, 2), DraftSize(2, 4), DraftSize(3, 8))
+MOST_SMALLER_SIZES = 1 + len(_TREES)
 
 
 def sizes_up_to(top: DraftSize, topk: int) -> list[DraftSize]:
     """Few, since each has graphs of its own. No two have the same steps."""
-    chains, trees = (
-        [DraftSize(1, 2), DraftSize(2, 3), DraftSize(4, 5)],
-        [DraftSize(1, 2), DraftSize(2, 4), DraftSize(3, 8)],
-    )
-    lower = chains if topk == 1 else trees
-    return [ZERO_STEPS, *(g for g in lower if g.steps < top.steps and g.nodes < top.nodes), top]
+    usual = _CHAINS if topk == 1 else _TREES
+    return [ZERO_STEPS, *(s for s in usual if s.steps < top.steps and s.nodes < top.nodes), top]
 
 
 class Acceptance:

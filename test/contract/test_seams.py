@@ -1,74 +1,152 @@
-"""The plugin against the installed SGLang: all hooks apply, or none does."""
+"""The tiers against the installed SGLang: each applies, and each stands down alone."""
 
+import dataclasses
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
+from support import source_scan
+
 pytestmark = pytest.mark.both_versions
 
 # SGLang is imported once; each case then runs in a fork of its own.
 SCRIPT = """
-import json, logging, os, sys
-from sglang.srt.managers import scheduler
-from sglang.srt.plugins import load_plugins
-from sglang.srt.plugins.hook_registry import HookRegistry
-from sglang.srt.speculative import eagle_utils, eagle_worker_v2
-from sgl_eagle3_srt import hooks, plugin, seams
+import dataclasses, gc, json, logging, os
+from sglang.srt.plugins import hook_registry, load_plugins
+from sgl_eagle3_srt import tiers
+from sgl_eagle3_srt.compat import hooks, tier
 
-def intact():
-    pass
-
-def renamed():
-    del eagle_worker_v2._select_spec_graph_runner_cls
-
-def other_parameters():
-    sys.modules["sglang.srt.model_loader.utils"].get_model_architecture = lambda config: None
-
-os.environ["SGLANG_PLUGINS"] = "sgl_eagle3"  # one of SGLang's dependencies brings hooks too
-hooks.broken(seams.EAGLE3 + seams.CPU_PLATFORM)
-for change in (intact, renamed, other_parameters):
+def run(case, change):
     if os.fork() == 0:
         messages = []
-        logging.getLogger().addHandler(handler := logging.Handler(logging.ERROR))
-        handler.emit = lambda record: messages.append(record.getMessage())
+        logging.getLogger().addHandler(handler := logging.Handler(logging.WARNING))
+        handler.emit = lambda record: messages.append([record.levelname, handler.format(record)])
         change()
         load_plugins()
-        print("result", json.dumps({change.__name__: {
-            "wanted": [f"sglang.{seam.target}" for seam in plugin.applied
-                       if isinstance(seam, hooks.Around | hooks.Replace)],
-            "patched": sorted(HookRegistry._patched),
-            "supplied": eagle_utils.top_k_renorm_prob is not None,
-            "errors": messages,
-        }}), flush=True)
+        patched = sorted(hook_registry.HookRegistry._patched)
+        print("result", json.dumps({case: [tier.states, patched, messages]}), flush=True)
         os._exit(0)
     os.wait()
+
+def remove(target):
+    owner, name = target.rsplit(".", 1)
+    owner = hooks.theirs(owner)
+    delattr(next(base for base in getattr(owner, "__mro__", [owner]) if name in vars(base)), name)
+
+os.environ["SGLANG_PLUGINS"] = "sgl_eagle3"  # one of SGLang's dependencies brings hooks too
+hook_registry._propagate_patch = lambda *_: 0  # slow, and nothing is served here
+wanted = tiers.wanted(on_cpu=True, is_enabled=True)
+for each in wanted:
+    hooks.first_broken(each.seams)
+gc.freeze()
+print("result", json.dumps({"tiers": {
+    each.name: {"needs": each.needs, "seams": [
+        {"kind": type(seam).__name__} | dataclasses.asdict(seam) for seam in each.seams
+    ]} for each in wanted
+}}), flush=True)
+run("intact", lambda: None)
+for each in wanted:
+    if each.seams:
+        run(each.name, lambda: remove(each.seams[-1].target))
+run("parameter", lambda: setattr(
+    hooks.theirs("srt.model_loader.utils"), "get_model_architecture", lambda config: None
+))
+run("attribute", lambda: setattr(
+    hooks.theirs("srt.managers.schedule_batch"), "Req", type("Req", (), {"kv": None})
+))
 """
 
 
+@dataclasses.dataclass
+class Outcome:
+    states: dict
+    patched: list
+    messages: list
+
+    @property
+    def off(self):
+        return {name for name, is_on in self.states.items() if not is_on}
+
+
 @pytest.fixture(scope="module")
-def outcomes():
+def results():
     output = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
+    assert output.returncode == 0, output.stderr
     lines = [line.split(" ", 1)[1] for line in output.stdout.splitlines() if line[:7] == "result "]
-    assert len(lines) == 3, output.stderr
     return {name: found for line in lines for name, found in json.loads(line).items()}
 
 
-def test_every_hook_applies(outcomes):
-    intact = outcomes["intact"]
-    assert intact["errors"] == [] and intact["supplied"]
-    assert len(intact["wanted"]) > 30 and intact["patched"] == sorted(set(intact["wanted"]))
+@pytest.fixture(scope="module")
+def tiers(results):
+    return results["tiers"]
+
+
+def hooked(tiers, names):
+    seams = [seam for name in names for seam in tiers[name]["seams"]]
+    return sorted({f"sglang.{s['target']}" for s in seams if s["kind"] in ("Around", "Replace")})
+
+
+def test_every_tier_applies(results, tiers):
+    intact = Outcome(*results["intact"])
+    assert (intact.states, intact.messages) == (dict.fromkeys(tiers, True), [])
+    assert intact.patched == hooked(tiers, tiers)
+
+
+def test_a_lost_name_costs_only_the_tiers_that_need_it(results, tiers):
+    for name in (name for name, tier in tiers.items() if tier["seams"]):
+        outcome, lost = Outcome(*results[name]), tiers[name]["seams"][-1]["target"]
+        expected = set()
+        for other, tier in tiers.items():
+            uses = any(f"{seam['target']}.".startswith(f"{lost}.") for seam in tier["seams"])
+            if uses or expected.intersection(tier["needs"]):
+                expected.add(other)
+        assert outcome.off == expected, name
+        assert outcome.patched == hooked(tiers, tiers.keys() - expected), name
+        [(level, line)] = outcome.messages
+        assert level == ("ERROR" if "launch" in expected else "WARNING")
+        assert "\n" not in line and all(other in line for other in expected)
+        assert lost.rpartition(".")[2] in line
 
 
 @pytest.mark.parametrize(
-    ("case", "named"),
+    ("case", "tier", "named"),
     [
-        ("renamed", "_select_spec_graph_runner_cls: AttributeError"),
-        ("other_parameters", "get_model_architecture: TypeError: it no longer takes model_config"),
+        ("parameter", "speculative", "get_model_architecture: it no longer takes model_config"),
+        ("attribute", "adaptive", "Req: it no longer has extend_end"),
     ],
 )
-def test_one_broken_seam_leaves_sglang_untouched_and_is_named(outcomes, case, named):
-    [error] = outcomes[case]["errors"]
-    assert "no hooks applied" in error and named in error
-    assert outcomes[case]["patched"] == [] and not outcomes[case]["supplied"]
+def test_so_does_a_lost_parameter_or_attribute(results, case, tier, named):
+    outcome = Outcome(*results[case])
+    assert tier in outcome.off and outcome.states["launch"] and outcome.states["flags"]
+    assert named in outcome.messages[0][1]
+
+
+def test_every_name_that_the_source_relies_on_is_listed(tiers):
+    def listed(name):
+        tier = tiers[name]
+        words = set(re.findall(r"\w+", json.dumps(tier["seams"])))
+        return words.union(*map(listed, tier["needs"]))
+
+    folders = {
+        "models": ["speculative"],
+        "speculative": ["all_reduce_cleanup"],
+        "cpu": ["cpu_speculation"],
+        "cpu/adaptive": ["cpu_adaptive"],
+    }
+    unlisted = {}
+    for path in source_scan.ROOT.rglob("*.py"):
+        module = path.relative_to(source_scan.ROOT).with_suffix("")
+        folder, dotted = str(module.parent), ".".join(module.parts)
+        if folder in ("base", "compat", "cpu/kernels", ".") or path.name == "seams.py":
+            continue
+        owners = folders.get(folder, [folder])
+        if folder == "workarounds":
+            owners = [name for name in tiers if f"{dotted}." in json.dumps(tiers[name]["seams"])]
+        names = source_scan.relied_on(path, per_step=folder.endswith("adaptive"))
+        # A workaround that this version does not need has no seams.
+        if owners and (missing := names.difference(*map(listed, owners))):
+            unlisted[dotted] = sorted(missing)
+    assert unlisted == {}

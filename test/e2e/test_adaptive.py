@@ -1,8 +1,12 @@
 """Lookup and the governor on real servers. The tests of the output stand beside the others."""
 
+import re
+
+import httpx
 import pytest
 import torch
 
+from sgl_eagle3.testing.lossless import assert_first_choices
 from support import eagle, tiny
 from support.eagle import CHAIN, EAGER, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, flags
 
@@ -77,10 +81,51 @@ def test_two_ranks_draft_and_switch_alike(launch, target_of, head_of):
         assert eagle.sizes_used(server) == [(0, 1), (1, 2), (2, 4), (3, 8)]
 
 
-def test_a_rank_that_cannot_build_the_smaller_sizes_leaves_the_rest(launch, target, head):
+@pytest.mark.parametrize(
+    ("fault", "lost", "cause"),
+    [
+        pytest.param("smaller-sizes", "governor", "sabotaged", marks=pytest.mark.slow),
+        ("no-room-for-sizes", "governor", "that was left for prefill"),
+        ("lookup-tables", "lookup", "OutOfMemoryError"),
+    ],
+)
+def test_our_own_fault_costs_only_that_feature(launch, target, head, fault, lost, cause):
     adaptive = (*flags(target, head, TREE), *LOOKUP, *GOVERNOR)
-    with launch(*adaptive, env={"TEST_FAULT": "smaller-sizes:all"}) as server:
+    with launch(*adaptive, env={"TEST_FAULT": f"{fault}:all"} | SWITCHING) as server:
         assert eagle.accept_length(assert_lossless(server, target)) > 1.2
         status = eagle.status(server)
-        assert (status["mode"], status["lookup"], status["governor"]) == ("graph", True, False)
-        assert eagle.codes(server) == ["not-steered"]
+    kept = {feature for feature in ("lookup", "governor") if status[feature]}
+    assert (status["mode"], kept) == ("graph", {"lookup", "governor"} - {lost})
+    [finding] = status["findings"]
+    assert finding["code"] == "not-steered" and cause in finding["message"]
+
+
+@pytest.mark.both_versions
+def test_the_accept_rate_counts_the_drafts_that_were_proposed(launch, target, head):
+    reporting = ("--enable-metrics", "--decode-log-interval", 12, "--skip-server-warmup")
+    env = {"TEST_DRAFT_SIZES": "3,3,3,1,1,0"}
+    with launch(*flags(target, head), *GOVERNOR, *reporting, env=env) as server:
+        [answer] = assert_lossless(server, target, tiny.prompts(10), [80])
+        sizes, log = eagle.status(server)["gears"], server.log
+        metrics = httpx.get(f"{server.url}/metrics", follow_redirects=True).text
+    meta = answer["meta_info"]
+    proposed = sum((size["draft_tokens"] - 1) * size["batches"] for size in sizes)
+    assert meta["spec_num_proposed_drafts"] == proposed < 3 * meta["spec_verify_ct"]
+    assert meta["spec_accept_rate"] == meta["spec_num_correct_drafts"] / proposed
+    # A size grows one step late, so a cycle of six steps proposes 0, 3, 3, 1, 1 and 0 drafts.
+    length, rate = map(float, re.findall(r"accept len: (\S+), accept rate: (\S+),", log)[-1])
+    assert length > 1 and rate == pytest.approx((length - 1) * 6 / 8, abs=0.02)
+    [gauge] = re.findall(r"^sglang:spec_accept_rate{.*} (\S+)", metrics, re.MULTILINE)
+    assert float(gauge) == pytest.approx(rate, abs=0.01)
+
+
+def test_a_mixed_chunk_keeps_the_running_requests_tables(launch, target, random_head, tmp_path):
+    mixing = ("--enable-mixed-chunk", "--chunked-prefill-size", 16, "--skip-server-warmup")
+    prompts = [quoting(target), *tiny.prompts(90, 70)]
+    env = {"TEST_TEXTS_STARTED": str(tmp_path / "started")}
+    with launch(*flags(target, random_head), *LOOKUP, *mixing, env=env) as server:
+        settings = {"temperature": 0, "max_new_tokens": 24}
+        answers = server.generate(input_ids=prompts, sampling_params=settings)
+    assert (tmp_path / "started").read_text().split() == [str(len(p)) for p in prompts]
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_first_choices(target.model, prompt, answer["output_ids"])

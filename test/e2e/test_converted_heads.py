@@ -1,7 +1,5 @@
 """Untidy heads are served as they are, and stock SGLang serves what `convert` makes of them."""
 
-import collections
-
 import torch
 
 from sgl_eagle3.cli.main import main
@@ -12,26 +10,15 @@ STOCK = {"SGL_EAGLE3": "0"}
 NO_WARM_UP = "--skip-server-warmup"
 
 
-def assert_accepts_as(head, server):
-    """The server accepts in each round what the plain PyTorch head would."""
-    [prompt] = tiny.prompts(10)
-    [longer] = eagle.assert_lossless(server, head.target, [prompt], [80])
-    rounds = head.chain_rounds(prompt, longer["output_ids"], steps=3)
-    [answer] = eagle.greedy(server, [prompt], [1 + len(rounds) + sum(rounds)])
-    histogram = answer["meta_info"]["spec_correct_drafts_histogram"]
-    assert {n: count for n, count in enumerate(histogram) if count} == collections.Counter(rounds)
-    assert len(set(rounds)) >= 3
-
-
 def assert_stock_serves_it_converted(launch, head, folder, capsys, *options):
     out = folder.with_name("converted")
     assert main(["convert", str(head.target.folder), str(folder), "--out", str(out), *options]) == 0
     advised = capsys.readouterr().out.partition("launch it with")[2].split()
     with launch(*flags(head.target, folder, graphs=EAGER), NO_WARM_UP) as server:
-        assert_accepts_as(head, server)
+        eagle.assert_drafts_as(head, server)
     with launch(*flags(head.target, out, graphs=EAGER), NO_WARM_UP, *advised, env=STOCK) as server:
         assert "eagle3" not in server.info()["internal_states"][0]
-        assert_accepts_as(head, server)
+        eagle.assert_drafts_as(head, server)
 
 
 def test_stock_serves_a_broken_head_once_converted(launch, head_of, tmp_path, capsys):
@@ -73,6 +60,6 @@ def test_a_float16_head_with_stray_tensors_serves_a_float32_target(launch, targe
     with launch(*flags(target, untidy, graphs=("--cuda-graph-bs-decode", 1)), NO_WARM_UP) as server:
         status = eagle.status(server)
         assert eagle.codes(server) == ["tensor-unused"]
-        assert_accepts_as(head, server)
+        eagle.assert_drafts_as(head, server)
     assert (status["mode"], status["plan"]["dtype"]) == ("graph", "float32")
     assert [name for name in names if name not in status["findings"][0]["message"]] == []

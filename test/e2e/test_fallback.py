@@ -16,6 +16,10 @@ OUTCOMES = {
     "pool": ("KV pool", None),
     "backends": ("attention backends", None),
     "warm-up": ("warm-up", None),
+    "autotune": ("warm-up", None),
+    "planning": ("warm-up", None),
+    "slow-peer": ("attention backends", None),
+    "capture-memory": ("draft capture", {"draft": False, "extend": True}),
     "buffers": ("draft buffers", {"draft": False, "extend": True}),
     "narrow-buffer": ("extend buffers", {"draft": True, "extend": False}),
     "prefill-capture": ("prefill capture", {"prefill": False, "draft": True, "extend": True}),
@@ -27,6 +31,7 @@ CAUSES = {
     "other-fc": "fc.weight takes 100 inputs, and the target gives 192 (3 layers x 64)",
     "narrow-buffer": "buffer is 144 wide in torch.float32, and the head's weights need 192",
     "buffers": "OutOfMemoryError: sabotaged",
+    "capture-memory": "OutOfMemoryError: sabotaged",
 }
 
 
@@ -40,7 +45,7 @@ def assert_recovered(server, target, fault, rank):
     [finding] = status["findings"]
     assert f"rank {rank}, {stage}: " in finding["message"]
     assert server.log.count(CAUSES.get(fault, "RuntimeError: sabotaged")) == 1
-    assert ("--mem-fraction-static" in finding["remedy"]) == (fault == "buffers")
+    assert ("--mem-fraction-static" in finding["remedy"]) == ("OutOfMemory" in finding["message"])
 
 
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
@@ -51,16 +56,42 @@ def test_two_ranks_fall_back_together(launch, target, head, fault, rank):
         assert_recovered(server, target, fault, rank)
 
 
-@pytest.mark.parametrize("fault", ["nan", "pool", "backends"])
+@pytest.mark.parametrize("fault", ["nan", "pool", "backends", "planning"])
 def test_one_ranks_unusable_head_leaves_both_plain(launch, target, head, fault):
     with launch(*flags(target, head), *TWO_RANKS, env={"TEST_FAULT": f"{fault}:1"}) as server:
         assert_recovered(server, target, fault, 1)
 
 
-@pytest.mark.parametrize("fault", ["construct", "other-fc", "narrow-buffer", "prefill-capture"])
+@pytest.mark.parametrize(
+    "fault", ["construct", "other-fc", "narrow-buffer", "prefill-capture", "autotune"]
+)
 def test_a_single_rank_recovers(launch, target, head, fault):
     with launch(*flags(target, head), env={"TEST_FAULT": f"{fault}:0"}) as server:
         assert_recovered(server, target, fault, 0)
+
+
+def test_a_slow_peer_is_waited_for(launch, target, head):
+    with launch(*flags(target, head), *TWO_RANKS, env={"TEST_FAULT": "slow-peer:all"}) as server:
+        assert_recovered(server, target, "slow-peer", 1)
+
+
+@pytest.mark.both_versions
+def test_a_capture_that_runs_out_of_memory_frees_the_shared_pool(launch, target, head):
+    env = {"TEST_FAULT": "capture-memory:1"}
+    with launch(*flags(target, head), *TWO_RANKS, env=env) as server:
+        assert_recovered(server, target, "capture-memory", 1)
+        eagle.assert_drafts_as(head, server)
+        # Only dropping every graph frees it, so the healthy ones are captured again.
+        assert server.log.count("Capture draft extend CUDA graph end") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.both_versions
+def test_several_tokenizer_workers_outlive_a_late_fallback(launch, target, head):
+    # Each worker imports SGLang for itself, which takes longer than uvicorn would wait.
+    env = {"TEST_FAULT": "nan:0", "SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300"}
+    with launch(*flags(target, head), "--tokenizer-worker-num", 2, env=env) as server:
+        assert_recovered(server, target, "nan", 0)
 
 
 def test_the_latest_fallback_works_under_the_overlap_scheduler_and_shows_in_metrics(

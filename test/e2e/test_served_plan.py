@@ -1,7 +1,5 @@
 """The server computes the head that the Plan describes, on the states that transformers gives."""
 
-import collections
-
 import pytest
 import torch
 
@@ -49,14 +47,8 @@ def test_taps_and_logits(launch, target_of, tmp_path, family, changes):
 
 def test_graphs_accept_exactly_what_the_plain_pytorch_head_would(launch, target, head_of):
     head = head_of("llama", switches=SWITCHES, layers=2, taps=(1, 4, tiny.LAYERS))
-    [prompt] = tiny.prompts(10)
     with launch(*flags(target, head)) as server:
-        [longer] = eagle.assert_lossless(server, target, [prompt], [80])
-        rounds = head.chain_rounds(prompt, longer["output_ids"], steps=3)
-        [answer] = eagle.greedy(server, [prompt], [1 + len(rounds) + sum(rounds)])
-    histogram = answer["meta_info"]["spec_correct_drafts_histogram"]
-    assert {n: count for n, count in enumerate(histogram) if count} == collections.Counter(rounds)
-    assert len(set(rounds)) >= 3
+        eagle.assert_drafts_as(head, server)
 
 
 def test_an_eagle3_head_launched_as_eagle_is_switched(launch, target, head):

@@ -10,7 +10,7 @@ from sgl_eagle3.cli.main import parse_arguments
 from sgl_eagle3.cli.train import settings_from
 from sgl_eagle3.teacher.in_sglang import SglangTeacher, recording_server
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
-from sgl_eagle3.teacher.recording import new_recording
+from sgl_eagle3.teacher.recording import REQUEST_PREFIX, HiddenStateRecording, new_recording
 from sgl_eagle3.train.corpus import hold_out, read_usable
 from sgl_eagle3.train.run import train
 from support import eagle, tiny
@@ -56,3 +56,19 @@ def test_sglang_records_transformers_states_and_ends_with_its_trainer(launch, ta
         assert server.process.wait() == -9
     expected = TransformersTeacher(target.folder, taps, (), torch.device("cpu")).read(texts)
     assert_close(recorded, expected, atol=1e-2, rtol=1e-2)
+
+
+def test_a_folder_that_no_trainer_made_is_refused_and_kept(launch, target, tmp_path):
+    (tmp_path / "thesis.txt").write_text("years of work")
+    env = HiddenStateRecording(tmp_path, (1, 2, 3)).environment()
+    failure = launch.failing(*eagle.flags(target), env=env)
+    assert failure.status == 1 and "names no folder that a trainer has made" in failure.log
+    assert (tmp_path / "thesis.txt").read_text() == "years of work"
+
+
+def test_an_abandoned_recording_takes_only_its_own_files(tmp_path):
+    recording = HiddenStateRecording(tmp_path, (1,))
+    recording.put(f"{REQUEST_PREFIX}a", 0, torch.ones(2, 2))
+    (tmp_path / "other.safetensors").touch()
+    recording.discard()
+    assert [path.name for path in tmp_path.iterdir()] == ["other.safetensors"]

@@ -1,5 +1,7 @@
 """Launch flags for tiny models, and what it means for a server's answers to be right."""
 
+import collections
+
 import httpx
 
 from sgl_eagle3.testing.lossless import accept_length as accept_length
@@ -56,6 +58,22 @@ def assert_lossless(server, target, prompts=None, lengths=(30, 9, 20)):
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_is_targets(target, prompt, answer)
     return answers
+
+
+def assert_drafts_as(head, server, steps=3):
+    """A chain accepts in each round what the plain PyTorch head would. No random head passes."""
+    [prompt] = tiny.prompts(10)
+    [longer] = assert_lossless(server, head.target, [prompt], [80])
+    rounds = head.chain_rounds(prompt, longer["output_ids"], steps)
+    [answer] = greedy(server, [prompt], [1 + len(rounds) + sum(rounds)])
+    assert histogram(answer) == collections.Counter(rounds)
+    assert len(set(rounds)) >= 3
+
+
+def histogram(answer):
+    """How many rounds accepted each number of drafts."""
+    counts = answer["meta_info"]["spec_correct_drafts_histogram"]
+    return {accepted: count for accepted, count in enumerate(counts) if count}
 
 
 def post(server, route, **body):

@@ -24,7 +24,7 @@ from sgl_eagle3.servers.server import (
 )
 
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
-_LAUNCH_TIMEOUT_SECONDS = 600
+_LAUNCH_TIMEOUT_SECONDS = 300
 
 
 class Launcher:

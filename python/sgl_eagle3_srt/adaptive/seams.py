@@ -14,6 +14,8 @@ ADAPTIVE = Tier(
         Requires(f"{WORKER}.build_eagle_verify_input", "parent_list draft_probs topk num_steps"),
         Requires(f"{WORKER}.run_eagle_verify", "finalize_tree_path"),
         Requires(f"{WORKER}.log_info_on_rank0"),
+        Requires(f"{WORKER}.get_available_gpu_memory", "device gpu_id"),
+        Around("srt.arg_groups.memory_hook.reserve_for_graph_mb", "adaptive.memory.reserve"),
         Requires(
             f"{WORKER}.SpecRuntimeState",
             "speculative_num_steps speculative_num_draft_tokens draft_attn_backend "

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter, deque
-from dataclasses import dataclass
 from typing import Any
 
 from sglang.srt.runtime_context import get_context, get_spec
@@ -10,16 +9,10 @@ from sglang.srt.speculative import eagle_worker_v2 as stock
 from torch import Tensor
 
 from sgl_eagle3.drafting.policy import ZERO_STEPS, AdaptivePolicy, DraftSize, sizes_up_to
+from sgl_eagle3.drafting.step_timer import StepTimer
 from sgl_eagle3_srt.base.tp_group import TpGroup
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.patching import patched
-
-
-@dataclass(frozen=True)
-class _Step:
-    size: DraftSize
-    paths: Tensor | None  # the accepted nodes, on their way to the host
-    is_typical: bool
 
 
 class RuntimeStateSwitcher:
@@ -33,9 +26,9 @@ class RuntimeStateSwitcher:
         self.steps_in: Counter[DraftSize] = Counter()
         self._states = {self.size: _current_state(worker)}
         self._policy = AdaptivePolicy(sizes_up_to(self.size, worker.topk))
-        self._in_flight: deque[_Step] = deque()  # the overlap scheduler runs a step ahead
-        self._follows_decode = False
-        self._last_end = 0.0
+        self._timer = StepTimer()
+        # The accepted nodes of each step in flight, on their way to the host.
+        self._paths: deque[Tensor | None] = deque()
 
     def build_smaller_states(self) -> None:
         with versions.building_runtime_states(self._worker):
@@ -46,8 +39,8 @@ class RuntimeStateSwitcher:
     def stays_off(self) -> bool:
         return self._wanted == ZERO_STEPS
 
-    def before_prefill(self) -> None:
-        self._follows_decode = False
+    def after_prefill(self) -> None:
+        self._timer.prefill_launched()
 
     def before_decode(self, requests: int) -> None:
         sizes = self._policy.sizes
@@ -62,14 +55,12 @@ class RuntimeStateSwitcher:
     def after_decode(self, result: Any) -> None:
         self.steps_in[self.size] += 1
         if self._group.rank == 0:
-            paths = (
-                None
-                if self.size == ZERO_STEPS
-                else result.accept_index.to("cpu", non_blocking=True)
+            drafted = self.size != ZERO_STEPS
+            self._paths.append(
+                result.accept_index.to("cpu", non_blocking=True) if drafted else None
             )
-            warms_head = self.size == ZERO_STEPS and not self.stays_off
-            self._in_flight.append(_Step(self.size, paths, self._follows_decode and not warms_head))
-        self._follows_decode = True
+            warms_head = not (drafted or self.stays_off)
+            self._timer.decode_launched(self.size, has_extra_work=warms_head)
         if self._wanted > self.size:
             self._switch()
 
@@ -77,14 +68,15 @@ class RuntimeStateSwitcher:
         """SGLang has waited for the step's results, so its paths have arrived too."""
         if self._group.rank != 0:
             return
-        step, now = self._in_flight.popleft(), time.perf_counter()
-        hits = [0] * step.size.nodes
-        for path in [] if step.paths is None else step.paths.tolist():
+        (size, seconds), paths = (
+            self._timer.decode_ended(time.perf_counter()),
+            self._paths.popleft(),
+        )
+        hits = [0] * size.nodes
+        for path in [] if paths is None else paths.tolist():
             for node in path:
-                hits[node % step.size.nodes] += node >= 0
-        seconds = now - self._last_end if step.is_typical else None
-        self._policy.observe(step.size, requests, hits[1:], seconds)
-        self._last_end = now
+                hits[node % size.nodes] += node >= 0
+        self._policy.observe(size, requests, hits[1:], seconds)
 
     def _switch(self) -> None:
         self._states[self.size] = _current_state(self._worker)  # a weight update may recapture

@@ -11,6 +11,7 @@ from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
 from sgl_eagle3.drafting.policy import ZERO_STEPS
 from sgl_eagle3_srt.adaptive.deferred_extend import DeferredDraftExtend
+from sgl_eagle3_srt.adaptive.memory import leaving_room_for_prefill
 from sgl_eagle3_srt.adaptive.merger import DraftMerger, draft_ranked
 from sgl_eagle3_srt.adaptive.switcher import RuntimeStateSwitcher
 from sgl_eagle3_srt.base.status import status_of
@@ -18,6 +19,7 @@ from sgl_eagle3_srt.base.tp_group import RankFailure
 from sgl_eagle3_srt.compat.patching import patched
 from sgl_eagle3_srt.speculative import fallback
 from sgl_eagle3_srt.speculative.acceptance_monitor import AcceptanceMonitor
+from sgl_eagle3_srt.speculative.guarded_capture import strands_memory
 from sgl_eagle3_srt.speculative.worker import Eagle3DraftWorker, Eagle3Worker
 
 
@@ -85,18 +87,24 @@ class AdaptiveWorker(Eagle3Worker):
 
     def init_cuda_graphs(self) -> None:
         super().init_cuda_graphs()
-        if not self.status.governor:
+        draft = self.draft_worker
+        if not self.status.governor or draft.must_recapture:
             return
         switcher = RuntimeStateSwitcher(self, self.group)
         try:
-            with self.group.sync_errors("the governor's graphs"):
+            with (
+                self.group.sync_errors("the smaller draft sizes"),
+                patched(draft, "may_run_eagerly", False),
+                leaving_room_for_prefill(self.device, self.gpu_id),
+            ):
                 switcher.build_smaller_states()
         except RankFailure as failure:
             self._go_without("governor", "drafting goes on under load", failure)
+            draft.must_recapture = strands_memory(failure)
             fallback.forget_graph_inputs()
             del switcher
         else:
-            self.draft_worker.switcher, self.status.batches_by_size = switcher, switcher.steps_in
+            draft.switcher, self.status.batches_by_size = switcher, switcher.steps_in
         fallback.free_memory()
 
     def forward_batch_generation(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +113,7 @@ class AdaptiveWorker(Eagle3Worker):
             result = super().forward_batch_generation(batch, *args, **kwargs)
             self.draft_worker.merger.start_texts(batch, result.next_token_ids)
             if switcher:
-                switcher.before_prefill()
+                switcher.after_prefill()
             return result
 
         if switcher:

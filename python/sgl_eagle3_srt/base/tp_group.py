@@ -16,14 +16,14 @@ import torch.distributed as dist
 
 from sgl_eagle3.errors import shown
 from sgl_eagle3_srt.base.reporting import logger
-from sgl_eagle3_srt.base.watchdog import StartupWatchdog
+from sgl_eagle3_srt.base.watchdog import PATIENCE_SECONDS, StartupWatchdog
 
 _T = TypeVar("_T")
 
-# After a failure, peers that do not come are waiting in a collective that this rank has left.
-_TIMEOUT_AFTER_FAULT = timedelta(seconds=20)
 # Healthy ranks may be minutes apart, loading weights or compiling kernels.
 _TIMEOUT = timedelta(minutes=30)
+# As long as SGLang waits for a slow rank after loading. The watchdog ends a plain deadlock sooner.
+_TIMEOUT_AFTER_FAULT = timedelta(minutes=8)
 
 
 @dataclass(frozen=True)
@@ -93,12 +93,15 @@ class TpGroup:
     def vote(self, fault: Fault | None = None) -> None:
         failures = torch.tensor([int(fault is not None)], device="cpu")
         if self._group is not None:
+            if fault:
+                self.watchdog.announce_fault(str(fault))
             try:
                 ballot = dist.all_reduce(failures, group=self._group, async_op=True)
                 ballot.wait(_TIMEOUT_AFTER_FAULT if fault else _TIMEOUT)
             except RuntimeError as error:
                 lost = f"rank {self.rank} lost its peers in a vote: {shown(error)}"
-                self.watchdog.abort(f"{fault}; its peers are stuck in that step" if fault else lost)
+                self.watchdog.abort(f"{fault}; its peers never voted" if fault else lost)
+            self.watchdog.votes += 1
         if failures:
             faults = [found for found in self.all_gather(fault) if found]
             # On a GPU a healthy rank has only queued its half of the step, and that may never end.
@@ -109,7 +112,7 @@ class TpGroup:
     def stop(self, reason: str) -> NoReturn:
         """Every rank calls this, and the first one speaks for all."""
         if self.rank != 0:
-            time.sleep(_TIMEOUT_AFTER_FAULT.total_seconds())
+            time.sleep(PATIENCE_SECONDS)
         self.watchdog.abort(reason)
 
     def _describe(self, stage: str, error: Exception) -> Fault:
@@ -126,7 +129,7 @@ class TpGroup:
 
     def _settle_device(self, fault: Fault) -> None:
         device = f"{fault}; the device of rank {self.rank}"
-        with self.watchdog.deadline(_TIMEOUT_AFTER_FAULT, f"{device} does not answer"):
+        with self.watchdog.deadline(f"{device} does not answer"):
             try:
                 self._device.synchronize()
             except Exception:

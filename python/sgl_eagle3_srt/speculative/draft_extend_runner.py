@@ -12,7 +12,7 @@ from sgl_eagle3_srt.speculative.guarded_capture import GuardedCapture
 
 
 class Eagle3DraftExtendGraphRunner(GuardedCapture, stock.EAGLEDraftExtendCudaGraphRunner):
-    phase = "extend"
+    phase, stock_module = "extend", stock
 
     def __init__(self, eagle_worker: Any, **options: Any) -> None:
         # Stock reckons this width from the draft's config, and never asks the target.

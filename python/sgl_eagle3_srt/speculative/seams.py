@@ -16,12 +16,18 @@ SPECULATIVE = Tier(
         Requires(f"{WORKER}._select_spec_graph_runner_cls"),
         Requires(f"{WORKER}.EAGLEDraftCudaGraphRunner"),
         Requires(f"{WORKER}.EAGLEDraftExtendCudaGraphRunner"),
-        Attributes(f"{WORKER}.EagleDraftWorker", "_capture_cuda_graphs init_cuda_graphs"),
+        Attributes(
+            f"{WORKER}.EagleDraftWorker",
+            "_capture_cuda_graphs init_cuda_graphs cuda_graph_runner "
+            "cuda_graph_runner_for_draft_extend",
+        ),
         Attributes(
             f"{WORKER}.EAGLEWorkerV2", "alloc_memory_pool init_attention_backends init_cuda_graphs"
         ),
         Attributes(f"{_DRAFT}.EAGLEDraftCudaGraphRunner", "capture capture_one_shape backend"),
         Attributes(f"{_EXTEND}.EAGLEDraftExtendCudaGraphRunner", "capture_one_shape buffers"),
+        Requires(f"{_DRAFT}.maybe_flashinfer_autotune_speculative_draft"),
+        Requires(f"{_EXTEND}.maybe_flashinfer_autotune_speculative_draft"),
         Requires(f"{_EXTEND}.get_draft_input_from_target_hidden_dim"),
         Requires(f"{_GRAPH_SETUP}.drop_elastic_cuda_graph_state", "decode_runner eager_runner"),
         Attributes(
@@ -42,4 +48,16 @@ SPECULATIVE = Tier(
         Around(f"{_SCHEDULER}.init_all_cuda_graphs", "speculative.startup.capture_graphs"),
     ],
     needs=("launch",),
+)
+
+# Only reported: the fallback clears these addresses where it finds them.
+ALL_REDUCE = Tier(
+    "all_reduce_cleanup",
+    [
+        Attributes(
+            "srt.distributed.device_communicators.custom_all_reduce_v2.CustomAllReduceV2",
+            "_graph_inputs",
+        )
+    ],
+    needs=("speculative",),
 )

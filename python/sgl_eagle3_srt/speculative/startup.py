@@ -63,8 +63,13 @@ def build_backends(original: Stage, scheduler: Any) -> None:
 
 
 def capture_graphs(original: Stage, scheduler: Any) -> None:
-    if _draft_survives(original, scheduler):
-        return
+    while _draft_survives(original, scheduler):
+        draft: Any = getattr(scheduler.draft_worker, "draft_worker", None)
+        if not getattr(draft, "must_recapture", False):
+            return
+        # Each round leaves out what failed in the last.
+        draft.drop_graphs()
+        fallback.drop_target_graphs(scheduler.tp_worker.model_runner)
     # The target's graphs were captured to verify, so it starts over from its backends.
     fallback.drop_target_graphs(scheduler.tp_worker.model_runner)
     scheduler.init_all_attention_backends()

@@ -13,7 +13,7 @@ from sgl_eagle3_srt.models.validate import validate_head
 from sgl_eagle3_srt.speculative import fallback, startup
 from sgl_eagle3_srt.speculative.draft_extend_runner import Eagle3DraftExtendGraphRunner
 from sgl_eagle3_srt.speculative.draft_runner import Eagle3DraftGraphRunner
-from sgl_eagle3_srt.speculative.guarded_capture import eager_would_fail_too
+from sgl_eagle3_srt.speculative.guarded_capture import eager_would_fail_too, strands_memory
 
 _RUNNERS = {
     stock.EAGLEDraftCudaGraphRunner: Eagle3DraftGraphRunner,
@@ -22,6 +22,9 @@ _RUNNERS = {
 
 
 class Eagle3DraftWorker(stock.EagleDraftWorker):
+    may_run_eagerly = True  # whether a failed capture is this worker's to recover from
+    must_recapture = False  # set by a capture whose memory only dropping every graph frees
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.group, self.status = startup.current()
@@ -34,6 +37,11 @@ class Eagle3DraftWorker(stock.EagleDraftWorker):
         guarded = functools.partial(self._or_eager, "prefill", "capture", capture)
         with patched(self.draft_runner, "init_prefill_cuda_graph", guarded):
             super().init_cuda_graphs()
+
+    def drop_graphs(self) -> None:
+        self.cuda_graph_runner = self.cuda_graph_runner_for_draft_extend = None
+        self.draft_runner.prefill_cuda_graph_runner = None
+        self.must_recapture = False
 
     def _capture_cuda_graphs(self) -> None:
         select = stock._select_spec_graph_runner_cls
@@ -57,13 +65,16 @@ class Eagle3DraftWorker(stock.EagleDraftWorker):
         self, phase: str, step: str, capture: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         """SGLang runs a phase eagerly when its runner is None."""
+        if self.status.graphs.get(phase) is False:
+            return None
         try:
             with self.group.sync_errors(f"{phase} {step}"):
                 return capture(*args, **kwargs)
         except RankFailure as failure:
             fallback.forget_graph_inputs()
-            if eager_would_fail_too(failure):
+            if eager_would_fail_too(failure) or not self.may_run_eagerly:
                 raise
+            self.must_recapture |= strands_memory(failure)
             fallback.to_eager(self.status, self.group, phase, failure)
         if phase == "prefill":  # this rank may have captured where a peer failed
             self.draft_runner.prefill_cuda_graph_runner = None

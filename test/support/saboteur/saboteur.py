@@ -4,6 +4,8 @@ TEST_FAULT=NAME:RANK  that rank, or `all`, fails as `FAULTS[NAME]` says
 TEST_SPY=FOLDER       each eager forward of the head is saved there
 TEST_OVERLAP=1        the overlap scheduler runs, as it does on CUDA
 TEST_DRAFT_SIZES=0,3,...    the governor chooses these sizes, by index, over and over
+TEST_TEXTS_STARTED=FILE  the length of each text that lookup hashes anew is noted there
+TEST_BREAK_TIERS=A,B  SGLang lacks a name that each of these tiers needs
 """
 
 import itertools
@@ -23,14 +25,45 @@ from sglang.srt.plugins import hook_registry
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.speculative import eagle_worker_v2
 
+from sgl_eagle3_srt import tiers
+from sgl_eagle3_srt.base import watchdog
+from sgl_eagle3_srt.compat.hooks import Requires
+
 HEAD = "sglang.srt.models.llama_eagle3.LlamaForCausalLMEagle3"
 WORKER = "sglang.srt.speculative.eagle_worker_v2.EagleDraftWorker"
+BUILD_STATE = "sglang.srt.speculative.eagle_worker_v2.EAGLEWorkerV2.build_adaptive_runtime_state"
 SHARE_BUFFERS = "sglang.srt.model_executor.input_buffers.ForwardInputBuffers.share_buffers"
+AUTOTUNE = (
+    "sglang.srt.model_executor.runner.flashinfer_autotune"
+    ".maybe_flashinfer_autotune_speculative_draft"
+)
+PLAN_ATTENTION = "sgl_eagle3_srt.cpu.attention.CpuDraftBackend.init_forward_metadata_out_graph"
 CAPTURE_ONE = "sgl_eagle3_srt.cpu.graph_backend.CpuGraphBackend.capture_one"
+PATIENCE_SECONDS = 3  # of the watchdog, with a collective or a device
 
 
 def fail(original, *args, **kwargs):
     raise RuntimeError("sabotaged")
+
+
+def run_out_of_memory(original, *args, **kwargs):
+    raise torch.OutOfMemoryError("sabotaged")
+
+
+def fail_while_a_peer_is_slow(original, *args, **kwargs):
+    if dist.get_rank() == 1:
+        fail(None)
+    time.sleep(2 * PATIENCE_SECONDS)
+    original(*args, **kwargs)
+
+
+def fill_the_device(original, *args, **kwargs):
+    eagle_worker_v2.get_available_gpu_memory = lambda *_: 0.01
+    return original(*args, **kwargs)
+
+
+def fail_for_the_draft(original, runner, *args, **kwargs):
+    (fail if runner.model_runner.is_draft_worker else original)(runner, *args, **kwargs)
 
 
 def die(original, *args, **kwargs):
@@ -64,7 +97,7 @@ def narrow_extend_buffer(original, buffers, **kwargs):
         buffers.hidden_states = buffers.hidden_states[:, :144].contiguous()
 
 
-def failing_recording(runner_module):
+def failing_recording(runner_module, failure=fail):
     """Warm-up passes, and the recording of the last batch size breaks off at its end."""
 
     def capture_one(original, backend, key, forward, **options):
@@ -72,7 +105,7 @@ def failing_recording(runner_module):
 
         def forward_then_fail():
             result = forward()
-            return fail(None) if next(calls) == 1 else result
+            return failure(None) if next(calls) == 1 else result
 
         source = getattr(forward, "func", forward).__module__  # 1.0.1 passes a partial
         is_chosen = source.endswith(runner_module) and key.size == 1
@@ -114,10 +147,16 @@ FAULTS = {
     "warm-up": (f"{WORKER}.draft_forward", fail),
     "draft-capture": (CAPTURE_ONE, failing_recording("eagle_draft_cuda_graph_runner")),
     "extend-capture": (CAPTURE_ONE, failing_recording("eagle_draft_extend_cuda_graph_runner")),
-    "smaller-sizes": (
-        "sglang.srt.speculative.eagle_worker_v2.EAGLEWorkerV2.build_adaptive_runtime_state",
-        fail,
+    "smaller-sizes": (BUILD_STATE, fail),
+    "capture-memory": (
+        CAPTURE_ONE,
+        failing_recording("eagle_draft_cuda_graph_runner", run_out_of_memory),
     ),
+    "autotune": (AUTOTUNE, fail_for_the_draft),
+    "planning": (PLAN_ATTENTION, fail),
+    "slow-peer": (f"{WORKER}.init_attention_backend", fail_while_a_peer_is_slow),
+    "no-room-for-sizes": (BUILD_STATE, fill_the_device),
+    "lookup-tables": ("sgl_eagle3.drafting.ngram.NgramProposer.__init__", run_out_of_memory),
     "death": (f"{WORKER}.draft_forward", die),
     "sticky": (f"{WORKER}.draft_forward", poison_device),
 }
@@ -125,6 +164,7 @@ FAULTS = {
 
 def inject(name, rank):
     target, fault = FAULTS[name]
+    watchdog.PATIENCE_SECONDS = PATIENCE_SECONDS
 
     def on_one_rank(original, *args, **kwargs):
         if rank in ("all", str(dist.get_rank())):
@@ -171,6 +211,22 @@ def switch_through(indices):
     )
 
 
+def note_started_texts(path):
+    def start(original, proposer, row, tokens):
+        with open(path, "a") as file:
+            print(len(tokens), file=file)
+        original(proposer, row, tokens)
+
+    HookRegistry.register("sgl_eagle3.drafting.ngram.NgramProposer.start", start, HookType.AROUND)
+
+
+def break_tiers(names):
+    """This plugin lies earlier on the path than ours, and so is loaded first."""
+    for tier in tiers.wanted(on_cpu=True, is_enabled=True):
+        if tier.name in names:
+            object.__setattr__(tier, "seams", [*tier.seams, Requires("srt.server_args.renamed")])
+
+
 def propagate_patch(original, wrapped, _source):
     """SGLang's own searches all 9,000 modules for each hook, which is half of a forked launch."""
     for name, module in list(sys.modules.items()):
@@ -182,6 +238,10 @@ def propagate_patch(original, wrapped, _source):
 def install():
     hook_registry._propagate_patch = propagate_patch
     rl_hardware.install()
+    if names := os.environ.get("TEST_BREAK_TIERS"):
+        break_tiers(names.split(","))
+    if path := os.environ.get("TEST_TEXTS_STARTED"):
+        note_started_texts(path)
     if sizes := os.environ.get("TEST_DRAFT_SIZES"):
         switch_through(map(int, sizes.split(",")))
     if fault := os.environ.get("TEST_FAULT"):

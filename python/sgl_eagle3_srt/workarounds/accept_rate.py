@@ -1,0 +1,50 @@
+"""SGLang divides accepted drafts by one draft size, which is wrong once that size varies.
+
+It already adds up each step's "cap", the tokens verified for a request, if a worker reports one.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.srt.managers.scheduler_components import metrics_reporter
+from sglang.srt.runtime_context import get_server_args, get_spec
+
+from sgl_eagle3_srt.base.status import status_of
+from sgl_eagle3_srt.compat.patching import patched
+
+
+def _size_varies() -> bool:
+    status = status_of(get_server_args())
+    return status is not None and (status.governor or get_spec().speculative_adaptive)
+
+
+def count_verified(original: Callable[..., Any], reporter: Any, batch: Any, result: Any) -> Any:
+    if _size_varies():
+        result.cap_lens = torch.full_like(result.accept_lens, result.speculative_num_draft_tokens)
+    return original(reporter, batch, result)
+
+
+def report_at_the_mean_size(
+    original: Callable[..., None], reporter: Any, *args: Any, **kwargs: Any
+) -> None:
+    """For the log and the gauge."""
+    if not (reporter.spec_num_cap_tokens and _size_varies()):
+        return original(reporter, *args, **kwargs)
+    mean = SimpleNamespace(
+        speculative_num_draft_tokens=reporter.spec_num_cap_tokens / reporter.spec_num_forward_ct,
+        speculative_num_steps=get_spec().speculative_num_steps,
+    )
+    with patched(metrics_reporter, "get_spec", lambda: mean):
+        return original(reporter, *args, **kwargs)
+
+
+def correct_meta_info(
+    original: Callable[..., None], manager: Any, meta_info: Any, recv_obj: Any, i: int
+) -> None:
+    original(manager, meta_info, recv_obj, i)
+    if "spec_cap_length" in meta_info and _size_varies():
+        proposed = recv_obj.spec_num_cap_tokens[i] - meta_info["spec_verify_ct"]
+        meta_info["spec_num_proposed_drafts"] = proposed
+        meta_info["spec_accept_rate"] = meta_info["spec_num_correct_drafts"] / max(1, proposed)
