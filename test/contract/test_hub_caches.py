@@ -18,7 +18,9 @@ HEAD, WEIGHTS = "owner/head", "model.safetensors"
 
 @pytest.fixture
 def pair(tmp_path):
-    return Pair.sound(tmp_path).write()
+    pair = Pair.sound(tmp_path).write()
+    assert pair.check().plan  # the report that the tests compare with
+    return pair
 
 
 @pytest.fixture
