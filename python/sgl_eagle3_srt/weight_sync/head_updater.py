@@ -1,7 +1,7 @@
 """Updates that are meant for the head. Each happens on all ranks, or on none."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sgl_eagle3.errors import UserError, shown
@@ -45,6 +45,14 @@ class HeadUpdater:
     def load_weights_from_distributed(self, named_tensors: Any) -> Outcome:
         """SGLang's own would catch an error, and call the weights half updated."""
         return self.update_weights_from_tensor(named_tensors)
+
+    @contextlib.contextmanager
+    def selected_by_all(self) -> Iterator[None]:
+        self.is_selected_by_all = True
+        try:
+            yield
+        finally:
+            self.is_selected_by_all = False
 
     def own_tensors_only(self) -> contextlib.AbstractContextManager[None]:
         return without_borrowed(self._draft.draft_runner.model, self._target.model)

@@ -6,7 +6,6 @@ The head's tensors have the names of the target's first layer, final norm and lm
 from collections.abc import Callable
 from typing import Any
 
-from sgl_eagle3_srt.compat.patching import patched
 from sgl_eagle3_srt.weight_sync.head_updater import head_updater_of
 
 
@@ -34,5 +33,5 @@ def check_weights(original: Callable[..., Any], manager: Any, request: Any) -> A
     if request.action == "reset_tensors":
         with head.own_tensors_only():
             return original(manager, request)
-    with patched(head, "is_selected_by_all", True):
+    with head.selected_by_all():
         return original(manager, request)
