@@ -103,7 +103,6 @@ class Launch:
     def feature_left_to_sglang(self) -> str | None:
         """Where peers that we cannot poll would have to fall back with us."""
         features = {
-            "pipeline parallelism": self.pp_size > 1,
             "DP attention": self.attn_dp_size > 1 or self.enable_dp_attention,
             "disaggregation": self.disaggregation_mode != "null",
             "multi-layer EAGLE": self.enable_multi_layer_eagle,

@@ -5,6 +5,7 @@ import logging
 from sgl_eagle3.check.findings import USE_ANOTHER_HEAD, Findings, Report
 from sgl_eagle3.check.kind import check_kind
 from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.check.layouts import check_layout
 from sgl_eagle3.check.planner import make_plan
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.checkpoint.config import parse_config
@@ -64,6 +65,8 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
 
 
 def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Plan | None:
+    if launch.algorithm == "EAGLE3":
+        check_layout(launch, found)
     load_format = launch.speculative_draft_load_format or launch.load_format
     if head and load_format not in _READABLE_FORMATS:
         raise NotUnderstood(f"the draft's load format is {shown(load_format)}")
@@ -82,6 +85,8 @@ def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Pl
     head_spec = read_head(source, overrides)
     if not check_kind(head_spec, target_spec, launch, found):
         return None
+    if launch.algorithm != "EAGLE3":
+        check_layout(launch, found)
     plan = make_plan(head_spec, target_spec, launch, found)
     if feature := launch.feature_left_to_sglang:
         remedy = "none needed if SGLang serves it; else serve what `sgl-eagle3 convert` writes"
