@@ -3,6 +3,7 @@
 Only the device's answers about itself are faked, and the kernel packages that need its driver.
 """
 
+import contextlib
 import functools
 import gc
 import logging
@@ -20,17 +21,29 @@ _gpus = ["9.0"]
 
 
 class FakeGpuHost:
-    """Imports SGLang once, and forks for each job so that every job may have other GPUs."""
+    """Imports SGLang once, loads the plugin in a copy, and forks either for each job."""
 
     def __init__(self):
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _import_sglang)
+        context = multiprocessing.get_context("spawn")
+        self._pipes, theirs = zip(context.Pipe(), context.Pipe(), strict=True)
+        self._process = context.Process(target=_serve_both, args=theirs)
+        self._process.start()
+        for pipe in theirs:
+            pipe.close()
 
     def run(self, gpus, job, *arguments, plugin):
         """`job(*arguments)` on GPUs such as "9.0 10.0" or "gfx942", with or without the plugin."""
-        return self._pool.submit(_fork, gpus.split(), plugin, job, arguments).result()
+        pipe = self._pipes[plugin]
+        pipe.send((gpus.split(), job, arguments))
+        result, failure = pipe.recv()
+        if failure:
+            raise RuntimeError(failure)
+        return result
 
     def close(self):
-        self._pool.shutdown(cancel_futures=True)
+        for pipe in self._pipes:
+            pipe.close()
+        self._process.join()
 
 
 class _InertKernels:
@@ -86,17 +99,33 @@ def _import_sglang():
 
     for tier in tiers.wanted(on_cpu=False, is_enabled=True):
         hooks.first_broken(tier.seams)  # imports all that the plugin hooks, and changes nothing
+
+
+def _serve_both(stock, with_plugin):
+    _import_sglang()
+    copy = multiprocessing.get_context("fork").Process(target=_serve, args=(with_plugin, True))
+    copy.start()
+    with_plugin.close()
+    _serve(stock, plugin=False)
+
+
+def _serve(pipe, plugin):
+    from sglang.srt import plugins
+
+    if plugin:
+        plugins.load_plugins()
     gc.freeze()  # a collection in a job would copy every page
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while request := pipe.recv():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+                job = child.submit(_run, *request)
+                error = job.exception()
+            pipe.send((None, str(error.__cause__ or error)) if error else (job.result(), None))
 
 
-def _fork(*request):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        return child.submit(_run, *request).result()
-
-
-def _run(gpus, plugin, job, arguments):
+def _run(gpus, job, arguments):
     import torch
-    from sglang.srt import platforms, plugins
+    from sglang.srt import platforms
 
     common = sys.modules.get("sglang.srt.utils.device") or sys.modules["sglang.srt.utils.common"]
     _gpus[:] = gpus
@@ -109,7 +138,5 @@ def _run(gpus, plugin, job, arguments):
     for probe in list(vars(common).values()):
         if callable(probe) and hasattr(probe, "cache_clear"):
             probe.cache_clear()
-    if plugin:
-        plugins.load_plugins()
     logging.disable(logging.WARNING)
     return job(*arguments)

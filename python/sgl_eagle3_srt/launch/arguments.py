@@ -13,6 +13,8 @@ from sgl_eagle3.check.launch import USUAL_KERNELS, tree_window_switch
 from sgl_eagle3_srt.compat.tier import is_live
 from sgl_eagle3_srt.launch.gpus import local_gpus
 
+_SGLANG_VERSION = Version(version("sglang")).release
+
 
 def launch_of(server_args: Any) -> Launch:
     """As far as SGLang has resolved it."""
@@ -22,7 +24,7 @@ def launch_of(server_args: Any) -> Launch:
         gpus=local_gpus(args),
         kernels=frozenset(name for name in USUAL_KERNELS if find_spec(name)),
         corrects_tree_window=is_live("tree_window") and tree_window_switch(args.device),
-        sglang_version=Version(version("sglang")).release,
+        sglang_version=_SGLANG_VERSION,
         # As typed: by now SGLang has copied --quantization over it.
         speculative_draft_model_quantization=server_args.speculative_draft_model_quantization,
     )
