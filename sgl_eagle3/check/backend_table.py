@@ -68,9 +68,13 @@ BACKENDS = {
         generations=(8, 9), kernel="sgl_kernel", paged_trees=True, refused_kv_dtypes=("fp8_e5m2",)
     ),
     "fa4": Backend(),
-    # SGLang moves the page size to one that this backend takes.
+    # SGLang moves the page size to one that this backend takes. It drafts through flashinfer's.
     "trtllm_mha": Backend(
-        generations=(9, 10, 12), kernel="flashinfer", trees=False, deterministic=False
+        generations=(9, 10, 12),
+        kernel="flashinfer",
+        trees=False,
+        windowed_steps=False,
+        deterministic=False,
     ),
     "flashinfer": Backend(kernel="flashinfer", sinks=False, paged_trees=True, windowed_steps=False),
     "aiter": Backend(vendors=("rocm",), kernel="aiter", trees=False, deterministic=False),

@@ -36,6 +36,7 @@ GENERATIONS = ("8.0", "9.0", "10.0", "11.0", "12.0", "gfx942")
 MIXED = ("8.0 9.0", "9.0 10.0")
 BLOCKS, REJECTION = "--speculative-use-block-verification", "--speculative-use-rejection-sampling"
 ON_POLICY, DRAFT_WINDOW = ("--rl-on-policy-target", "fsdp"), "--speculative-draft-window-size"
+ADAPTIVE = "--speculative-adaptive"
 BOTH_ON = ("--eagle3-lookup", "on", "--eagle3-governor", "on")
 TREE = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
 USER_FLAGS = [
@@ -52,7 +53,7 @@ USER_FLAGS = [
     (KV, "fp8_e5m2"),
     (BLOCKS,),
     (DRAFT_WINDOW, WINDOW),
-    ("--speculative-adaptive",),
+    (ADAPTIVE,),
 ]
 # SGLang lets these start on any vendor's GPU, and fails only when their kernels are called.
 UNGATED = {
@@ -193,7 +194,9 @@ def test_every_difference_from_stock_has_a_finding(launches, resolve):
             named = (*TREE, "attention_backend", "decode_attention_backend")
             flags |= {name: ours[name] for name in named if ours[name] is not None}
         if not ours.refusal and flags:
-            told[case] = replace(case, flags=case.flags + as_flags(flags))
+            # SGLang drops this flag for a tree, so it stays dropped when we make that a chain.
+            typed = () if case.flags == (ADAPTIVE,) and case.topk == 4 else case.flags
+            told[case] = replace(case, flags=typed + as_flags(flags))
     second_tries = resolve(list(told.values()), plugin=False)
     unexplained = {
         case: found
@@ -247,6 +250,8 @@ def test_the_drafts_real_backends_can_be_built(host, root, cases):
         head=("sound", "windowed"),
         flags=[(), (DRAFT_WINDOW, WINDOW), *((SHARED, name) for name in names)],
     )
+    # A fault here takes a window, a backend and a GPU that runs it.
+    launches += every_case(head=["windowed"], flags=[(SHARED, name) for name in names])
     built = {}
     for gpus in {case.gpus for case in launches}:
         batch = [case for case in launches if case.gpus == gpus]
@@ -257,8 +262,9 @@ def test_the_drafts_real_backends_can_be_built(host, root, cases):
     assert len({classes for classes, _ in built.values()}) >= 4  # fa3 and fa4 share theirs
 
 
-def test_stock_flashinfer_drafts_with_a_window_only_from_1_0_1(host, root):
-    command = Case(flags=(SHARED, "flashinfer", DRAFT_WINDOW, WINDOW)).command(root)
+@pytest.mark.parametrize("name", ["flashinfer", "trtllm_mha"])
+def test_on_stock_these_draft_with_a_window_only_from_1_0_1(host, root, name):
+    command = Case(flags=(SHARED, name, DRAFT_WINDOW, WINDOW)).command(root)
     [(_, error)] = host.run("9.0", real_backends.build_all, [command], plugin=False)
     assert ("num_wrappers == 1" in error) if VERSION < (1, 0, 1) else error is None
 

@@ -22,6 +22,7 @@ def pair(tmp_path):
         ("8.0", ONE_STEP, {}),
         ("8.0", {"sglang_version": (1, 0, 1)}, {}),
         ("9.0", {}, {}),
+        ("10.0", {"speculative_eagle_topk": 1}, ON_TRITON),  # trtllm_mha builds on flashinfer
         ("9.0", {"decode_attention_backend": "flashinfer"}, ON_TRITON),
         ("9.0", {"prefill_attention_backend": "flashinfer"}, {}),
     ],
