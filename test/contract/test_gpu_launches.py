@@ -309,14 +309,21 @@ def test_lookup_and_the_governor_go_by_the_final_arguments(resolve):
         assert outcome.findings.count("warning[not-steered]") == (0 if can_run else 2), case
 
 
-@pytest.mark.parametrize("broken", ["arguments.local_gpus", "check.is_wanted", "resolved.can_run"])
-def test_a_fault_in_our_hook_passes_the_launch_through(resolve, broken):
+@pytest.mark.parametrize(
+    ("broken", "feature"),
+    [
+        ("arguments.local_gpus", "--eagle3-governor"),
+        ("check.is_wanted", "--eagle3-governor"),
+        ("resolved.can_run", "--eagle3-lookup"),
+    ],
+)
+def test_a_fault_in_our_hook_passes_the_launch_through(resolve, broken, feature):
     [stock] = resolve([Case()], plugin=False).values()
-    [ours] = resolve(
-        [Case(flags=BOTH_ON)], plugin=True, broken=f"sgl_eagle3_srt.launch.{broken}"
-    ).values()
+    broken = f"sgl_eagle3_srt.launch.{broken}"
+    [ours] = resolve([Case(flags=(feature, "on"))], plugin=True, broken=broken).values()
     assert (ours.refusal, differences(ours, stock)) == (None, {})
-    assert ours.findings == ["warning[check-failed]"] and not ours.status.lookup
+    assert ours.findings == ["warning[check-failed]"]
+    assert not ours.status.lookup and not ours.status.governor
 
 
 def test_a_recommended_tree_changes_nothing_but_the_tree(resolve):

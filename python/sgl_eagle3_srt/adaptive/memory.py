@@ -18,7 +18,7 @@ _GRAPH_MIB_PER_REQUEST = 2  # SGLang's own estimate for one set of decode graphs
 def reserve(original: Callable[[Any], float], server_args: Any) -> float:
     """SGLang asks only when it chooses --mem-fraction-static itself."""
     status = status_of(server_args)
-    if status is None or status.plain or flags.choice(server_args, "governor") != "on":
+    if not (status and status.governor) or flags.choice(server_args, "governor") != "on":
         return original(server_args)
     requests = resolving_view(server_args).cuda_graph_config.decode.max_bs
     each = _BACKEND_MIB + _GRAPH_MIB_PER_REQUEST * requests
