@@ -1,5 +1,6 @@
 # `make demo` and `make test` install what they need into .venv/ on first use.
 
+.DEFAULT_GOAL := demo
 PYTHON ?= python3
 BIN := .venv/bin
 
@@ -9,7 +10,14 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --prerelease=allow --com
 # The two tested versions of SGLang. The newer one lies beside the older, on its dependencies.
 SGLANG := sglang==0.5.23
 NEWER := .venv/sglang-1.0.1
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Versions that we do not know, each with the transformers that it needs.
+OLDER := .venv/sglang-0.5.12 .venv/sglang-0.5.18 .venv/sglang-0.5.22
+.venv/sglang-0.5.12/.installed: ALSO := transformers==5.6.0 'tokenizers<=0.23.0'
+.venv/sglang-0.5.18/.installed: ALSO := transformers==5.12.1 'tokenizers<=0.23.0'
+$(NEWER)/.installed: ALSO := blake3 'meteorjson<4'
+
+# In the order of the folders, so that the long files start first.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow lint
 
@@ -20,9 +28,9 @@ test: lint $(NEWER)/.installed
 	$(PYTEST) -m 'not slow'
 	PYTHONPATH=$(CURDIR)/$(NEWER) $(PYTEST) -m 'both_versions and not slow'
 
-test-slow: .venv/.dev-installed $(NEWER)/.installed
+test-slow: .venv/.dev-installed $(addsuffix /.installed,$(NEWER) $(OLDER))
 	$(PYTEST) -m slow
-	PYTHONPATH=$(CURDIR)/$(NEWER) $(PYTEST) -m 'both_versions and slow'
+	PYTHONPATH=$(CURDIR)/$(NEWER) $(PYTEST) -m 'both_versions and slow or both_versions_when_slow'
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
@@ -42,6 +50,6 @@ $(BIN)/uv:
 	$(INSTALL) --editable '.[serve,train,plot,dev]' $(SGLANG)
 	touch $@ .venv/.serve-installed
 
-$(NEWER)/.installed: | $(BIN)/uv
-	$(INSTALL) --no-deps --target $(NEWER) sglang==1.0.1 blake3 'meteorjson<4'
+.venv/sglang-%/.installed: | $(BIN)/uv
+	$(INSTALL) --no-deps --target $(@D) sglang==$* $(ALSO)
 	touch $@

@@ -10,6 +10,8 @@ from sgl_eagle3.testing.lossless import assert_first_choices
 from support import eagle, tiny
 from support.eagle import CHAIN, EAGER, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, flags
 
+slow = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def random_head(head_of):
@@ -26,7 +28,9 @@ def rounds(answer):
     return answer["meta_info"]["spec_correct_drafts_histogram"]
 
 
-@pytest.mark.parametrize(("tree", "depth"), [(CHAIN, 3), (TREE, 7)], ids=["chain", "tree"])
+@pytest.mark.parametrize(
+    ("tree", "depth"), [pytest.param(CHAIN, 3, marks=slow), (TREE, 7)], ids=["chain", "tree"]
+)
 def test_lookup_drafts_what_the_head_cannot(launch, target, random_head, tree, depth):
     prompts = [quoting(target, row) for row in range(24)]
     with launch(*flags(target, random_head, tree), *LOOKUP, "--chunked-prefill-size", 16) as server:
@@ -42,7 +46,11 @@ def test_lookup_drafts_what_the_head_cannot(launch, target, random_head, tree, d
 
 @pytest.mark.parametrize(
     ("changes", "passes"),
-    [({}, 2), ({"switches": ("fc_norm", "qk_norm")}, 2), ({"layers": 2}, 22)],
+    [
+        ({}, 2),
+        pytest.param({"switches": ("fc_norm", "qk_norm")}, 2, marks=slow),
+        pytest.param({"layers": 2}, 22, marks=slow),
+    ],
     ids=["KV alone", "with norms", "two layers"],
 )
 def test_the_head_misses_nothing_in_a_pause(launch, target, head_of, tmp_path, changes, passes):
@@ -76,7 +84,7 @@ def test_two_ranks_draft_and_switch_alike(launch, target_of, head_of):
     target = target_of("gpt_oss")
     adaptive = (*flags(target, head_of("gpt_oss"), TREE), *LOOKUP, *GOVERNOR, "--tp-size", 2)
     with launch(*adaptive, env=SWITCHING) as server:
-        assert eagle.accept_length(assert_lossless(server, target)) > 1.1
+        eagle.assert_head_drafts(server, target)
         assert_lossless(server, target, [quoting(target)], [30])
         assert eagle.sizes_used(server) == [(0, 1), (1, 2), (2, 4), (3, 8)]
 
@@ -84,7 +92,7 @@ def test_two_ranks_draft_and_switch_alike(launch, target_of, head_of):
 @pytest.mark.parametrize(
     ("fault", "lost", "cause"),
     [
-        pytest.param("smaller-sizes", "governor", "sabotaged", marks=pytest.mark.slow),
+        pytest.param("smaller-sizes", "governor", "sabotaged", marks=slow),
         ("no-room-for-sizes", "governor", "that was left for prefill"),
         ("lookup-tables", "lookup", "OutOfMemoryError"),
     ],
@@ -92,7 +100,7 @@ def test_two_ranks_draft_and_switch_alike(launch, target_of, head_of):
 def test_our_own_fault_costs_only_that_feature(launch, target, head, fault, lost, cause):
     adaptive = (*flags(target, head, TREE), *LOOKUP, *GOVERNOR)
     with launch(*adaptive, env={"TEST_FAULT": f"{fault}:all"} | SWITCHING) as server:
-        assert eagle.accept_length(assert_lossless(server, target)) > 1.2
+        eagle.assert_head_drafts(server, target)
         status = eagle.status(server)
     kept = {feature for feature in ("lookup", "governor") if status[feature]}
     assert (status["mode"], kept) == ("graph", {"lookup", "governor"} - {lost})

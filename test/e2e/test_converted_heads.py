@@ -1,5 +1,6 @@
 """Untidy heads are served as they are, and stock SGLang serves what `convert` makes of them."""
 
+import pytest
 import torch
 
 from sgl_eagle3.cli.main import main
@@ -21,6 +22,7 @@ def assert_stock_serves_it_converted(launch, head, folder, capsys, *options):
         eagle.assert_drafts_as(head, server)
 
 
+@pytest.mark.slow
 def test_stock_serves_a_broken_head_once_converted(launch, head_of, tmp_path, capsys):
     def break_config(config):
         return tiny.without(config, "target_hidden_size", "eagle_config", "head_dim") | {

@@ -48,13 +48,8 @@ def expected(launch, model, tmp_path_factory):
     return serve(launch, model, HEAD, tmp_path_factory.mktemp("spy"))
 
 
-@pytest.mark.parametrize(
-    "write",
-    [
-        write if write is dialects.speculators else pytest.param(write, marks=pytest.mark.slow)
-        for write in dialects.WRITERS
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("write", dialects.WRITERS)
 def test_the_accept_length_is_the_originals(launch, model, original, expected, tmp_path, write):
     write(original, tmp_path / "head")
     found = serve(launch, model, tmp_path / "head", tmp_path)

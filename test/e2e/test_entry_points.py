@@ -1,5 +1,6 @@
 """`sglang serve` and `sglang.Engine`, in ordinary processes. test_real_model.py has the third."""
 
+import collections
 import json
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from support import eagle, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.both_versions]
 
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "SGL_EAGLE3_GOVERNOR": "off"}
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "SGL_EAGLE3_GOVERNOR": "off", "SGL_EAGLE3_LOOKUP": "off"}
 ENGINE = """
 import json, sys
 import sglang
@@ -21,6 +22,7 @@ if __name__ == "__main__":
     engine = sglang.Engine(
         model_path=target, speculative_algorithm="EAGLE3", speculative_draft_model_path=head,
         max_total_tokens=1024, cuda_graph_bs_decode=[1],
+        speculative_num_steps=3, speculative_eagle_topk=1, speculative_num_draft_tokens=4,
     )
     answer = engine.generate(
         input_ids=json.loads(prompt), return_logprob=True,
@@ -38,9 +40,10 @@ def test_sglang_serve(target, head, tmp_path):
         return spawn_group([Path(sys.executable).with_name("sglang"), "serve", *flags], env, log)
 
     flags = [*map(str, eagle.flags(target, head)), "--eagle3-lookup", "off"]
-    with start_server("serve", flags, tmp_path / "log", ONE_THREAD, spawn) as server:
+    overruled = ONE_THREAD | {"SGL_EAGLE3_LOOKUP": "on"}
+    with start_server("serve", flags, tmp_path / "log", overruled, spawn) as server:
         wait_until_ready(server, timeout=600)
-        assert eagle.accept_length(eagle.assert_lossless(server, target)) > 1.2
+        eagle.assert_drafts_as(head, server)
         assert (eagle.status(server)["mode"], eagle.status(server)["lookup"]) == ("graph", False)
 
 
@@ -56,4 +59,8 @@ def test_sglang_engine(target, head, tmp_path):
     assert out.exists(), (tmp_path / "log").read_text()
     answer, status = json.loads(out.read_text())
     eagle.assert_is_targets(target, prompt, answer)
-    assert status["mode"] == "graph" and eagle.accept_length([answer]) > 1
+    predicted = collections.Counter(head.chain_rounds(prompt, answer["output_ids"], steps=3))
+    assert status["mode"] == "graph" and max(predicted) > 1
+    assert predicted <= collections.Counter(
+        eagle.histogram(answer)
+    )  # it leaves out the last rounds

@@ -1,5 +1,7 @@
 """Faults that show only after launch: every rank ends in the same mode, or all exit."""
 
+import itertools
+
 import httpx
 import pytest
 
@@ -48,22 +50,27 @@ def assert_recovered(server, target, fault, rank):
     assert ("--mem-fraction-static" in finding["remedy"]) == ("OutOfMemory" in finding["message"])
 
 
-@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
-@pytest.mark.parametrize("fault", ["load", "buffers", "draft-capture", "extend-capture"])
+def slow(*cases):
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize(
+    ("fault", "rank"),
+    [
+        *(("load", 1), ("extend-capture", 1), ("planning", 1)),
+        *slow(("load", 0), ("extend-capture", 0), ("nan", 1), ("pool", 1), ("backends", 1)),
+        *slow(*itertools.product(("buffers", "draft-capture"), (0, 1))),
+    ],
+)
 def test_two_ranks_fall_back_together(launch, target, head, fault, rank):
     env = {"TEST_FAULT": f"{fault}:{rank}"}
     with launch(*flags(target, head, TREE), *TWO_RANKS, env=env) as server:
         assert_recovered(server, target, fault, rank)
 
 
-@pytest.mark.parametrize("fault", ["nan", "pool", "backends", "planning"])
-def test_one_ranks_unusable_head_leaves_both_plain(launch, target, head, fault):
-    with launch(*flags(target, head), *TWO_RANKS, env={"TEST_FAULT": f"{fault}:1"}) as server:
-        assert_recovered(server, target, fault, 1)
-
-
 @pytest.mark.parametrize(
-    "fault", ["construct", "other-fc", "narrow-buffer", "prefill-capture", "autotune"]
+    "fault",
+    ["nan", "narrow-buffer", "autotune", *slow(["construct"], ["other-fc"], ["prefill-capture"])],
 )
 def test_a_single_rank_recovers(launch, target, head, fault):
     with launch(*flags(target, head), env={"TEST_FAULT": f"{fault}:0"}) as server:
@@ -109,11 +116,13 @@ def test_the_latest_fallback_works_under_the_overlap_scheduler_and_shows_in_metr
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ("warm-up:0", "rank 0 failed in warm-up: RuntimeError: sabotaged; its peers are stuck"),
         ("warm-up:1", "rank 1 failed in warm-up: RuntimeError: sabotaged; its peers are stuck"),
-        ("sticky:1", "warm-up: RuntimeError: sabotaged; the device of rank 1 stays"),
-        ("queued:all", "RuntimeError: sabotaged; the device of rank 0 does not answer"),
         ("death:1", "rank 1 died while starting"),
+        *slow(
+            ("warm-up:0", "rank 0 failed in warm-up: RuntimeError: sabotaged; its peers are stuck"),
+            ("sticky:1", "warm-up: RuntimeError: sabotaged; the device of rank 1 stays"),
+            ("queued:all", "RuntimeError: sabotaged; the device of rank 0 does not answer"),
+        ),
     ],
 )
 def test_what_cannot_be_recovered_ends_all_ranks_and_is_named(launch, target, head, fault, reason):

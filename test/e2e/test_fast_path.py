@@ -27,7 +27,7 @@ def tokens(answers):
     ("family", "tree"),
     [
         pytest.param("llama", TREE, marks=pytest.mark.both_versions),
-        ("llama", CHAIN),
+        pytest.param("llama", CHAIN, marks=pytest.mark.slow),
         ("gpt_oss", TREE),
     ],
     ids=["tree", "chain", "GPT-OSS"],
@@ -48,7 +48,12 @@ def test_it_gives_the_targets_tokens_and_kv(launch, target_of, head_of, family, 
 
 
 @pytest.mark.parametrize(
-    "tree", [pytest.param(TREE, marks=pytest.mark.both_versions), CHAIN], ids=["tree", "chain"]
+    "tree",
+    [
+        pytest.param(TREE, marks=pytest.mark.both_versions),
+        pytest.param(CHAIN, marks=pytest.mark.slow),
+    ],
+    ids=["tree", "chain"],
 )
 def test_it_drafts_what_sglangs_step_drafts(launch, target, head, tree):
     """A stale or badly padded buffer of the head's costs acceptance only."""
@@ -65,6 +70,7 @@ def test_it_drafts_what_sglangs_step_drafts(launch, target, head, tree):
     assert eagle.accept_length(answers) > 1.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("more", "env"),
     [(["--speculative-adaptive"], {}), ([], {"SGLANG_SANITIZE_NAN_LOGITS": "1"})],

@@ -16,6 +16,7 @@ from support.eagle import (
     flags,
 )
 
+slow = pytest.mark.slow
 CHUNKED = ("--chunked-prefill-size", 32)
 
 
@@ -41,7 +42,7 @@ def plain_answers(launch, target):
 
 
 @pytest.mark.both_versions
-@pytest.mark.parametrize("tree", [CHAIN, TREE], ids=["chain", "tree"])
+@pytest.mark.parametrize("tree", [pytest.param(CHAIN, marks=slow), TREE], ids=["chain", "tree"])
 def test_graphs_and_eager_give_plain_decodings_output(launch, target, head, plain_answers, tree):
     rounds = {}
     for mode, graphs in {"graph": GRAPHS, "eager": EAGER}.items():
@@ -62,7 +63,9 @@ def test_graphs_and_eager_give_plain_decodings_output(launch, target, head, plai
     [
         pytest.param(CHAIN, GRAPHS, {}, id="chain"),
         pytest.param(TREE, GRAPHS, {}, id="tree"),
-        pytest.param(TREE, EAGER, {"SGL_EAGLE3_CPU_KERNELS": "torch"}, id="eager, in torch"),
+        pytest.param(
+            TREE, EAGER, {"SGL_EAGLE3_CPU_KERNELS": "torch"}, id="eager, in torch", marks=slow
+        ),
         pytest.param(TREE, GRAPHS, {"TEST_OVERLAP": "1"}, id="overlap scheduler"),
     ],
 )
@@ -70,20 +73,20 @@ def test_so_do_lookup_and_the_governor(launch, target, head, plain_answers, tree
     adaptive = (*flags(target, head, tree, graphs), *CHUNKED, *LOOKUP, *GOVERNOR)
     with launch(*adaptive, env=SWITCHING | env) as server:
         answers = workload(server, target)
+        eagle.assert_head_drafts(server, target)
         assert len(eagle.sizes_used(server)) == 4 and eagle.codes(server) == []
     for answer, plain in zip(answers, plain_answers, strict=True):
         assert answer["output_ids"] == plain["output_ids"]
         torch.testing.assert_close(eagle.logprobs(answer), eagle.logprobs(plain))
-    assert eagle.accept_length(answers) > 1.2
 
 
 @pytest.mark.parametrize(
     ("tree", "more", "env"),
     [
-        pytest.param((1, 1, 2), (), {}, id="one step"),
+        pytest.param((1, 1, 2), (), {}, id="one step", marks=slow),
         pytest.param(CHAIN, ("--page-size", 4), {}, id="pages"),
-        pytest.param(TREE, (), {"SGL_EAGLE3_CPU_KERNELS": "torch"}, id="plain torch"),
-        pytest.param(TREE, (), {"TEST_OVERLAP": "1"}, id="overlap scheduler"),
+        pytest.param(TREE, (), {"SGL_EAGLE3_CPU_KERNELS": "torch"}, id="plain torch", marks=slow),
+        pytest.param(TREE, (), {"TEST_OVERLAP": "1"}, id="overlap scheduler", marks=slow),
     ],
 )
 def test_other_settings(launch, target, head, tree, more, env):
@@ -94,7 +97,9 @@ def test_other_settings(launch, target, head, tree, more, env):
 
 
 @pytest.mark.both_versions
-@pytest.mark.parametrize("more", [(), (*LOOKUP, *GOVERNOR)], ids=["head alone", "adaptive"])
+@pytest.mark.parametrize(
+    "more", [pytest.param((), marks=slow), (*LOOKUP, *GOVERNOR)], ids=["head alone", "adaptive"]
+)
 def test_a_request_may_run_to_the_end_of_the_context(launch, target, head, more):
     [prompt] = tiny.prompts(tiny.CONTEXT - 60)
     with launch(*flags(target, head, TREE), *more, env=SWITCHING) as server:

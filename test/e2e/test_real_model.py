@@ -1,15 +1,24 @@
 """The user's own command, in an ordinary process."""
 
+import collections
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from sgl_eagle3.check import check
 from sgl_eagle3.checkpoint import local_folder
-from sgl_eagle3.cli.demo import TARGET
+from sgl_eagle3.checkpoint.head import read_head
+from sgl_eagle3.checkpoint.source import Folder
+from sgl_eagle3.cli.demo import HEAD, TARGET
+from sgl_eagle3.model import acceptance
+from sgl_eagle3.model.loading import TargetWeights, load_drafter
 from sgl_eagle3.prompts import builtin_prompts
+from sgl_eagle3.samples import Sample
+from sgl_eagle3.teacher.in_transformers import TransformersTeacher
 from support import eagle
 
 
@@ -36,7 +45,25 @@ def test_the_bundled_head_serves_with_no_further_flag(launch):
     assert (status["mode"], status["findings"]) == ("graph", [])
     assert "hooks applied" in log and "plain torch" not in log
     assert status["lookup"] and status["governor"]
-    assert eagle.accept_length(answers) > 1  # how much more is the governor's choice, by the clock
     model = AutoModelForCausalLM.from_pretrained(local_folder(TARGET), dtype=torch.float32)
     for prompt, answer in zip(prompts, answers, strict=True):
         eagle.assert_is_models(model, prompt, answer, tolerance=5e-4)
+
+
+def test_the_bundled_head_alone_is_accepted_as_in_plain_pytorch(launch):
+    folder, steps = local_folder(TARGET), 3
+    plan = check(str(folder), str(HEAD)).plan
+    drafter = load_drafter(plan, read_head(Folder(HEAD)), TargetWeights.load(folder))
+    teacher = TransformersTeacher(folder, plan.taps, (), torch.device("cpu"))
+    graph = ("--cuda-graph-bs-decode", 1)
+    flags = eagle.flags(SimpleNamespace(folder=folder), HEAD, (steps, 1, steps + 1), graph)
+    with launch(*flags, "--skip-server-warmup") as server:
+        prompt = server.tokenize(builtin_prompts()[0])
+        [longer] = eagle.greedy(server, [prompt], [48])
+        tokens = torch.tensor(prompt + longer["output_ids"])
+        sample = Sample(tokens, teacher.read([tokens[:-1]])[0], len(prompt))
+        [rounds] = acceptance.rounds(drafter, [sample], steps)
+        accepted = [each.accepted for each in rounds if each.left > steps]
+        [answer] = eagle.greedy(server, [prompt], [1 + len(accepted) + sum(accepted)])
+    assert eagle.histogram(answer) == collections.Counter(accepted)
+    assert eagle.accept_length([answer]) > 1.5

@@ -25,9 +25,17 @@ HEADS = {
     "qwen3_moe": ("qwen3_moe", {"taps": (0, 5, tiny.LAYERS)}),
     "gpt_oss": ("gpt_oss", {"taps": (0, 4, tiny.LAYERS)}),
 }
+# One test below has all switches on at once.
+IN_THE_GATE = ("biases", "own RoPE and window", "one tap, borrowed lm_head", "qwen3_moe", "gpt_oss")
 
 
-@pytest.mark.parametrize(("family", "changes"), HEADS.values(), ids=HEADS)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        pytest.param(*case, id=name, marks=() if name in IN_THE_GATE else pytest.mark.slow)
+        for name, case in HEADS.items()
+    ],
+)
 def test_taps_and_logits(launch, target_of, tmp_path, family, changes):
     target, [prompt] = target_of(family), tiny.prompts(24)
     head = tiny.TrainedHead(tmp_path / "head", target, updates=0, **changes)

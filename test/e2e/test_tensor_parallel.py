@@ -12,7 +12,10 @@ from support.eagle import CHAIN, TREE, assert_lossless, flags
 @pytest.mark.parametrize(
     "tree", [pytest.param(CHAIN, marks=pytest.mark.slow), TREE], ids=["chain", "tree"]
 )
-@pytest.mark.parametrize(("family", "ranks"), [("llama", 2), ("gpt_oss", 1), ("gpt_oss", 2)])
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [("llama", 2), pytest.param("gpt_oss", 1, marks=pytest.mark.slow), ("gpt_oss", 2)],
+)
 def test_output_is_the_targets(launch, target_of, head_of, family, ranks, tree):
     target = target_of(family)
     # GPT-OSS runs well past its window, with taps at the first and the final boundary.
@@ -33,15 +36,16 @@ def two_nodes(launch):
     """Starts node 1, and gives the flags for node 0."""
 
     @contextlib.contextmanager
-    def start(*node_flags):
+    def start(*node_flags, env=None):
         with reserved_port() as port:
             cluster = ("--tp-size", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{port}")
-            with launch.started(*node_flags, *cluster, "--node-rank", 1) as second:
+            with launch.started(*node_flags, *cluster, "--node-rank", 1, env=env) as second:
                 yield cluster, second
 
     return start
 
 
+@pytest.mark.slow
 def test_two_nodes_serve(launch, two_nodes, target, head):
     both = flags(target, head, TREE)
     with two_nodes(*both) as (cluster, _), launch(*both, *cluster) as server:
@@ -70,6 +74,7 @@ def test_nodes_with_different_heads_go_plain(launch, two_nodes, target, head, he
         assert "taps is (2, 4, 5) on rank 0, and (1, 4, 5) on rank 1" in server.log
 
 
+@pytest.mark.slow
 def test_a_backend_conflict_ends_both_nodes_and_names_the_flag(launch, two_nodes, target, head):
     with two_nodes(*flags(target, head), "--attention-backend", "triton") as (cluster, second):
         failure = launch.failing(*flags(target, head), *cluster, within=60)
@@ -77,3 +82,13 @@ def test_a_backend_conflict_ends_both_nodes_and_names_the_flag(launch, two_nodes
         assert "error[backend-conflict]" in second.log
     assert "launch every node with --attention-backend sgl_eagle3_cpu" in failure.log
     assert "Load weight begin" not in failure.log
+
+
+@pytest.mark.slow
+def test_nodes_with_different_tiers_go_plain(launch, two_nodes, target, head):
+    with (
+        two_nodes(*flags(target, head), env={"TEST_BREAK_TIERS": "tree_window"}) as (cluster, _),
+        launch(*flags(target, head), *cluster) as server,
+    ):
+        assert_lossless(server, target)
+        assert "tier tree_window is live on rank 0, and off on rank 1" in server.log

@@ -43,7 +43,7 @@ def test_each_tier_in_turn(launch, target, head, leaves):
     for name in leaves:
         adaptive = (*flags(target, head, TREE), *LOOKUP, *GOVERNOR)
         with launch(*adaptive, env=broken(name) | SWITCHING) as server:
-            assert eagle.accept_length(assert_lossless(server, target)) > 1.2, name
+            eagle.assert_head_drafts(server, target)
             assert tiers_off(server) - {"cpu_adaptive"} == {name} - {"cpu_adaptive"}
             assert_said_once(server.log, name)
 
@@ -90,7 +90,7 @@ def test_without_the_check_stock_eagle3_runs_unless_faults_are_errors(launch, ta
     assert_said_once(failure.log, "launch")
 
 
-@pytest.mark.parametrize("name", ["cpu", "cpu_speculation"])
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cpu_speculation", marks=pytest.mark.slow)])
 def test_a_cpu_launch_without_its_tier_stops_with_the_reason(launch, target, head, name):
     failure = launch.failing(*flags(target, head), env=broken(name))
     assert failure.status == 1 and "needs the CPU platform's tier" in failure.log

@@ -4,6 +4,7 @@ The tests named `stock` pin faults of SGLang's (docs/gpt-oss.md). One that fails
 its fault has been fixed there.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
@@ -27,6 +28,8 @@ class Run:
     errors: torch.Tensor  # [prompts, new tokens]: the largest distance from transformers
     accept_length: float | None
     status: dict | None
+    rounds: Counter  # by accepted drafts
+    predicted_rounds: Counter  # of a chain, by the plain PyTorch head; without the last ones
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +51,11 @@ def run(tmp_path_factory):
             pairs = zip(PROMPTS, answers, strict=True)
             errors = torch.tensor([distances(target, bias, *pair) for pair in pairs])
             print(f"distances from transformers:\n{errors}")
-            return Run(errors, tree and eagle.accept_length(answers), status)
+            rounds, predicted = Counter(), Counter()
+            for prompt, answer in zip(PROMPTS, answers if tree else (), strict=False):
+                rounds.update(eagle.histogram(answer))
+                predicted.update(head.chain_rounds(prompt, answer["output_ids"], tree[0]))
+            return Run(errors, tree and eagle.accept_length(answers), status, rounds, predicted)
 
         yield run
 
@@ -72,6 +79,7 @@ def distances(target, bias, prompt, answer):
     return [max(abs(got - row[token].item()) for got, token, _ in top) for row, top in steps]
 
 
+@pytest.mark.slow
 def test_stock_plain_decoding_sees_one_key_too_few(run):
     short, long = run(None, env=STOCK).errors
     # Step 3 is the first whose window is full; step 0 is prefill.
@@ -79,6 +87,7 @@ def test_stock_plain_decoding_sees_one_key_too_few(run):
     assert long[0] < EXACT and long[1:].max() > WRONG
 
 
+@pytest.mark.slow
 def test_stock_places_a_trees_window_by_slot(run):
     stock = run(FULL_TREE, env=STOCK)
     assert stock.accept_length == 3
@@ -91,16 +100,17 @@ def test_stock_places_a_trees_window_by_slot(run):
 def test_a_chain_is_exact(run):
     chain = run(CHAIN)
     assert chain.errors.max() < EXACT
-    assert chain.accept_length > 1
+    assert max(chain.predicted_rounds) > 0 and chain.predicted_rounds <= chain.rounds
 
 
+@pytest.mark.slow
 def test_a_corrected_tree_is_exact(run):
     tree = run(FULL_TREE)
     assert tree.errors.max() < EXACT
     assert (tree.accept_length, tree.status["findings"]) == (3, [])
 
 
-@pytest.mark.both_versions
+@pytest.mark.both_versions_when_slow
 def test_a_corrected_tree_is_exact_in_a_padded_graph(run):
     tree = run(FULL_TREE, graphs=("--cuda-graph-bs-decode", 3))
     assert tree.errors.max() < EXACT

@@ -18,7 +18,10 @@ def misfit(head_of):
     return head_of("llama", updates=0, target_hidden_size=96, **NARROW)
 
 
-@pytest.mark.parametrize(("edit", "repairs"), [(dict, []), (undeclared, ["fc-width"])])
+@pytest.mark.parametrize(
+    ("edit", "repairs"),
+    [pytest.param(dict, [], marks=pytest.mark.slow), (undeclared, ["fc-width"])],
+)
 def test_a_narrow_head_is_served_with_graphs(launch, target, head_of, tmp_path, edit, repairs):
     head = tiny.edited_copy(head_of("llama", **NARROW).folder, tmp_path / "head", config=edit)
     with launch(*flags(target, head, TREE)) as server:
@@ -29,12 +32,14 @@ def test_a_narrow_head_is_served_with_graphs(launch, target, head_of, tmp_path, 
         assert eagle.codes(server) == repairs
 
 
+@pytest.mark.slow
 def test_stock_sglang_dies_of_the_undeclared_narrow_head(launch, target, head_of, tmp_path):
     head = tiny.edited_copy(head_of("llama", **NARROW).folder, tmp_path / "head", undeclared)
     failure = launch.failing(*flags(target, head), env={"SGL_EAGLE3": "0"})
     assert "[48, 192]" in failure.log and "[48, 144]" in failure.log
 
 
+@pytest.mark.slow
 def test_stock_sglang_dies_in_extend_capture_of_a_wrong_buffer_as_on_cuda(launch, target, head):
     env = {"SGL_EAGLE3": "0", "TEST_FAULT": "narrow-buffer:0"}
     assert "16x144 and 192x64" in launch.failing(*flags(target, head), env=env).log

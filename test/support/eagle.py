@@ -70,6 +70,12 @@ def assert_drafts_as(head, server, steps=3):
     assert len(set(rounds)) >= 3
 
 
+def assert_head_drafts(server, target):
+    """For a server with lookup: these texts are too short for it, so only a good head passes."""
+    starts = target.training_text[:24, :4].tolist()
+    assert accept_length(assert_lossless(server, target, starts, [8] * len(starts))) > 1.2
+
+
 def histogram(answer):
     """How many rounds accepted each number of drafts."""
     counts = answer["meta_info"]["spec_correct_drafts_histogram"]

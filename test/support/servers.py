@@ -9,11 +9,12 @@ with Launcher(log_folder) as launch:
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from sgl_eagle3.servers.fork_server import ForkServer
+from sgl_eagle3.servers.fork_server import SGLANG_MODULES, ForkServer
 from sgl_eagle3.servers.server import (
     Process,
     Server,
@@ -25,6 +26,7 @@ from sgl_eagle3.servers.server import (
 
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
 _LAUNCH_TIMEOUT_SECONDS = 300
+_PRELOAD = (*SGLANG_MODULES, "support.preload")
 
 
 class Launcher:
@@ -36,6 +38,11 @@ class Launcher:
         # For GPT-OSS, SGLang would try to download OpenAI's vocabulary.
         no_download = {"TIKTOKEN_ENCODINGS_BASE": str(log_folder)}
         self._env = {**_LOOPBACK_ONLY, **no_download, **(env or {})}
+        paths = [
+            self._env.get("PYTHONPATH", os.environ.get("PYTHONPATH")),
+            Path(__file__).parents[1],
+        ]
+        self._env["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
         self._numbers = itertools.count(1)
         self._fork_server: ForkServer | None = None
 
@@ -80,5 +87,5 @@ class Launcher:
 
     def fork(self, flags: Sequence[str], env: Mapping[str, str], log_path: Path) -> Process:
         """A `Spawn` for the product's launchers."""
-        self._fork_server = self._fork_server or ForkServer(self._env)
+        self._fork_server = self._fork_server or ForkServer(self._env, preload=_PRELOAD)
         return self._fork_server.spawn(flags, env, log_path)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from pathlib import Path
 from types import SimpleNamespace
 
 from sgl_eagle3.servers.fork_server import SGLANG_MODULES, ForkServer
@@ -16,13 +15,11 @@ FLAGS = (
 
 class InterpreterLauncher(Launcher):
     def __init__(self, log_folder):
-        paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]
         env = {
             "TRITON_INTERPRET": "1",
             "OMP_NUM_THREADS": "1",
             "SGL_EAGLE3_LOOKUP": "off",
             "SGL_EAGLE3_GOVERNOR": "off",
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         }
         super().__init__(log_folder, env)
         self._fork_server = ForkServer(self._env, preload=(*SGLANG_MODULES, __name__))

@@ -105,5 +105,5 @@ def _difference(everyone: list[_Resolved]) -> Finding | None:
 
 def _compared(resolved: _Resolved) -> dict[str, Any]:
     names = [f.name for f in fields(Plan) if f.name not in _LOCAL and "backend" not in f.name]
-    tiers = {f"tier {name}": "on" if is_on else "off" for name, is_on in resolved.tiers.items()}
+    tiers = {f"tier {name}": "live" if is_on else "off" for name, is_on in resolved.tiers.items()}
     return {name: getattr(resolved.status.plan, name, None) for name in names} | tiers

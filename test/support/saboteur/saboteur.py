@@ -39,7 +39,7 @@ AUTOTUNE = (
 )
 PLAN_ATTENTION = "sgl_eagle3_srt.cpu.attention.CpuDraftBackend.init_forward_metadata_out_graph"
 CAPTURE_ONE = "sgl_eagle3_srt.cpu.graph_backend.CpuGraphBackend.capture_one"
-PATIENCE_SECONDS = 3  # of the watchdog, with a collective or a device
+PATIENCE_SECONDS = 2  # of the watchdog, with a collective or a device
 
 
 def fail(original, *args, **kwargs):
