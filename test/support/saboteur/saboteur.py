@@ -6,6 +6,8 @@ TEST_OVERLAP=1        the overlap scheduler runs, as it does on CUDA
 TEST_DRAFT_SIZES=0,3,...    the governor chooses these sizes, by index, over and over
 TEST_TEXTS_STARTED=FILE  the length of each text that lookup hashes anew is noted there
 TEST_BREAK_TIERS=A,B  SGLang lacks a name that each of these tiers needs
+
+It always makes the CPU's operators refuse what CUDA's would; see cuda_contracts.py.
 """
 
 import itertools
@@ -15,6 +17,7 @@ import sys
 import time
 from pathlib import Path
 
+import cuda_contracts
 import rl_hardware
 import torch
 import torch.distributed as dist
@@ -40,6 +43,8 @@ AUTOTUNE = (
 PLAN_ATTENTION = "sgl_eagle3_srt.cpu.attention.CpuDraftBackend.init_forward_metadata_out_graph"
 CAPTURE_ONE = "sgl_eagle3_srt.cpu.graph_backend.CpuGraphBackend.capture_one"
 PATIENCE_SECONDS = 2  # of the watchdog, with a collective or a device
+
+cuda_contracts.enforce()
 
 
 def fail(original, *args, **kwargs):
