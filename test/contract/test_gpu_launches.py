@@ -379,3 +379,27 @@ def test_cuda_gets_our_worker_and_runners(host, root):
         "Eagle3DraftGraphRunner",
         "Eagle3DraftExtendGraphRunner",
     ]
+
+
+def test_a_warning_names_the_replies_that_still_differ(host, root):
+    def lines(case, missing=None):
+        job = sglang_gates.remaining_differences
+        return host.run("9.0", job, case.command(root), missing, plugin=True)
+
+    usual = lines(Case())
+    starts = ["min_p is ignored", "penalties and min_new_tokens", "an answer that reaches"]
+    starts = starts if VERSION < (1, 0, 1) else []
+    assert len(usual) == len(starts) and all(map(str.startswith, usual, starts))
+    assert lines(Case(), missing="split_characters") == [
+        "text is sent twice where steps end inside a character",
+        *usual,
+    ]
+    assert lines(Case(head="misfit")) == []
+
+
+def test_drafts_stay_inside_page_tables_that_end_with_the_context(host, root):
+    limits = (sglang_gates.length_limits, Case(topk=4).command(root), 512)
+    reserved, stock_limit = host.run("9.0", *limits, plugin=False)
+    # 0.5.23 stays one token below its limit, and 1.0.1 has wider tables.
+    expected = 512 - reserved + 1 if VERSION < (1, 0, 1) else stock_limit
+    assert reserved == 12 and host.run("9.0", *limits, plugin=True) == (0, expected)

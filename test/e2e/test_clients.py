@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 import time
-from importlib.metadata import version
 
 import openai
 import pytest
@@ -75,6 +74,24 @@ def test_stop_strings(servers, usual_text, start):
     assert streamed(servers[1], stop=[stop]) == (choice.message.content, "stop")
 
 
+def completed(server, prompt, **options):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    stream = client.completions.create(
+        model="default", prompt=prompt, temperature=0, stream=True, **options
+    )
+    return "".join(chunk.choices[0].text for chunk in stream)
+
+
+def test_the_earliest_stop_wins(servers):
+    prompt = "one two three four five six. " * 4 + "one"
+    assert completed(servers[1], prompt, stop=[" five", " three"]) == " two"
+
+
+def test_characters_of_several_tokens_are_streamed_once(servers):
+    plain, ours = (completed(s, "你好，世界。今天天气很好。" * 4, max_tokens=40) for s in servers)
+    assert ours == plain and plain.startswith("你好，世界")
+
+
 def test_logprobs(servers):
     replies = (chat(server, logprobs=True, top_logprobs=3) for server in servers)
     plain, ours = (
@@ -82,6 +99,16 @@ def test_logprobs(servers):
         for r in replies
     )
     assert ours == [(token, pytest.approx(logprob, abs=5e-4)) for token, logprob in plain]
+
+
+def test_a_stream_has_the_logprobs_of_its_text(servers, usual_text):
+    short = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    for options in (short, {"stop": [" " + usual_text.split()[4]]}):
+        stream = chat(servers[1], stream=True, logprobs=True, **options)
+        chunks = [chunk.choices[0] for chunk in stream if chunk.choices]
+        tokens = [each.token for c in chunks if c.logprobs for each in c.logprobs.content]
+        assert "".join(tokens) == chat(servers[0], **options).choices[0].message.content
+        assert chunks[-1].finish_reason == "stop"
 
 
 def test_several_choices(servers, usual_text):
@@ -117,12 +144,8 @@ def test_a_least_length(servers):
 
 
 def test_min_p(servers, usual_text):
-    ask = functools.partial(chat, servers[1], temperature=2, extra_body={"min_p": 1.0})
-    if version("sglang") == "0.5.23":
-        assert ask().choices[0].message.content == usual_text
-    else:
-        with pytest.raises(openai.BadRequestError, match="min_p"):
-            ask()
+    narrow = chat(servers[1], temperature=2, extra_body={"min_p": 1.0})
+    assert narrow.choices[0].message.content == usual_text
 
 
 def test_a_client_that_leaves_frees_its_request(servers, usual_text):
@@ -141,11 +164,12 @@ def test_the_context_limit(servers):
     long = [{"role": "user", "content": "Count: " + " ".join(map(str, range(45)))}]
     ask = functools.partial(chat, messages=long, max_tokens=None, extra_body={"ignore_eos": True})
     plain, ours = map(ask, servers)
-    assert plain.choices[0].message.content.startswith(ours.choices[0].message.content)
-    assert CONTEXT - 16 <= ours.usage.total_tokens <= plain.usage.total_tokens <= CONTEXT
+    assert (ours.choices, ours.usage.total_tokens) == (plain.choices, plain.usage.total_tokens)
+    room = CONTEXT - plain.usage.prompt_tokens
+    assert ask(servers[1], max_tokens=room).choices == plain.choices
     for server in servers:
         with pytest.raises(openai.BadRequestError, match="context length"):
-            ask(server, max_tokens=CONTEXT)
+            ask(server, max_tokens=room + 1)
 
 
 @pytest.mark.slow

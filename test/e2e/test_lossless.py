@@ -74,7 +74,7 @@ def test_so_do_lookup_and_the_governor(launch, target, head, plain_answers, tree
     with launch(*adaptive, env=SWITCHING | env) as server:
         answers = workload(server, target)
         eagle.assert_head_drafts(server, target)
-        assert len(eagle.sizes_used(server)) == 4 and eagle.codes(server) == []
+        assert len(eagle.sizes_used(server)) == 4 and set(eagle.codes(server)) <= {"replies-differ"}
     for answer, plain in zip(answers, plain_answers, strict=True):
         assert answer["output_ids"] == plain["output_ids"]
         torch.testing.assert_close(eagle.logprobs(answer), eagle.logprobs(plain))

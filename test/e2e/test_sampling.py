@@ -12,33 +12,38 @@ SAMPLES, LENGTH = 600, 4  # the first token comes from prefill, and three from v
 TEMPERATURE, TOP_K = 0.5, 3
 
 
-def exact_distribution(target, prompt):
+def exact_distribution(target, prompt, top_p=1.0, min_p=0.0):
+    """Each filter judges the whole distribution, and a token must pass all three."""
     sequences = {(): 1.0}
     for _ in range(LENGTH):
         longer = {}
         for sequence, chance in sequences.items():
-            top = target.logprobs([*prompt, *sequence])[-1].topk(TOP_K)
-            shares = (top.values.double() / TEMPERATURE).softmax(0)
-            for token, share in zip(top.indices.tolist(), shares.tolist(), strict=True):
+            logprobs = target.logprobs([*prompt, *sequence])[-1].double()
+            probs, tokens = (logprobs / TEMPERATURE).softmax(0).topk(TOP_K)
+            kept = (probs.cumsum(0) - probs <= top_p) & (probs >= min_p * probs[0])
+            shares = probs[kept] / probs[kept].sum()
+            for token, share in zip(tokens[kept].tolist(), shares.tolist(), strict=True):
                 longer[(*sequence, token)] = chance * share
         sequences = longer
     return sequences
 
 
-def p_value(server, target, repeats=False):
+def p_value(server, target, repeats=False, **filters):
     prompt = target.training_text[0, :10].tolist()  # where the head's drafts are worth verifying
     if repeats:  # lookup then finds the likeliest continuation, which the head drafts too
         prompt = target.training_text[0, :16].tolist() + prompt
     settings = {"temperature": TEMPERATURE, "top_k": TOP_K, "max_new_tokens": LENGTH}
-    answers = server.generate(input_ids=[prompt] * SAMPLES, sampling_params=settings)
+    answers = server.generate(input_ids=[prompt] * SAMPLES, sampling_params=settings | filters)
     assert eagle.accept_length(answers) > 1.1
     counts = collections.Counter(tuple(answer["output_ids"]) for answer in answers)
-    exact = exact_distribution(target, prompt)
+    exact = exact_distribution(target, prompt, **filters)
     assert counts.keys() <= exact.keys()
     common = [sequence for sequence, chance in exact.items() if chance * SAMPLES >= 5]
     observed = [counts[sequence] for sequence in common]
     expected = [exact[sequence] * SAMPLES for sequence in common]
     rest = (SAMPLES - sum(observed), SAMPLES - sum(expected))
+    if len(common) == len(exact):
+        return chisquare(observed, expected).pvalue
     return chisquare([*observed, rest[0]], [*expected, rest[1]]).pvalue
 
 
@@ -58,6 +63,34 @@ def test_sampling_is_exact_and_a_biased_verifier_is_caught(launch, target, head,
 def test_so_it_is_with_lookup_and_the_governor(launch, target, head, tree):
     with launch(*flags(target, head, tree), *LOOKUP, *GOVERNOR, env=SWITCHING) as server:
         assert p_value(server, target, repeats=True) > 1e-5
+
+
+@pytest.mark.both_versions
+def test_top_k_top_p_and_min_p_apply_together(launch, target, head):
+    with launch(*flags(target, head, TREE)) as server:
+        assert p_value(server, target, top_p=0.8, min_p=0.15) > 1e-5
+
+
+@pytest.mark.both_versions
+def test_a_seed_repeats_alone_and_among_other_requests(launch, target, head):
+    def answers(seeds, prompts):
+        settings = [{"sampling_seed": seed, "max_new_tokens": 32, "top_k": 8} for seed in seeds]
+        return server.generate(input_ids=prompts, sampling_params=settings, return_logprob=True)
+
+    def outputs(answers):
+        return [answer["meta_info"]["output_token_logprobs"] for answer in answers]
+
+    defaults = {"SGL_EAGLE3_LOOKUP": "", "SGL_EAGLE3_GOVERNOR": ""}
+    prompt, others = tiny.prompts(12)[0], tiny.prompts(5, 40, 21, 9, seed=1)
+    command = (*flags(target, head, TREE), "--enable-deterministic-inference")
+    with launch(*command, env=defaults) as server:
+        alone = [answers([seed], [prompt])[0] for seed in (1, 2, 1)]
+        together = answers([1, 2, 3, 4, 5, 6], [prompt, prompt, *others])
+        assert eagle.status(server)["mode"] == "graph" and eagle.codes(server) == []
+    first, second, again = outputs(alone)
+    assert first == again != second
+    assert outputs(together)[:2] == [first, second]  # to the last bit of each log-probability
+    assert eagle.accept_length(together) > 1.1
 
 
 def test_rejection_sampling_is_exact(launch, target, head_of):

@@ -43,8 +43,9 @@ class Outcome:
 
     @property
     def findings(self):
+        """Without the warning that every launch on a GPU gets from 0.5.23."""
         findings = self.status.findings if self.status else ()
-        return [f"{finding.level}[{finding.code}]" for finding in findings]
+        return [f"{each.level}[{each.code}]" for each in findings if each.code != "replies-differ"]
 
 
 def backend_names():
@@ -211,3 +212,29 @@ def classes_built(flags):
     draft._capture_cuda_graphs()
     runners = draft.cuda_graph_runner, draft.cuda_graph_runner_for_draft_extend
     return [type(built).__name__ for built in (current_platform, worker, draft, *runners)]
+
+
+def remaining_differences(flags, missing=None):
+    """The lines of the launch's warning about replies, with one workaround's seams missing."""
+    from sgl_eagle3_srt.compat import tier
+
+    tier.states[missing] = False
+    findings = _outcome(parse(flags)).status.findings
+    warnings = [finding for finding in findings if finding.code == "replies-differ"]
+    return [line for finding in warnings for line in finding.message.splitlines()[1:]]
+
+
+def length_limits(flags, context):
+    """The tokens that the tokenizer reserves, and the scheduler's limit on a request's length."""
+    from sglang.srt.managers import tp_worker, utils
+    from sglang.srt.runtime_context import publish
+
+    server_args = parse(flags)
+    server_args.resolve_once()
+    publish(server_args, role="scheduler")
+    worker = mock.MagicMock(device="cuda", dllm_algorithm=None)
+    worker.model_config.context_len = context
+    worker.model_runner.effective_logical_max_total_num_tokens = 4 * context
+    with mock.patch.object(tp_worker, "page_interleave_shard_size", return_value=1):
+        limits = tp_worker.TpModelWorker.get_worker_info(worker)
+    return utils.compute_num_reserved_tokens(), limits[4]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any, Literal
 
-from sgl_eagle3_srt.compat.hooks import Around, Replace, Seam, exists
+from sgl_eagle3_srt.compat.hooks import Replace, Seam, exists
 
 TESTED = ("0.5.23", "1.0.1")
 
@@ -23,7 +23,6 @@ def _while_it_exists(seam: Seam) -> list[Seam]:
 
 
 _BACKENDS = "srt.model_executor.runner_backend"
-_SIZING = "srt.mem_cache.allocation_sizing"
 
 GRAPH_BACKEND = _moved(
     f"{_BACKENDS}.base_cuda_graph_backend.BaseCudaGraphBackend",
@@ -37,21 +36,20 @@ CURRENT_STREAM = _moved(
     "srt.utils.device.get_current_device_stream_fast",
 )
 
-# 1.0.1 leaves room for a tree at the context's end, and has an argmax for every device.
-ROOM_FOR_TREES = _while_it_exists(
-    Around(
-        f"{_SIZING}.get_req_to_token_extra_context_len", "workarounds.context_limit.spare_columns"
-    )
+REQUEST = _moved("srt.managers.schedule_batch.Req", "srt.managers.req.Req")
+PRINTABLE_TEXT = _moved(
+    "srt.managers.detokenizer_manager.find_printable_text",
+    "srt.managers.incremental_detokenize.find_printable_text",
 )
+
+# 1.0.1 has an argmax for every device.
 ROW_ARGMAX = _while_it_exists(
     Replace("kernels.ops.speculative.row_argmax.row_argmax", "cpu.sampling_ops.row_argmax")
 )
-# 1.0.1 has new penalties, which follow the tree, and refuses min_p.
-CPU_VERIFY = (
-    "cpu.shortcuts.with_vector_argmax"
-    if exists("srt.sampling.penalties.PenaltyRows")
-    else "cpu.sampling_settings.verify"
-)
+# 1.0.1 has a new sampler, whose penalties and filters are exact in verification.
+HAS_OLD_SAMPLER = not exists("srt.sampling.penalties.PenaltyRows")
+# 1.0.1 leaves room past the context's end in each request's KV slots and page table.
+HAS_SHORT_ROWS = not exists("srt.mem_cache.allocation_sizing.get_req_to_token_row_width")
 
 
 def is_tested() -> bool:

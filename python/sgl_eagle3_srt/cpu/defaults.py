@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.arg_groups.choices import add_deterministic_attention_backend_choices
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.model_executor.cuda_graph_config import Backend
@@ -49,6 +50,24 @@ def choose_attention_backend(server_args: Any, step: Callable[[Any], None]) -> N
     if resolving_view(server_args).attention_backend == "intel_amx":
         declare_resolution(server_args, NAME, attention_backend=NAME)
     step(server_args)
+
+
+def allow_deterministic_inference() -> None:
+    add_deterministic_attention_backend_choices([NAME])
+
+
+def keep_kernels(_model_runner: Any) -> None:
+    """Ours give a row the same result in any batch. SGLang's replacements need Triton and a GPU."""
+
+
+def order_penalties(original: Callable[..., None], penalties: Any, *args: Any, **kw: Any) -> None:
+    """The repetition penalty comes last, as it does on a GPU.
+
+    Without the overlap scheduler 0.5.23 takes the order of a set, which changes with each launch.
+    """
+    original(penalties, *args, **kw)
+    by_kind = sorted(penalties.penalizers.items(), key=lambda entry: entry[1].is_multiplicative)
+    penalties.penalizers = dict(by_kind)
 
 
 def set_up_process(*, numa_index: int, world_size: int) -> None:

@@ -15,6 +15,11 @@ from sgl_eagle3_srt.compat.tier import Tier
 _EAGLE_UTILS = "srt.speculative.eagle_utils"
 _OPS = "kernels.ops.speculative"
 _PARTS = "srt.model_executor.model_runner_components"
+_PENALTY_ORDER = Around(
+    "srt.sampling.penaltylib.orchestrator.BatchedPenalizerOrchestrator.__init__",
+    "cpu.defaults.order_penalties",
+    "penalizers",
+)
 
 CPU = Tier(
     "cpu",
@@ -23,9 +28,18 @@ CPU = Tier(
             "srt.arg_groups.serving_hook.handle_missing_default_values", "cpu.defaults.choose_dtype"
         ),
         Resolution(
-            "srt.arg_groups.attention_hook.handle_attention_backend_compatibility",
+            "srt.arg_groups.attention_hook.handle_deterministic_inference",
             "cpu.defaults.choose_attention_backend",
         ),
+        SetUp(
+            "srt.arg_groups.choices.add_deterministic_attention_backend_choices",
+            "cpu.defaults.allow_deterministic_inference",
+        ),
+        Replace(
+            "srt.model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode",
+            "cpu.defaults.keep_kernels",
+        ),
+        *([_PENALTY_ORDER] if versions.HAS_OLD_SAMPLER else []),
         Replace(
             "srt.utils.numa_utils.init_threads_binding",
             "cpu.defaults.set_up_process",
@@ -141,7 +155,7 @@ CPU_SPECULATION = Tier(
             "candidates target_predict",
         ),
         *versions.ROW_ARGMAX,
-        Around(f"{_EAGLE_UTILS}.eagle_sample", versions.CPU_VERIFY),
+        Around(f"{_EAGLE_UTILS}.eagle_sample", "cpu.shortcuts.with_vector_argmax"),
         Supply(
             f"{_EAGLE_UTILS}.tree_speculative_sampling_target_only", "cpu.sampling_ops.sample_tree"
         ),

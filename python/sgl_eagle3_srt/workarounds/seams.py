@@ -8,6 +8,57 @@ _COMPONENTS = "srt.managers.scheduler_components"
 _REPORTER = f"{_COMPONENTS}.metrics_reporter.SchedulerMetricsReporter"
 _TRITON = "srt.layers.attention.triton_backend.TritonAttnBackend"
 _EXTEND_KERNELS = "kernels.ops.attention.extend_attention"
+_EAGLE_UTILS = "srt.speculative.eagle_utils"
+_VERIFY = f"{_EAGLE_UTILS}.eagle_sample"
+_SAMPLING_INFO = "srt.sampling.sampling_batch_info.SamplingBatchInfo"
+_OUTPUTS = "srt.managers.scheduler_components.output_streamer._GenerationStreamAccumulator"
+_CHAT = "srt.entrypoints.openai.serving_chat.OpenAIServingChat"
+_SIZING = "srt.mem_cache.allocation_sizing"
+
+_STOP_SETTINGS = Attributes(
+    "srt.sampling.sampling_params.SamplingParams", "stop_strs stop_regex_strs"
+)
+_JOINT_FILTERS = (
+    Around(_VERIFY, "workarounds.joint_filters.top_p_first", "verify_input batch"),
+    Attributes(_SAMPLING_INFO, "need_top_k_sampling need_top_p_sampling"),
+    Requires(f"{_EAGLE_UTILS}.top_k_renorm_prob"),
+    Requires(f"{_EAGLE_UTILS}.top_p_renorm_prob"),
+)
+_MIN_P_IGNORED = (
+    Around(_VERIFY, "workarounds.min_p.verify", "verify_input batch"),
+    Attributes(_SAMPLING_INFO, "need_min_p_sampling min_ps"),
+    Requires(f"{_EAGLE_UTILS}.tree_speculative_sampling_target_only"),
+    Requires(f"{_EAGLE_UTILS}.chain_speculative_sampling_triton"),
+)
+_MIN_P_REFUSED = (
+    Around(
+        "srt.managers.scheduler.Scheduler._handle_generate_request",
+        "workarounds.min_p_admission.admit",
+        "recv_req",
+    ),
+    Attributes("srt.managers.scheduler.Scheduler", "spec_algorithm"),
+    Requires(f"{_EAGLE_UTILS}.min_p_renorm_prob"),  # verification does apply it
+)
+_PENALTIES = (
+    Around(_VERIFY, "workarounds.penalties.verify", "verify_input batch logits_output"),
+    Around(
+        "srt.speculative.eagle_worker_v2.EAGLEWorkerV2.forward_batch_generation",
+        "workarounds.penalties.mixed_chunk",
+        "batch",
+    ),
+    Attributes(_SAMPLING_INFO, "acc_additive_penalties acc_scaling_penalties"),
+)
+_SHORT_ROWS = (
+    Around(
+        f"{_SIZING}.get_req_to_token_extra_context_len", "workarounds.context_limit.spare_columns"
+    ),
+    Requires(f"{_SIZING}.get_alloc_reserve_per_decode"),
+    Requires("srt.runtime_context.max_speculative_num_draft_tokens"),
+    Around(
+        "srt.managers.tp_worker.TpModelWorker.get_worker_info",
+        "workarounds.context_limit.stay_inside_page_tables",
+    ),
+)
 
 
 def _workaround(name: str, *seams: Seam) -> Tier:
@@ -61,5 +112,51 @@ WORKAROUNDS = [
             "workarounds.plugin_loading.follow_the_arguments",
         ),
     ),
-    _workaround("context_limit", *versions.ROOM_FOR_TREES),
+    _workaround(
+        "stops",
+        Around(
+            f"{versions.REQUEST}.update_finish_state",
+            "workarounds.stops.finish_token_by_token",
+            "new_accepted_len",
+        ),
+        Attributes(versions.REQUEST, "output_ids grammar finished_len reasoning_tokens"),
+        _STOP_SETTINGS,
+    ),
+    _workaround(
+        "partial_stops",
+        Around(f"{_OUTPUTS}.accept", "workarounds.partial_stops.hold_back", "req"),
+        Attributes(_OUTPUTS, "default_force_stream_interval"),
+        Attributes(versions.REQUEST, "output_ids stream finished tail_str"),
+        _STOP_SETTINGS,
+    ),
+    _workaround(
+        "split_characters",
+        Around(versions.PRINTABLE_TEXT, "workarounds.split_characters.whole_characters", "text"),
+    ),
+    _workaround(
+        "chat_logprobs",
+        Around(
+            f"{_CHAT}._generate_stream_content",
+            "workarounds.chat_logprobs.follow_the_text",
+            "content index request stream_offsets choice_logprobs",
+        ),
+        Attributes(_CHAT, "reasoning_parser tool_call_parser tokenizer_manager"),
+    ),
+    _workaround("joint_filters", *(_JOINT_FILTERS if versions.HAS_OLD_SAMPLER else ())),
+    _workaround("min_p", *(_MIN_P_IGNORED if versions.HAS_OLD_SAMPLER else _MIN_P_REFUSED)),
+    _workaround("penalties", *(_PENALTIES if versions.HAS_OLD_SAMPLER else ())),
+    _workaround(
+        "context_limit",
+        Around(
+            "srt.managers.utils.compute_num_reserved_tokens",
+            "workarounds.context_limit.reserve_nothing",
+        ),
+        *(_SHORT_ROWS if versions.HAS_SHORT_ROWS else ()),
+    ),
+    _workaround(
+        "differences",
+        Resolution(
+            "srt.arg_groups.serving_hook.handle_other_validations", "workarounds.differences.warn"
+        ),
+    ),
 ]
