@@ -1,0 +1,112 @@
+"""Whole replies to generated traffic are the plain server's, however many tokens a step yields."""
+
+import random
+import string
+from importlib.metadata import version
+
+import pytest
+from transformers import AutoTokenizer
+
+from sgl_eagle3.checkpoint import local_folder
+from sgl_eagle3.cli.demo import HEAD, TARGET
+from sgl_eagle3.prompts import builtin_prompts
+from sgl_eagle3.servers.server import wait_until_ready
+from support import eagle, replies, tiny
+from support.eagle import CHAIN, GOVERNOR, LOOKUP, SWITCHING, TREE
+from support.traffic import Request, Traffic, splitting_tokenizer
+
+pytestmark = pytest.mark.both_versions
+
+CONTEXT = 96
+MIXED = ("--enable-mixed-chunk", "--chunked-prefill-size", 32)
+# Lookup drafts these well, and most of their characters take several tokens.
+REPEATING = [
+    "one two three four five six. " * 4 + "one",
+    "你好，世界。今天天气很好。" * 3,
+    "😀 🎉 café, naïve 🚀. " * 4,
+    "Привет, мир! Как дела? " * 3,
+    "안녕하세요 세계. " * 3,
+    "for i in range(3):\n    print(i)\n" * 3,
+]
+
+
+@pytest.fixture(scope="module")
+def common(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    splitting_tokenizer().save_pretrained(folder)
+    return "--tokenizer-path", folder, "--context-length", CONTEXT
+
+
+@pytest.fixture(scope="module")
+def plain(launch, target, common):
+    with launch(*eagle.flags(target), *common) as server:
+        yield server
+
+
+def tiny_traffic(plain, count):
+    draw = random.Random(0)
+    texts = ["".join(draw.choices(string.ascii_letters, k=length)) for length in range(4, 24, 2)]
+    prompts = [*texts, *tiny.prompts(*range(4, 44, 4))]
+    return Traffic(plain, prompts, longest=24, context=CONTEXT, seed=count).requests(count)
+
+
+def assert_same_replies(plain, ours, requests, tolerance=1e-4):
+    """Returns the accept length."""
+    comparison, answers = replies.compare(plain, ours, requests, tolerance)
+    print(comparison)
+    assert not comparison.differences, str(comparison)
+    drafted = [reply for reply in answers if reply.steps]
+    steps = sum(reply.steps for reply in drafted)
+    return steps and sum(reply.usage["completion_tokens"] - 1 for reply in drafted) / steps
+
+
+@pytest.mark.parametrize(
+    ("tree", "more", "count"),
+    [
+        pytest.param(TREE, (*MIXED, *LOOKUP, *GOVERNOR), 200, id="mixed-chunks"),
+        pytest.param(CHAIN, MIXED, 800, id="chain", marks=pytest.mark.slow),
+        pytest.param(TREE, ("--page-size", 4), 600, id="pages", marks=pytest.mark.slow),
+    ],
+)
+def test_generated_traffic(launch, target, head, common, plain, tree, more, count):
+    with launch(*eagle.flags(target, head, tree), *common, *more, env=SWITCHING) as ours:
+        assert assert_same_replies(plain, ours, tiny_traffic(plain, count)) > 1.3
+        assert eagle.codes(ours) == []
+
+
+def test_under_the_overlap_scheduler_all_but_what_the_finding_names(
+    launch, target, head, common, plain
+):
+    requests, is_exact = tiny_traffic(plain, 120), version("sglang") != "0.5.23"
+    counted = {"frequency_penalty", "presence_penalty", "repetition_penalty", "min_new_tokens"}
+    for request in () if is_exact else requests:
+        for name in counted:
+            request.sampling.pop(name, None)
+    with launch(*eagle.flags(target, head, TREE), *common, env={"TEST_OVERLAP": "1"}) as ours:
+        assert assert_same_replies(plain, ours, requests) > 1.3
+        assert eagle.codes(ours) == ([] if is_exact else ["replies-differ"])
+
+
+def test_after_a_late_fallback_the_whole_context_is_there(launch, target, head, common, plain):
+    requests = [
+        Request("generate", tiny.prompts(length)[0], {"temperature": 0, "max_new_tokens": wanted})
+        for length in range(CONTEXT - 14, CONTEXT + 1)
+        for wanted in (CONTEXT - length, CONTEXT - length + 1, None)
+    ]
+    with launch(*eagle.flags(target, head, TREE), *common, env={"TEST_FAULT": "pool:all"}) as ours:
+        assert eagle.status(ours)["mode"] == "plain"
+        assert_same_replies(plain, ours, requests)
+
+
+@pytest.mark.slow
+def test_2000_requests_to_the_real_model_on_default_flags(launch):
+    context, defaults = 192, {"SGL_EAGLE3_LOOKUP": "", "SGL_EAGLE3_GOVERNOR": ""}
+    model = ("--model-path", local_folder(TARGET), "--context-length", context, "--sleep-on-idle")
+    head = ("--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", HEAD)
+    with launch.started(*model) as plain, launch.started(*model, *head, env=defaults) as ours:
+        wait_until_ready(plain, ours)
+        texts = [turns[-1]["content"][:200] for turns in builtin_prompts()[:12]]
+        encode = AutoTokenizer.from_pretrained(local_folder(TARGET)).encode
+        prompts = [*texts, *map(encode, REPEATING)]
+        requests = Traffic(plain, prompts, longest=16, context=context).requests(2000)
+        assert assert_same_replies(plain, ours, requests, tolerance=5e-4) > 1.2
