@@ -15,6 +15,8 @@ OLDER := .venv/sglang-0.5.12 .venv/sglang-0.5.18 .venv/sglang-0.5.22
 .venv/sglang-0.5.12/.installed: ALSO := transformers==5.6.0 'tokenizers<=0.23.0'
 .venv/sglang-0.5.18/.installed: ALSO := transformers==5.12.1 'tokenizers<=0.23.0'
 $(NEWER)/.installed: ALSO := blake3 'meteorjson<4'
+# Other projects' code that the slow tests run against.
+PEERS := .venv/peers
 
 # In the order of the folders, so that the long files start first.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
@@ -28,9 +30,10 @@ test: lint $(NEWER)/.installed
 	$(PYTEST) -m 'not slow'
 	PYTHONPATH=$(CURDIR)/$(NEWER) $(PYTEST) -m 'both_versions and not slow'
 
-test-slow: .venv/.dev-installed $(addsuffix /.installed,$(NEWER) $(OLDER))
-	$(PYTEST) -m slow
-	PYTHONPATH=$(CURDIR)/$(NEWER) $(PYTEST) -m 'both_versions and slow or both_versions_when_slow'
+test-slow: .venv/.dev-installed $(addsuffix /.installed,$(NEWER) $(OLDER) $(PEERS))
+	PYTHONPATH=$(CURDIR)/$(PEERS) $(PYTEST) -m slow
+	PYTHONPATH=$(CURDIR)/$(NEWER):$(CURDIR)/$(PEERS) $(PYTEST) \
+		-m 'both_versions and slow or both_versions_when_slow'
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
@@ -52,4 +55,9 @@ $(BIN)/uv:
 
 .venv/sglang-%/.installed: | $(BIN)/uv
 	$(INSTALL) --no-deps --target $(@D) sglang==$* $(ALSO)
+	touch $@
+
+$(PEERS)/.installed: | $(BIN)/uv
+	$(INSTALL) --no-deps --target $(@D) mooncake-transfer-engine-non-cuda \
+		speculators==0.9.0 hs-connectors==0.9.0 pydantic-settings python-dotenv
 	touch $@

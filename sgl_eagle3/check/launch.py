@@ -54,6 +54,7 @@ class Launch:
     attn_cp_size: int = 1
     enable_dp_attention: bool = False
     disaggregation_mode: str = "null"
+    elastic_ep_backend: str | None = None
 
     page_size: int | None = None
     attention_backend: str | None = None
@@ -94,17 +95,25 @@ class Launch:
         return self.sglang_version < (1, 0, 1)
 
     @property
+    def attention_groups(self) -> int:
+        """Above 1 under DP attention, in either of SGLang's spellings."""
+        is_old_spelling = self.enable_dp_attention and self.attn_dp_size == 1
+        return self.dp_size if is_old_spelling else self.attn_dp_size
+
+    @property
     def draft_tp_size(self) -> int:
         """Under DP attention the draft is sharded over one attention group, not over all ranks."""
-        groups = max(self.attn_dp_size, self.dp_size if self.enable_dp_attention else 1)
-        return max(1, self.tp_size // (groups * self.attn_cp_size))
+        return max(1, self.tp_size // (self.attention_groups * self.attn_cp_size))
+
+    @property
+    def is_disaggregated(self) -> bool:
+        return self.disaggregation_mode != "null"
 
     @property
     def feature_left_to_sglang(self) -> str | None:
-        """Where peers that we cannot poll would have to fall back with us."""
+        """Where our worker cannot run, or ranks come and go and so cannot vote."""
         features = {
-            "DP attention": self.attn_dp_size > 1 or self.enable_dp_attention,
-            "disaggregation": self.disaggregation_mode != "null",
+            "elastic expert parallelism": self.elastic_ep_backend,
             "multi-layer EAGLE": self.enable_multi_layer_eagle,
             "an encrypted draft config": self.decrypted_draft_config_file,
         }

@@ -1,5 +1,7 @@
 """Holds a real server's greedy answers to transformers."""
 
+import argparse
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,13 @@ TOLERANCE = 1e-4  # of a log-probability in float32
 
 _ABOVE_CHANCE = 1.1  # an accept length
 _FLAGS = "--speculative-algorithm EAGLE3 --max-total-tokens 4096 --cuda-graph-bs-decode 1 2 4"
+# These round the target's numbers on purpose. The values are those that do not.
+_LOSSY_FLAGS = {
+    "--dtype": ("auto", "float", "float32"),
+    "--kv-cache-dtype": ("auto",),
+    "--quantization": (),
+    "--torchao-config": (),
+}
 _ENV = {
     "SGLANG_PLATFORM": "sgl_eagle3_cpu",
     "SGL_EAGLE3_GOVERNOR": "off",  # drafting never pays on a tiny model
@@ -33,7 +42,7 @@ def assert_lossless(target: str | Path, head: str | Path, *launch_flags: str) ->
         target, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
     )
     pair = ["--model-path", str(target), "--speculative-draft-model-path", str(head)]
-    ours = Contender("EAGLE3", (*pair, *_FLAGS.split(), *launch_flags), _ENV)
+    ours = Contender("EAGLE3", (*pair, *_FLAGS.split(), *_exact_flags(launch_flags)), _ENV)
     texts = prompts(5, 21, 9)
     with quickest_spawn() as spawn, started([ours], spawn) as [server]:
         wait_until_ready(server)
@@ -45,6 +54,18 @@ def assert_lossless(target: str | Path, head: str | Path, *launch_flags: str) ->
         assert_is_models(model, prompt, answer)
     if (length := accept_length(answers)) < _ABOVE_CHANCE:
         raise AssertionError(f"the head drafts no better than chance: accept length {length:.2f}")
+
+
+def _exact_flags(launch_flags: Sequence[str]) -> list[str]:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in _LOSSY_FLAGS:
+        parser.add_argument(flag, dest=flag)
+    given, kept = parser.parse_known_args(launch_flags)
+    for flag, value in vars(given).items():
+        if value is not None and value not in _LOSSY_FLAGS[flag]:
+            message = f"{flag} {value} is set aside: it is lossy by design, with or without a head"
+            warnings.warn(message, stacklevel=3)
+    return kept
 
 
 def greedy(server: Client, texts: Sequence[list[int]], lengths: Sequence[int]) -> Any:

@@ -22,7 +22,10 @@ def test_a_real_pair_keeps_its_depth_taps_and_tree(tmp_path):
     small, real = check(str(target), str(head)).plan, check(TARGET, str(HEAD)).plan
     assert (small.target_layers, small.taps, small.tree) == (30, real.taps, real.tree)
     assert small.hidden_size == 64
-    assert_lossless(target, head)
+    production = ("--attention-backend", "fa3", "--kv-cache-dtype=fp8_e4m3", "--dtype", "bfloat16")
+    with pytest.warns(UserWarning, match="lossy by design") as said:
+        assert_lossless(target, head, *production)
+    assert {str(each.message).split()[0] for each in said} >= {"--kv-cache-dtype", "--dtype"}
 
 
 @pytest.mark.slow

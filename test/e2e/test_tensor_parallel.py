@@ -76,7 +76,7 @@ def test_nodes_with_different_heads_go_plain(launch, two_nodes, target, head, he
 
 @pytest.mark.slow
 def test_a_backend_conflict_ends_both_nodes_and_names_the_flag(launch, two_nodes, target, head):
-    with two_nodes(*flags(target, head), "--attention-backend", "triton") as (cluster, second):
+    with two_nodes(*flags(target, head), "--page-size", 4) as (cluster, second):
         failure = launch.failing(*flags(target, head), *cluster, within=60)
         assert second.process.wait() != 0
         assert "error[backend-conflict]" in second.log

@@ -12,6 +12,10 @@ from sgl_eagle3_srt.base.status import Mode, Status, status_of
 logger = logging.getLogger("sgl_eagle3")
 
 SERVING_PLAIN = "serving without speculation (--eagle3-on-fault error stops instead)"
+NO_FALLBACK_ALONE = (
+    "stopping: under disaggregation both sides must speculate, or neither, so this one cannot "
+    "fall back alone"
+)
 
 
 def log_findings(findings: Iterable[Finding]) -> None:

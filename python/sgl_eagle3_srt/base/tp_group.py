@@ -53,7 +53,7 @@ class RankFailure(Exception):
 
 
 class TpGroup:
-    """All of torch.distributed's world, which without pipeline stages is one TP group."""
+    """All of torch.distributed's world: under DP attention, every attention group."""
 
     def __init__(self, device: str) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()

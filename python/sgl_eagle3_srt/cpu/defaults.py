@@ -35,6 +35,8 @@ def apply_defaults(args: Any) -> None:
         args.max_total_tokens = max(_KV_TOKENS, 2 * (args.context_length or 0))
     if args.moe_runner_backend == "auto":
         args.moe_runner_backend = "triton"  # the weight layout that torch's experts read
+    if args.disaggregation_mode == "decode" and not args.disaggregation_decode_retraction_backup:
+        args.disaggregation_decode_retraction_backup = "cpu_tensor"  # the other kind pins memory
     args.disable_overlap_schedule = True  # there is no device to overlap with
 
     graphs = copy.deepcopy(args.cuda_graph_config)

@@ -1,4 +1,4 @@
-"""The CPU platform, as two tiers: a plain server needs only the first."""
+"""The CPU platform, in tiers: a plain server needs only the first."""
 
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import (
@@ -45,6 +45,7 @@ CPU = Tier(
             "cpu.defaults.set_up_process",
             "numa_index world_size",
         ),
+        Resolution("srt.arg_groups.platform_hook.handle_cpu_backends", "cpu.gpu_flags.set_aside"),
         Replace(versions.CURRENT_STREAM, "cpu.graph_backend.current_stream"),
         SetUp(
             "srt.layers.attention.attention_registry.register_attention_backend",
@@ -165,5 +166,32 @@ CPU_SPECULATION = Tier(
         Supply(f"{_EAGLE_UTILS}.top_k_renorm_prob", "cpu.sampling_ops.keep_top_k"),
         Supply(f"{_EAGLE_UTILS}.top_p_renorm_prob", "cpu.sampling_ops.keep_top_p"),
     ],
+    needs=("cpu",),
+)
+
+_BATCH = "srt.model_executor.forward_batch_info"
+_GROUPS = "srt.distributed.parallel_state"
+
+CPU_DP_ATTENTION = Tier(
+    "cpu_dp_attention",
+    [
+        Requires(f"{_GROUPS}._groups"),
+        Attributes(
+            f"{_GROUPS}.GroupCoordinator",
+            "_all_gather_into_tensor _reduce_scatter_tensor _all_reduce_in_place",
+        ),
+        Replace(f"{_GROUPS}.reg_all_gather_into_tensor", "cpu.dp_attention.all_gather"),
+        Replace(f"{_GROUPS}.reg_reduce_scatter_tensor", "cpu.dp_attention.reduce_scatter"),
+        Replace(f"{_GROUPS}.inplace_all_reduce", "cpu.dp_attention.all_reduce"),
+        Replace("srt.layers.dp_attention.memcpy", "cpu.dp_attention.copy_rows", "sz offset_src"),
+        Requires(f"{_BATCH}._is_cpu"),
+        Around(f"{_BATCH}.ForwardBatch.prepare_mlp_sync_batch", "cpu.dp_attention.without_pinning"),
+    ],
+    needs=("cpu",),
+)
+
+CPU_DISAGGREGATION = Tier(
+    "cpu_disaggregation",
+    [Around("srt.disaggregation.utils.get_kv_class", "cpu.disaggregation.without_events")],
     needs=("cpu",),
 )

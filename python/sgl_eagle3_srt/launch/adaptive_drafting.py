@@ -28,6 +28,9 @@ def can_run(feature: str, server_args: Any, found: Findings) -> bool:
         "--rl-on-policy-target": args.rl_on_policy_target,
         "--enable-deterministic-inference": args.enable_deterministic_inference,
         "--speculative-num-steps 0": args.speculative_num_steps == 0,
+        # Ranks would see other batches than their peers, or decode what they never prefilled.
+        "DP attention": args.attn_dp_size > 1,
+        "disaggregation": args.disaggregation_mode != "null",
         "--speculative-adaptive": is_governor and args.speculative_adaptive,
         "--enable-two-batch-overlap": is_governor and args.enable_two_batch_overlap,
         "--enable-pdmux": is_governor and was_given(args, "enable_pdmux"),

@@ -7,14 +7,14 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import resolving_view
 
 from sgl_eagle3 import __version__
-from sgl_eagle3.check import Finding, Launch, Report, check
+from sgl_eagle3.check import Finding, Report, check
 from sgl_eagle3.check.backends import changed_arguments, choose_backends
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.target import read_target
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3_srt.base import flags
-from sgl_eagle3_srt.base.reporting import SERVING_PLAIN, log_findings, logger
+from sgl_eagle3_srt.base.reporting import NO_FALLBACK_ALONE, SERVING_PLAIN, log_findings, logger
 from sgl_eagle3_srt.base.status import Status, attach, no_speculation
 from sgl_eagle3_srt.compat.tier import is_live
 from sgl_eagle3_srt.launch.adaptive_drafting import is_wanted
@@ -42,11 +42,13 @@ def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
 
 def _check(server_args: Any, is_eagle3: bool) -> None:
     args = resolving_view(server_args)
-    if feature := Launch.from_server_args(args).feature_left_to_sglang:
-        if is_eagle3:
-            logger.warning("sgl-eagle3: EAGLE3 with %s is left to SGLang, unchecked", feature)
+    launch = launch_of(server_args)
+    report = check(args.model_path, args.speculative_draft_model_path, launch)
+    if launch.feature_left_to_sglang:  # no fallback, and no worker of ours
+        log_findings(report.findings)
+        if report.verdict == "unusable" and flags.choice(server_args, "on_fault") == "error":
+            _stop(server_args, report)
         return
-    report = check(args.model_path, args.speculative_draft_model_path, launch_of(server_args))
     is_unusable = report.verdict == "unusable"
     if not (is_eagle3 or report.plan or is_unusable):  # a draft of another kind
         log_findings(report.findings)
@@ -55,13 +57,15 @@ def _check(server_args: Any, is_eagle3: bool) -> None:
     logger.info("sgl-eagle3 %s: hooks applied", __version__)
     if not is_live("speculative"):
         report = without_head_repairs(report)
-    stops_on_fault = flags.choice(server_args, "on_fault") == "error"
+    stops_on_fault = flags.choice(server_args, "on_fault") == "error" or launch.is_disaggregated
     status = Status(report.plan, list(report.findings), stops_on_fault, plain=is_unusable)
     # Until resolved.py has seen the final arguments.
     status.lookup = not is_unusable and is_wanted("lookup", server_args)
     status.governor = not is_unusable and is_wanted("governor", server_args)
     log_findings(report.findings)
     if is_unusable:
+        if launch.is_disaggregated:
+            logger.error(NO_FALLBACK_ALONE)
         if stops_on_fault:
             _stop(server_args, report)
         logger.error(SERVING_PLAIN)

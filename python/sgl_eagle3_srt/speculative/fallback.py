@@ -10,12 +10,12 @@ from sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state imp
     SpecAuxHiddenStateConfig,
 )
 from sglang.srt.platforms import current_platform
-from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.runtime_context import get_context, get_disagg, get_parallel
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sgl_eagle3.check import Finding
 from sgl_eagle3.check.backends import PORTABLE
-from sgl_eagle3_srt.base.reporting import SERVING_PLAIN, log_findings, logger
+from sgl_eagle3_srt.base.reporting import NO_FALLBACK_ALONE, SERVING_PLAIN, log_findings, logger
 from sgl_eagle3_srt.base.status import Status, no_speculation
 from sgl_eagle3_srt.base.tp_group import RankFailure, TpGroup
 from sgl_eagle3_srt.models.aux_hidden_states import disable_aux_hidden_states
@@ -53,6 +53,8 @@ def to_plain(scheduler: Any, status: Status, group: TpGroup, findings: list[Find
     """Undoes speculation in whatever the scheduler has built so far."""
     report(status, group, findings)
     if any(group.all_gather(status.stops_on_fault)):
+        if group.rank == 0 and get_disagg().disaggregation_mode != "null":
+            logger.error(NO_FALLBACK_ALONE)
         group.stop(findings[0].message.partition("\n")[0])
     if group.rank == 0:
         logger.error(SERVING_PLAIN)

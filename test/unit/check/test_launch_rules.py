@@ -101,10 +101,7 @@ def test_dummy_weights_and_remote_stores_pass_with_a_warning(pair):
 @pytest.mark.parametrize(
     "flags",
     [
-        {"pp_size": 2},
-        {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True},
-        {"tp_size": 2, "attn_dp_size": 2},
-        {"disaggregation_mode": "decode"},
+        {"elastic_ep_backend": "mooncake"},
         {"enable_multi_layer_eagle": True},
         {"decrypted_draft_config_file": "config.json"},
     ],
