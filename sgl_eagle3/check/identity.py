@@ -4,6 +4,7 @@ import re
 
 from sgl_eagle3.check.findings import MEASURE, Findings
 from sgl_eagle3.check.taps import Taps
+from sgl_eagle3.checkpoint.export import PRODUCER
 from sgl_eagle3.checkpoint.head import HeadSpec
 from sgl_eagle3.checkpoint.target import TargetSpec
 from sgl_eagle3.errors import shown
@@ -20,6 +21,14 @@ def check_identity(head: HeadSpec, target: TargetSpec, taps: Taps | None, found:
         hints.append(f"its taps suit a target of {depth} layers; this one has {target.layers}")
     if hints:
         found.warning("other-target", "this head may be for another target", *hints, remedy=MEASURE)
+    is_foreign = head.claims.dialect != PRODUCER
+    if target.family.tap_holds == "mlp" and head.claims.uses_taps and is_foreign:
+        found.warning(
+            "tap-content",
+            "SGLang taps this target's MLP outputs, without the residual stream",
+            "a head that was trained on transformers' hidden states has never seen such inputs",
+            remedy="measure it with `sgl-eagle3 probe`; adapt it with `sgl-eagle3 train --from`",
+        )
     if target.vision:
         found.warning(
             "vision-target",

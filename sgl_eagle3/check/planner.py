@@ -37,9 +37,11 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     precision = check_precision(head, target, launch, found)
     tree = choose_tree(claims.recommended, target, launch, found)
     topk = tree.topk if tree else 1
-    backends = choose_backends(
-        launch, sinks=target.has_sinks, head_dim=target.head_dim, topk=topk, found=found
-    )
+    backends = Backends()
+    if target.family.has_usual_backends:
+        backends = choose_backends(
+            launch, sinks=target.has_sinks, head_dim=target.head_dim, topk=topk, found=found
+        )
     if target.has_sinks:
         tree = keep_output_exact(tree, backends, launch, found)
     if not (taps and geometry and vocabulary):
@@ -55,6 +57,7 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
         target_layers=target.layers,
         taps=taps.layers,
         taps_from=taps.origin,
+        id_rule=target.family.ids,
         rms_norm_eps=claims.rms_norm_eps,
         switches=switches,
         dialect=claims.dialect,

@@ -57,7 +57,7 @@ def _dtype(head: HeadSpec, target: TargetSpec, launch: Launch, found: Findings) 
         return "bfloat16"  # SGLang forces it on both models
     if launch.dtype != "auto":
         return _ALIASES.get(launch.dtype, launch.dtype)
-    dtype, own = _automatic(target.dtype), _automatic(head.claims.dtype)
+    dtype, own = _automatic(target.dtype, target.family.float32_as), _automatic(head.claims.dtype)
     if own != dtype:
         found.repaired(
             "dtype",
@@ -68,16 +68,20 @@ def _dtype(head: HeadSpec, target: TargetSpec, launch: Launch, found: Findings) 
     return dtype
 
 
-def _automatic(declared: str | None) -> str:
+def _automatic(declared: str | None, fallback: str = "float16") -> str:
     """What `--dtype auto` makes of a config's dtype: it never picks float32."""
-    return declared if declared is not None and declared in _HALVES else "float16"
+    return declared if declared is not None and declared in _HALVES else fallback
+
+
+def needs_a_checkpoint(method: str) -> bool:
+    return any(name in method for name in _NEED_A_CHECKPOINT)
 
 
 def _for_plain_weights(head: HeadSpec, launch: Launch, found: Findings) -> str | None:
     asked = launch.speculative_draft_model_quantization
     if asked == "unquant":
         return None
-    if asked and not any(method in asked for method in _NEED_A_CHECKPOINT):
+    if asked and not needs_a_checkpoint(asked):
         return asked
     stated = head.quantization_config["quant_method"] if head.quantization_config else None
     if method := asked or stated or launch.quantization:

@@ -8,6 +8,7 @@ from sgl_eagle3.check.geometry import hidden_size
 from sgl_eagle3.checkpoint.dialects import IDS, TapIds
 from sgl_eagle3.checkpoint.export import PRODUCER
 from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.layer_ids import ids_for, taps_of
 from sgl_eagle3.checkpoint.target import TargetSpec
 from sgl_eagle3.errors import shown
 
@@ -26,8 +27,9 @@ class Taps:
     origin: Literal["config", "default"]
 
 
-def default_taps(target_layers: int) -> tuple[int, ...]:
-    return tuple(sorted((2, target_layers // 2, target_layers - 3)))
+def tap_counts(head: HeadSpec) -> list[int]:
+    """The numbers of taps that the config allows."""
+    return [len(ids.ids) for ids in head.claims.tap_ids] or [DEFAULT_COUNT]
 
 
 def check_taps(head: HeadSpec, target: TargetSpec, found: Findings) -> Taps | None:
@@ -41,7 +43,7 @@ def check_taps(head: HeadSpec, target: TargetSpec, found: Findings) -> Taps | No
             remedy="export the head again with all its weights",
         )
         return None
-    count = _check_width(head, fc[1], target, found)
+    count = check_width(head, fc[1], target, found)
     if count is None:
         return None
     listed = next((ids for ids in head.claims.tap_ids if len(ids.ids) == count), None)
@@ -66,11 +68,11 @@ def _without_taps(head: HeadSpec, target: TargetSpec, found: Findings) -> Taps |
     return None
 
 
-def _check_width(head: HeadSpec, fc_in: int, target: TargetSpec, found: Findings) -> int | None:
+def check_width(head: HeadSpec, fc_in: int, target: TargetSpec, found: Findings) -> int | None:
     """The number of taps."""
     claims, width = head.claims, target.hidden_size
     stated_count = claims.sizes.get("num_aux_hidden_states")
-    counts = [len(ids.ids) for ids in claims.tap_ids] or [DEFAULT_COUNT]
+    counts = tap_counts(head)
     count = next((count for count in counts if count * width == fc_in), None)
     if count is None:
         _refuse_width(head, fc_in, counts[0], target, found)
@@ -120,7 +122,7 @@ def _stock_serves_it_with_defaults(head: HeadSpec, count: int) -> bool:
 
 
 def _defaults(head: HeadSpec, target: TargetSpec, found: Findings) -> Taps | None:
-    taps = default_taps(target.layers)
+    taps = target.default_taps
     if not _are_valid(taps, target):
         found.error(
             "tap-range",
@@ -142,20 +144,21 @@ def _keep_defaults(
     head: HeadSpec, listed: TapIds, target: TargetSpec, found: Findings
 ) -> Taps | None:
     """A launch that works without us keeps its taps, even when the config hints at others."""
-    defaults, meant = default_taps(target.layers), _layer_inputs(listed, target)
+    defaults, meant = target.default_taps, _layer_inputs(listed, target)
     if meant == defaults or not _are_valid(defaults, target) or not _are_valid(meant, target):
         return _listed(head, listed, target, found)
+    ids = ids_for(meant, target.family.ids)
     found.warning(
         "taps-guessed",
         f"keeping SGLang's default taps {list(defaults)}, though they may be a wrong guess",
         f"{listed.key} suggests {list(meant)}, but SGLang does not read that key",
-        remedy=f"to use those, set eagle_config.{IDS} to {[tap - 1 for tap in meant]}; {MEASURE}",
+        remedy=f"to use those, set eagle_config.{IDS} to {ids}; {MEASURE}",
     )
     return Taps(defaults, "default")
 
 
 def _listed(head: HeadSpec, listed: TapIds, target: TargetSpec, found: Findings) -> Taps | None:
-    taps = _layer_inputs(listed, target)
+    taps, rule = _layer_inputs(listed, target), target.family.ids
     stated = f"{listed.key} is {shown(list(listed.ids))}"
     if not _are_valid(taps, target):
         repeats = len(set(taps)) < len(taps)
@@ -169,7 +172,8 @@ def _listed(head: HeadSpec, listed: TapIds, target: TargetSpec, found: Findings)
             remedy=_STATE_THE_IDS if repeats else USE_ANOTHER_HEAD,
         )
         return None
-    if list(listed.ids) != sorted(listed.ids):
+    is_ours = head.claims.dialect == PRODUCER
+    if list(listed.ids) != sorted(listed.ids) and list(listed.ids) != ids_for(taps, rule):
         found.warning(
             "tap-order", "feeding the taps in layer order, as trainers do", stated, remedy=MEASURE
         )
@@ -182,10 +186,18 @@ def _listed(head: HeadSpec, listed: TapIds, target: TargetSpec, found: Findings)
                 f"{other.key} is {shown(list(other.ids))}",
                 remedy=MEASURE,
             )
-    if taps[-1] == target.layers and not target.has_sinks and head.claims.dialect != PRODUCER:
+    if rule == "first-is-1" and listed.read_by_stock and listed.ids[0] > 2 and not is_ours:
+        found.warning(
+            "taps-guessed",
+            f"reading the ids as layers' inputs, so the taps {list(taps)} are a guess",
+            stated,
+            "for this target, SGLang reads them as outputs only if the first is 1",
+            remedy=MEASURE,
+        )
+    if taps[-1] == target.layers and not target.family.final_tap and not is_ours:
         found.repaired(
             "tap-final",
-            "tapping the last layer's output, which SGLang alone does only for GPT-OSS",
+            "tapping the last layer's output, which SGLang alone cannot do for this target",
             stated,
             remedy="none needed",
         )
@@ -193,9 +205,12 @@ def _listed(head: HeadSpec, listed: TapIds, target: TargetSpec, found: Findings)
 
 
 def _layer_inputs(listed: TapIds, target: TargetSpec) -> tuple[int, ...]:
+    if listed.name == "inputs":
+        return tuple(sorted(listed.ids))
+    if listed.read_by_stock and target.family.ids == "first-is-1":
+        return taps_of(listed.ids, "first-is-1", target.layers)
     # No layer has the number `target.layers`, so a list that holds it cannot name outputs.
-    shift = listed.name == "outputs" and max(listed.ids) != target.layers
-    return tuple(sorted(layer + shift for layer in listed.ids))
+    return taps_of(listed.ids, "unless-last", target.layers)
 
 
 def _are_valid(taps: tuple[int, ...], target: TargetSpec) -> bool:

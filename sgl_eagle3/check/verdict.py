@@ -1,18 +1,21 @@
 """The check as one function: read both models, decide whether to judge, and run the rules."""
 
 import logging
+from typing import Any
 
 from sgl_eagle3.check.findings import USE_ANOTHER_HEAD, Findings, Report
 from sgl_eagle3.check.kind import check_kind
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.layouts import check_layout
+from sgl_eagle3.check.outline import check_in_outline
 from sgl_eagle3.check.planner import make_plan
+from sgl_eagle3.check.unrepaired import withdraw_repairs
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.checkpoint.config import parse_config
 from sgl_eagle3.checkpoint.faults import CheckpointError, HubUnreachable, NotUnderstood
-from sgl_eagle3.checkpoint.head import read_head
+from sgl_eagle3.checkpoint.head import HeadSpec, read_head
 from sgl_eagle3.checkpoint.locate import open_source
-from sgl_eagle3.checkpoint.target import read_target
+from sgl_eagle3.checkpoint.target import TargetSpec, UnplannedTarget, read_target
 from sgl_eagle3.errors import shown
 
 logger = logging.getLogger(__name__)
@@ -28,21 +31,19 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
 
     Reads configs, tensor indexes and the token map. Loads no weights and runs no stored code.
     """
-    if launch.algorithm not in _EAGLE_FAMILY or (not head and launch.algorithm != "EAGLE3"):
+    is_targets_own = not head or head == target  # multi-token prediction
+    if launch.algorithm not in _EAGLE_FAMILY or (is_targets_own and launch.algorithm != "EAGLE3"):
         return Report()
     found = Findings()
     try:
         plan = _judge(target, head, launch, found)
         return Report(tuple(found), plan)
     except NotUnderstood as limit:
-        if not found.fatal:
-            found.clear()  # without a Plan, none of those repairs will be made
-            found.warning(
-                "not-checked", "leaving this launch to SGLang", limit.message, remedy=limit.remedy
-            )
+        found.warning(
+            "not-checked", "leaving this launch to SGLang", limit.message, remedy=limit.remedy
+        )
     except HubUnreachable as fault:
         if not found.fatal:
-            found.clear()
             headline = "leaving this launch to SGLang, unchecked, because the Hub is out of reach"
             found.warning(fault.code, headline, fault.message, remedy=fault.remedy)
     except CheckpointError as fault:
@@ -73,7 +74,7 @@ def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Pl
     # SGLang applies these to both models.
     text = launch.json_model_override_args or "{}"
     overrides = parse_config(text, "--json-model-override-args").values
-    target_spec = read_target(open_source(target, launch.revision, launch.download_dir), overrides)
+    target_spec = _read_target(target, launch, overrides)
     if not head:
         found.error(
             "no-head",
@@ -83,11 +84,35 @@ def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Pl
         return None
     source = open_source(head, launch.speculative_draft_model_revision, launch.download_dir)
     head_spec = read_head(source, overrides)
-    if not check_kind(head_spec, target_spec, launch, found):
+    try:
+        return _plan(head_spec, target_spec, launch, found)
+    except (NotUnderstood, HubUnreachable) as limit:
+        if found.fatal and isinstance(limit, NotUnderstood):
+            return None  # refused, so nothing is left to SGLang
+        withdraw_repairs(head_spec, launch, found, can_convert=isinstance(target_spec, TargetSpec))
+        raise
+
+
+def _read_target(
+    target: str, launch: Launch, overrides: dict[str, Any]
+) -> TargetSpec | UnplannedTarget:
+    try:
+        return read_target(open_source(target, launch.revision, launch.download_dir), overrides)
+    except UnplannedTarget as limit:
+        return limit
+
+
+def _plan(
+    head: HeadSpec, target: TargetSpec | UnplannedTarget, launch: Launch, found: Findings
+) -> Plan | None:
+    if isinstance(target, UnplannedTarget):
+        check_in_outline(head, target, launch, found)
+        return None
+    if not check_kind(head, target, launch, found):
         return None
     if launch.algorithm != "EAGLE3":
         check_layout(launch, found)
-    plan = make_plan(head_spec, target_spec, launch, found)
+    plan = make_plan(head, target, launch, found)
     if feature := launch.feature_left_to_sglang:
         remedy = "none needed if SGLang serves it; else serve what `sgl-eagle3 convert` writes"
         raise NotUnderstood(f"with {feature}, the server makes no repairs", remedy)

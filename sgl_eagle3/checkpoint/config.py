@@ -8,7 +8,8 @@ from typing import IO, Any
 from sgl_eagle3.checkpoint.faults import CheckpointError, too_large
 from sgl_eagle3.errors import shown
 
-MAX_CONFIG_BYTES = 2 << 20
+# A quantized target's config can list every expert, and its index lists every tensor.
+MAX_CONFIG_BYTES = 64 << 20
 MAX_DEPTH = 32
 MAX_COUNT = 2**31
 

@@ -59,7 +59,7 @@ def with_target_embedding(plan: Plan, target: TargetSpec) -> Plan:
 
 def _require_stock_serves(plan: Plan, target: TargetSpec) -> None:
     def gaps(plan: Plan) -> list[str]:
-        final = plan.target_layers in plan.taps and not target.has_sinks
+        final = plan.target_layers in plan.taps and not target.family.final_tap
         return stock_gaps(plan) + (["a tap after the target's last layer"] if final else [])
 
     if gaps(plan):

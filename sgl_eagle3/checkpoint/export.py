@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from sgl_eagle3.checkpoint.layer_ids import ids_for
 from sgl_eagle3.checkpoint.names import required_tensors
 from sgl_eagle3.checkpoint.plan import Plan
 from sgl_eagle3.checkpoint.safetensors_file import write_safetensors
@@ -17,6 +18,7 @@ from sgl_eagle3.errors import UserError, shown
 
 STOCK_ARCHITECTURE = "LlamaForCausalLMEagle3"
 PRODUCER = "sgl-eagle3"
+_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 def layer_config(plan: Plan) -> dict[str, Any]:
@@ -54,9 +56,8 @@ def sglang_config(plan: Plan) -> dict[str, Any]:
         "embedding": plan.embedding,
         "target_layers": plan.target_layers,
     }
-    if plan.taps:
-        # SGLang takes these as layer outputs, and adds one.
-        eagle_config["eagle_aux_hidden_state_layer_ids"] = [tap - 1 for tap in plan.taps]
+    if plan.taps and (ids := ids_for(plan.taps, plan.id_rule)):
+        eagle_config[_IDS] = ids
     if plan.recommended:
         eagle_config["recommended"] = asdict(plan.recommended)
     config = {
@@ -75,6 +76,8 @@ def sglang_config(plan: Plan) -> dict[str, Any]:
     }
     if plan.taps:
         config["num_aux_hidden_states"] = len(plan.taps)
+        if _IDS not in eagle_config:
+            config[_IDS] = list(plan.taps)  # layers' inputs, for every reader but SGLang
     if plan.quantization_config:
         config["quantization_config"] = plan.quantization_config
     return config
@@ -90,6 +93,9 @@ def stock_gaps(plan: Plan) -> list[str]:
         "a bias on fc without one on o_proj": plan.fc_bias and not plan.o_bias,
         "an embedding of its own, as wide as the target's": (
             plan.embedding == "head" and plan.hidden_size == plan.target_hidden_size
+        ),
+        "a tap that no layer id names on this target": (
+            bool(plan.taps) and ids_for(plan.taps, plan.id_rule) is None
         ),
         "an fc that is as wide as its input": plan.fc_in == plan.hidden_size,
         # transformers refuses such a Llama config, even with head_dim stated.

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from sgl_eagle3.checkpoint.layer_ids import IdRule
+
 SWITCHES = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm")
 
 Supplier = Literal["head", "target"]
@@ -50,6 +52,7 @@ class Plan:
     # `layers.0.hidden_norm`, and that norm has weight one.
     taps: tuple[int, ...]
     taps_from: Literal["config", "default"] = "config"
+    id_rule: IdRule = "outputs"  # how the target's class reads a config's layer ids
 
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from sgl_eagle3.check import check
-from sgl_eagle3.check.taps import default_taps
 from sgl_eagle3.checkpoint import Plan, Tree
 from sgl_eagle3.checkpoint.config import Config
 from sgl_eagle3.checkpoint.faults import NotUnderstood
@@ -44,7 +43,8 @@ def plan_new_head(folder: Path, draft_vocab_size: int | None, taps: Sequence[int
         token_map="d2t" if drafted < target.vocab_size else "none",
         target_hidden_size=target.hidden_size,
         target_layers=target.layers,
-        taps=_checked_taps(taps, target.layers),
+        taps=_checked_taps(taps, target),
+        id_rule=target.family.ids,
         rms_norm_eps=1e-5,
         rope_theta=read_rope(config).theta,
         max_positions=target.context_length,
@@ -76,9 +76,10 @@ def _stored_dtype(target: TargetSpec) -> str:
     return target.dtype if target.dtype in ("float16", "float32") else "bfloat16"
 
 
-def _checked_taps(taps: Sequence[int] | None, layers: int) -> tuple[int, ...]:
+def _checked_taps(taps: Sequence[int] | None, target: TargetSpec) -> tuple[int, ...]:
+    layers = target.layers
     if taps is None and layers >= _MIN_LAYERS:
-        return default_taps(layers)
+        return target.default_taps
     if not taps or len(set(taps)) != len(taps) or len(taps) < 2 or max(taps) > layers:
         cause = f"--taps {shown(taps)} do not fit" if taps else "the default taps do not fit"
         raise UserError(

@@ -19,7 +19,6 @@ ITEM_BYTES = {"BOOL": 1, "U8": 1, "F8_E4M3": 1, "F16": 2, "BF16": 2, "I32": 4, "
 KEPT = [3 * i + i % 2 for i in range(100)]  # the target ids of the draft vocabulary
 
 TARGET = {
-    "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
     "hidden_size": 32,
     "num_hidden_layers": 12,

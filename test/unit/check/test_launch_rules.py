@@ -77,7 +77,7 @@ def test_other_algorithms_are_not_our_business():
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda pair: pair.target.update(model_type="deepseek_v3"),
+        lambda pair: pair.target.update(architectures=["NovelForCausalLM"]),
         lambda pair: pair.config.update(partial_rotary_factor=0.5),
         lambda pair: pair.config.update(eagle_config={"use_last_layernorm": False}),
         lambda pair: pair.tensors.update({"midlayer.self_attn.kv_a_proj_with_mqa": Tensor((1,))}),
@@ -107,7 +107,7 @@ def test_dummy_weights_and_remote_stores_pass_with_a_warning(pair):
     ],
 )
 def test_no_repair_is_promised_where_the_server_makes_none(pair, flags):
-    report = pair.report(speculative_num_steps=2, **flags)
+    report = pair.report(**flags)
     assert "convert" in only(report, "warning[not-checked]").remedy
     assert report.plan is None
     pair.target["hidden_size"] = 64

@@ -59,7 +59,7 @@ def test_a_config_reads_the_same_however_it_was_saved(pair, encoding):
         ('{"a":' * 50 + "1" + "}" * 50, "file-too-large", "32 levels"),
         ('{"hidden_size": "wide"}', "config-invalid", 'hidden_size is "wide"'),
         ('{"eagle_config": {"recommended": {"steps": -1}}}', "config-invalid", "recommended.steps"),
-        (" " * MAX_CONFIG_BYTES + "{}", "file-too-large", "2,097,152 bytes"),
+        (" " * MAX_CONFIG_BYTES + "{}", "file-too-large", "67,108,864 bytes"),
     ],
     ids=range(8),
 )

@@ -11,7 +11,7 @@ from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.checkpoint.faults import HubUnreachable
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.errors import UserError
-from support.checkpoints import Tensor, only
+from support.checkpoints import Tensor, labels, only
 from support.local_hub import CUT, DROPPED, serving
 
 HEAD = "owner/head"
@@ -50,7 +50,9 @@ def test_any_one_request_may_fail(pair, hub, requests, fault):
 def test_a_hub_that_goes_down_at_any_point_leaves_the_launch_to_sglang(pair, hub, requests):
     for hub.down_from in requests:
         report = from_an_empty_cache(pair, hub)
-        assert "unchecked" in only(report, UNREACHABLE).message
+        *established, last = labels(report)
+        assert last == UNREACHABLE and established in ([], ["warning[embedding-unused]"])
+        assert "unchecked" in report.findings[-1].message
         assert (report.verdict, report.plan) == ("ok", None)
 
 
