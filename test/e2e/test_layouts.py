@@ -12,7 +12,7 @@ from sgl_eagle3.testing.lossless import assert_first_choices
 from support import eagle, tiny
 from support.eagle import LOOKUP, TREE, assert_lossless, flags
 
-DP_ATTENTION = ("--tp-size", 2, "--dp-size", 2, "--enable-dp-attention")
+DP_ATTENTION = ("--tp-size", 2, "--attn-dp-size", 2)
 
 
 def disaggregated(side, transfer):
