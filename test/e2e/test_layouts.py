@@ -1,5 +1,7 @@
 """DP attention, disaggregation, pipeline stages and production flags, on real ranks."""
 
+import itertools
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -12,7 +14,12 @@ from sgl_eagle3.testing.lossless import assert_first_choices
 from support import eagle, tiny
 from support.eagle import LOOKUP, TREE, assert_lossless, flags
 
-DP_ATTENTION = ("--tp-size", 2, "--attn-dp-size", 2)
+_PORTS = itertools.count(20000 + os.getpid() % 100 * 100, 20)
+
+
+def dp_attention():
+    """SGLang takes a run of ports after this one, so it lies below those that Linux hands out."""
+    return ("--tp-size", 2, "--attn-dp-size", 2, "--dist-init-addr", f"127.0.0.1:{next(_PORTS)}")
 
 
 def disaggregated(side, transfer):
@@ -44,7 +51,7 @@ def repaired(head_of, tmp_path_factory):
 @pytest.mark.both_versions
 def test_under_dp_attention_a_repaired_head_drafts(launch, moe, repaired):
     head, folder = repaired
-    with launch(*flags(moe, folder), *DP_ATTENTION, *LOOKUP) as server:
+    with launch(*flags(moe, folder), *dp_attention(), *LOOKUP) as server:
         assert_lossless(server, moe)
         eagle.assert_drafts_as(head, server)  # one request at a time, so one rank idles
         assert [status["mode"] for status in statuses(server)] == ["graph", "graph"]
@@ -61,7 +68,7 @@ def test_under_dp_attention_a_repaired_head_drafts(launch, moe, repaired):
 )
 def test_under_dp_attention_one_ranks_fault_moves_both(launch, moe, repaired, fault, mode):
     env = {"TEST_FAULT": f"{fault}:1"}
-    with launch(*flags(moe, repaired[1]), *DP_ATTENTION, env=env) as server:
+    with launch(*flags(moe, repaired[1]), *dp_attention(), env=env) as server:
         assert_lossless(server, moe)
         assert_lossless(server, moe, tiny.prompts(7), [12])
         assert [status["mode"] for status in statuses(server)] == [mode, mode]
