@@ -14,12 +14,12 @@ setup(
     packages=find_packages(include=["sgl_eagle3", "sgl_eagle3.*"]) + find_packages("python"),
     package_dir={"sgl_eagle3": "sgl_eagle3", "sgl_eagle3_srt": "python/sgl_eagle3_srt"},
     package_data={
-        "sgl_eagle3": ["py.typed", "heads/**/*", "prompts/*.txt"],
+        "sgl_eagle3": ["py.typed", "heads/**/*", "prompts/*.txt", "check/flag_tables/*.txt"],
         "sgl_eagle3_srt": ["py.typed", "**/*.c", "**/*.h"],
     },
     # No torch and no SGLang here: installing the plugin must not move a user's pins.
     # No floors either: older SGLang pins an older Hub client, and we work with 0.x, 1.x and 2.x.
-    install_requires=["httpx", "huggingface_hub", "numpy", "rich", "safetensors"],
+    install_requires=["httpx", "huggingface_hub", "numpy", "pyyaml", "rich", "safetensors"],
     extras_require={
         "serve": ["sglang>=0.5.23,<=1.0.1"],
         "train": ["jinja2", "psutil", "pyarrow", "torch>=2.9", "transformers>=5"],

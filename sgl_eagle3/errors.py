@@ -1,6 +1,13 @@
 """Failures that the user can put right, and safe quoting of text that came from a file."""
 
+import re
+
 QUOTE_LIMIT = 200
+HIDDEN = "***"
+# A URL's user and password, and its query, which may sign it.
+_CREDENTIALS = re.compile(
+    r"(://)\S{1,2000}(?=@)|(://[^\s?@]{1,2000}\?|@[^\s?@]{1,2000}\?)[^\s'\"]+"
+)
 
 
 class UserError(Exception):
@@ -20,9 +27,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub(rf"\1\2{HIDDEN}", text) if "://" in text else text
+
+
 def shown(value: object) -> str:
     """One short, inert line for a value from a checkpoint, so that it cannot forge a log entry."""
-    text = str(value)
+    text = without_credentials(str(value))
     if len(text) > QUOTE_LIMIT:
         text = f"{text[: QUOTE_LIMIT // 2]}...{text[-QUOTE_LIMIT // 2 :]}"
     return printable(text).replace("\n", "\\n")

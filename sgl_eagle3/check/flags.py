@@ -1,72 +1,112 @@
-"""Read a Launch from `launch_server`'s flags, as pasted from a command line."""
+"""Read a Launch from `launch_server`'s flags, as SGLang's own parser would."""
 
-import argparse
-from collections.abc import Callable, Sequence
-from dataclasses import fields
-from typing import Any, NoReturn
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from typing import Any
 
+from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.flag_file import CONFIG, FlagError, merge_config
+from sgl_eagle3.check.flag_table import VERSIONS, Flag, find_flag
 from sgl_eagle3.check.launch import Launch, tree_window_switch
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.check.options import Option, options_of
+from sgl_eagle3.check.spelling import nearest, report_unknown_flag, report_unknown_value
+from sgl_eagle3.errors import shown
 
-_NOT_FLAGS = ("gpus", "kernels", "corrects_tree_window", "sglang_version")
-_ALIASES = {
-    "tp_size": ("--tp", "--tensor-parallel-size"),
-    "pp_size": ("--pipeline-parallel-size",),
-    "dp_size": ("--dp", "--data-parallel-size"),
-    "attn_dp_size": ("--attention-data-parallel-size",),
-    "attn_cp_size": ("--attention-context-parallel-size",),
-    # Abbreviations from SGLang's own examples. Others could be mistaken for flags we do not know.
-    "speculative_algorithm": ("--speculative-algo",),
-    "context_length": ("--context-len",),
-}
-_DTYPES = ("auto", "half", "float16", "bfloat16", "float", "float32")
+TARGET, HEAD = "model_path", "speculative_draft_model_path"
+_TYPES = {each.name: each.type for each in fields(Launch)} | {TARGET: str, HEAD: str}
+_UNITS = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+_COUNT = re.compile(r"\+?(\d{1,10}(?:\.\d{1,9}(?=[kMG]$))?)(k|M|G|Ki|Mi|Gi|)")
+_AS_SGLANG = "write the flag as sglang.launch_server takes it"
 
 
-class FlagError(UserError):
-    """Wrong usage, as opposed to a wrong head."""
+@dataclass
+class Reading:
+    """What one version of SGLang makes of a launch's flags."""
+
+    values: dict[str, Any] = field(default_factory=dict)  # by the names of ServerArgs
+    ignored: list[str] = field(default_factory=list)  # names only, since a value may be a key
+    findings: Findings = field(default_factory=Findings)
+
+    def launch(self, **given: Any) -> Launch:
+        values = {name: each for name, each in self.values.items() if name not in (TARGET, HEAD)}
+        corrected = tree_window_switch(values.get("device"))
+        return Launch(**values | given, corrects_tree_window=corrected)
 
 
 def parse_launch_flags(flags: Sequence[str], gpus: tuple[str, ...] = ()) -> Launch:
-    given, _ = _parser().parse_known_args(flags)
-    corrected = tree_window_switch(getattr(given, "device", None))
-    return Launch(**vars(given), gpus=gpus, corrects_tree_window=corrected)
+    return read_flags(flags).launch(gpus=gpus)
 
 
-def ignored_flags(flags: Sequence[str]) -> list[str]:
-    """Those that do not bear on the draft, with their values."""
-    return _parser().parse_known_args(flags)[1]
+def read_flags(words: Sequence[str], versions: Sequence[str] = VERSIONS) -> Reading:
+    """By the oldest of `versions` that objects least."""
+    options = options_of(merge_config(words))
+    readings = (_read(options, version) for version in versions)
+    return min(readings, key=lambda reading: len(reading.findings))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for field in fields(Launch):
-        if field.name not in _NOT_FLAGS:
-            names = [f"--{field.name.replace('_', '-')}", *_ALIASES.get(field.name, ())]
-            parser.add_argument(*names, dest=field.name, **_options(field.name, field.type))
-    return parser
+def _read(options: list[Option], version: str) -> Reading:
+    reading = Reading()
+    for option in options:
+        flag = find_flag(option.name, version) if option.name else Flag("", "0")
+        if flag is None or flag.is_removed:
+            report_unknown_flag(option, version, reading.findings)
+            flag = find_flag(option.name)  # the user's own SGLang may lie between the two
+        else:
+            _vet(flag, option, reading.findings)
+        if flag and flag.field in _TYPES:
+            reading.values[flag.field] = _value(flag, option)
+        elif flag and flag.name.startswith("--eagle3-"):
+            _value(flag, option)
+        elif option.name:
+            reading.ignored.append(option.label)
+    return reading
 
 
-def _options(name: str, annotation: object) -> dict[str, Any]:
-    if annotation is bool:
-        return {"action": "store_true"}
-    if annotation in (int, int | None):
-        return {"type": _count(least=0 if name == "speculative_num_steps" else 1)}
-    return {"choices": _DTYPES} if name == "dtype" else {}
+def _vet(flag: Flag, option: Option, found: Findings) -> None:
+    if flag.name == CONFIG:
+        found.warning(
+            "flag-usage",
+            f"SGLang reads a file only after {CONFIG}, written out and followed by a space",
+            "it would start without that file's flags, which are not checked either",
+            remedy=f"write {CONFIG} FILE.yaml, on the command line",
+        )
+    elif not flag.takes(len(option.values)):
+        # The words themselves stay unsaid: one may be a key that has lost its flag.
+        place = f"after {option.label}" if option.name else "before the first flag"
+        fault = "a word too many" if option.values else "no value"
+        headline = f"there is {fault} {place}"
+        found.warning("flag-usage", headline, "SGLang would refuse this launch", remedy=_AS_SGLANG)
+    else:
+        for value in option.values:
+            if not flag.allows(value):
+                report_unknown_value(flag, value, found)
 
 
-def _count(least: int) -> Callable[[str], int]:
-    units = {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20}
+def _value(flag: Flag, option: Option) -> Any:
+    kind = _TYPES.get(flag.field)
+    if kind is bool:
+        return True
+    if not option.values:
+        raise FlagError(f"{flag.name} needs a value", _AS_SGLANG)
+    text = option.values[0]
+    if kind in (int, int | None):
+        return _count(flag, text)
+    # Other choices grow with SGLang's versions and plugins.
+    if (flag.field == "dtype" or flag.name.startswith("--eagle3-")) and not flag.allows(text):
+        meant = nearest(text, flag.choices)
+        remedy = f"did you mean {meant}?" if meant else f"use one of {', '.join(flag.choices)}"
+        raise FlagError(f"{flag.name} cannot be {shown(text)}", remedy)
+    return text
 
-    def count(text: str) -> int:
-        unit = next((unit for unit in units if text.endswith(unit)), "")
-        digits = text.removesuffix(unit)
-        if not digits.isdecimal() or len(digits) > 10 or int(digits) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
-        return int(digits) * units.get(unit, 1)
 
-    return count
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise FlagError(shown(message), "write the flag as sglang.launch_server takes it")
+def _count(flag: Flag, text: str) -> int:
+    least = 0 if flag.field == "speculative_num_steps" else 1
+    match = _COUNT.fullmatch(text.strip().replace("_", ""))
+    if match and (count := int(Decimal(match[1]) * _UNITS.get(match[2], 1))) >= least:
+        return count
+    remedy = "write it as 32768, 32Ki or 25.6k" if flag.field == "context_length" else _AS_SGLANG
+    raise FlagError(
+        f"{flag.name}: '{shown(text)}' is not a whole number of {least} or more", remedy
+    )

@@ -2,7 +2,7 @@
 
 from sgl_eagle3.check.findings import Report
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import printable, shown
 
 _VERDICTS = {
     "ok": "ok: this head fits this target",
@@ -16,6 +16,9 @@ def render_report(report: Report) -> str:
     parts = [finding.render() for finding in report.findings]
     if report.plan:
         parts.append(render_plan(report.plan))
+    if report.skipped:
+        lines = (f"not checked ({each.part}): {each.reason}" for each in report.skipped)
+        parts.append(printable("\n".join(lines)))
     left_alone = report.verdict == "ok" and report.plan is None
     return "\n\n".join([*parts, _NOT_JUDGED if left_alone else _VERDICTS[report.verdict]])
 

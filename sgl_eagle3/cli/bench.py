@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from sgl_eagle3.check.options import redacted
 from sgl_eagle3.cli.numbers import positive, positive_amount, positives
 from sgl_eagle3.errors import UserError
 
@@ -67,7 +68,8 @@ def run(args: argparse.Namespace) -> int:
     comparison = Comparison(conversations[: args.limit], args.concurrency, report)
     (_measure_running if args.url else _launch_and_measure)(comparison, args)
     if args.json:
-        given = {"target": args.target, "head": args.head, "launch_flags": args.launch_flags}
+        flags = redacted(args.launch_flags)
+        given = {"target": args.target, "head": args.head, "launch_flags": flags}
         print(json.dumps(dataclasses.asdict(report) | given, indent=2))
     else:
         print_report(report, Console())

@@ -7,9 +7,11 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from sgl_eagle3 import __version__
-from sgl_eagle3.errors import UserError
+from sgl_eagle3.check.options import options_of, without_secrets
+from sgl_eagle3.errors import UserError, printable
 
 COMMANDS = ("demo", "check", "convert", "probe", "train", "bench")
 _EXTRA_WITH_MODULE = {"sglang": "serve", "matplotlib": "plot"} | dict.fromkeys(
@@ -42,10 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
     # Only the overview needs every command's module.
-    parser = _parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS)
+    parser = _parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS, argv)
+    if argv[:1] == ["check"]:  # a pasted line is more than argparse can take apart
+        own, launch = import_module("sgl_eagle3.cli.check").split_arguments(argv[1:])
+        return parser.parse_args(["check", *own], argparse.Namespace(launch=launch))
     args, unknown = parser.parse_known_args(argv)
-    if not args.takes_launch_flags:
-        return parser.parse_args(argv)
+    if unknown and not args.takes_launch_flags:
+        names = (option.label or "a word too many" for option in options_of(unknown))
+        parser.error(f"unrecognized arguments: {', '.join(names)}")
     if unknown:
         # Launch flags follow the positionals. Otherwise `--tp 2 A B` would make "2" the target.
         before, _ = parser.parse_known_args(argv[: argv.index(unknown[0], 1)])
@@ -55,8 +61,13 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser(names: Sequence[str], argv: Sequence[str]) -> argparse.ArgumentParser:
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            keys = (option for option in options_of(argv) if option.is_secret)
+            super().error(printable(without_secrets(message, keys)))
+
+    parser = Parser(
         prog="sgl-eagle3",
         description="Safe, fast EAGLE3 speculative decoding for SGLang.",
         allow_abbrev=False,

@@ -6,8 +6,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sgl_eagle3.check.options import options_of
 from sgl_eagle3.cli.numbers import amount, positive, positive_amount, positives
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError
 
 if TYPE_CHECKING:
     from sgl_eagle3.train.settings import Settings
@@ -67,8 +68,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.launch_flags and args.engine != "sglang":
+        first = options_of(args.launch_flags)[0].label or "a second model"
         raise UserError(
-            f"{shown(args.launch_flags[0])} is not an option of train",
+            f"{first} is not an option of train",
             "see `sgl-eagle3 train --help`; for a launch flag, add --engine sglang",
         )
     if args.start_from and (args.taps or args.draft_vocab_size):

@@ -1,18 +1,17 @@
 """Divides the user's launch flags between the plain server and the EAGLE3 server."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from sgl_eagle3.check import Tree
+from sgl_eagle3.check.flag_table import find_flag
+from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.errors import UserError
 
 SPECULATIVE_PREFIXES = ("--spec", "--eagle3-", "--enable-multi-layer-eagle")
 _RESERVED = {
-    "--model": "TARGET names the model",
     "--model-path": "TARGET names the model",
-    "--speculative-draft-model": "HEAD names the head",
     "--speculative-draft-model-path": "HEAD names the head",
     "--host": "servers listen on loopback only",
     "--api-key": "servers listen on loopback only",
@@ -22,20 +21,14 @@ _RESERVED = {
 
 
 def local_target(name: str, launch_flags: Sequence[str]) -> Path:
-    return _local_model(name, launch_flags, "--revision")
+    """The folder that a server with these flags would read."""
+    launch = parse_launch_flags(launch_flags)
+    return local_folder(name, launch.revision, launch.download_dir)
 
 
 def local_head(name: str, launch_flags: Sequence[str]) -> Path:
-    return _local_model(name, launch_flags, "--speculative-draft-model-revision")
-
-
-def _local_model(name: str, launch_flags: Sequence[str], revision_flag: str) -> Path:
-    """The folder that a server with these flags would read."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(revision_flag, dest="revision")
-    parser.add_argument("--download-dir")
-    given, _ = parser.parse_known_args(launch_flags)
-    return local_folder(name, given.revision, given.download_dir)
+    launch = parse_launch_flags(launch_flags)
+    return local_folder(name, launch.speculative_draft_model_revision, launch.download_dir)
 
 
 def tree_flags(tree: Tree) -> list[str]:
@@ -62,8 +55,8 @@ def server_flags(
     for word in launch_flags:
         if word.startswith("--"):  # any other word is a value, and follows its flag
             name = word.partition("=")[0]
-            if name in _RESERVED:
-                raise UserError(f"{name} cannot be used here: {_RESERVED[name]}", "leave it out")
+            if (flag := find_flag(name)) and (why := _RESERVED.get(flag.name)):
+                raise UserError(f"{name} cannot be used here: {why}", "leave it out")
             destination = speculative if name.startswith(SPECULATIVE_PREFIXES) else common
         destination.append(word)
     return common, common + speculative

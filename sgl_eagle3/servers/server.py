@@ -14,6 +14,7 @@ from typing import Protocol
 
 import httpx
 
+from sgl_eagle3.check.options import options_of, without_secrets
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.servers.client import Client, loopback
 from sgl_eagle3.servers.launch_log import cause_of_exit
@@ -66,17 +67,19 @@ class ServerFailed(UserError):
     def __init__(self, server: "Server", what_happened: str) -> None:
         self.status, self.log = server.process.poll(), server.log
         remedy = f"correct the cause above; the whole log is {server.log_path}"
-        cause = cause_of_exit(self.log)
+        cause = cause_of_exit(without_secrets(self.log, options_of(server.flags)))
         if "memory" in cause.lower():
             remedy = f"cap the KV cache with --max-total-tokens, or {remedy}"
         super().__init__(f"the {server.name} server {what_happened}:\n{cause}", remedy)
 
 
 class Server(Client):
-    def __init__(self, name: str, port: int, process: Process, log_path: Path) -> None:
+    def __init__(
+        self, name: str, port: int, process: Process, log_path: Path, flags: Sequence[str]
+    ) -> None:
         super().__init__(name, loopback(port))
         self.port, self.process = port, process
-        self.log_path = log_path
+        self.log_path, self.flags = log_path, flags
 
     @property
     def log(self) -> str:
@@ -101,7 +104,9 @@ def start_server(
         process = spawn([*flags, "--host", "127.0.0.1", "--port", str(port)], env or {}, log_path)
         cleanup.callback(process.wait)
         cleanup.callback(kill_group, process.pid)
-        yield cleanup.enter_context(contextlib.closing(Server(name, port, process, log_path)))
+        yield cleanup.enter_context(
+            contextlib.closing(Server(name, port, process, log_path, flags))
+        )
 
 
 def wait_until_ready(*servers: Server, timeout: float = LAUNCH_TIMEOUT_SECONDS) -> None:

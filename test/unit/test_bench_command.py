@@ -218,3 +218,14 @@ def test_answer_is_coloured_but_cannot_control_the_terminal(running, monkeypatch
 def test_print_head(capsys):
     assert main(["demo", "--print-head"]) == 0
     assert capsys.readouterr().out.endswith("/sgl_eagle3/heads/smollm2-135m-instruct\n")
+
+
+def test_keys_stay_out_of_the_report(bench, capsys):
+    assert bench("head", "--no-stock", "--json", "--admin-api-key", "sk-hunter2") == 0
+    assert json.loads(capsys.readouterr().out)["launch_flags"] == ["--admin-api-key", "***"]
+
+
+def test_keys_stay_out_of_a_servers_last_words(bench, capsys):
+    # The fake server's last words are "no such tensor".
+    assert bench("crashes", "--no-stock", "--api-kye", "tensor") == 1
+    assert "ValueError: no such ***" in capsys.readouterr().err

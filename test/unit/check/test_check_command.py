@@ -37,7 +37,7 @@ def test_the_report_in_words(pair, capsys):
 
 def test_ignored_flags_are_named_so_that_a_typo_shows(pair, capsys):
     assert main(["check", *pair.write().paths, "--gpu", "9.0", "--tp", "2", "--jsno"]) == 0
-    assert capsys.readouterr().err == "ignored: --gpu 9.0 --jsno\n"
+    assert capsys.readouterr().err == "ignored: --gpu --jsno\n"
 
 
 def test_an_unusable_head_exits_with_1_and_prints_only_json(pair, capsys):
@@ -54,8 +54,8 @@ def test_a_wrong_flag_exits_with_2(pair, capsys, flags):
 
 def test_a_wrong_gpu_exits_with_2(pair, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["check", *pair.write().paths, "--gpus", "H100"])
-    assert "such as 9.0" in capsys.readouterr().err
+        main(["check", *pair.write().paths, "--gpus", "H1000"])
+    assert "did you mean H100? Give a name" in capsys.readouterr().err
 
 
 def test_checking_folders_imports_nothing_heavy(pair):

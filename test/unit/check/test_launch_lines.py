@@ -1,0 +1,185 @@
+"""A launch as people have it: a whole line, a YAML file, abbreviations and names of GPUs."""
+
+import os
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sgl_eagle3.check import Launch
+from sgl_eagle3.check.command_line import read_command_line
+from sgl_eagle3.check.flag_file import FlagError
+from sgl_eagle3.check.flags import parse_launch_flags, read_flags
+from sgl_eagle3.check.gpu_names import architecture_of
+from sgl_eagle3.check.shell import commands_in
+from sgl_eagle3.cli.check import split_arguments
+
+FLAGS = ["--model-path", "org/model", "--tp", "2"]
+AS_WORDS = [
+    "python -m sglang.launch_server --model-path org/model --tp 2",
+    "A=1 B=x/y nohup /opt/venv/bin/python3.12 -u -m sglang.launch_server --model-path org/model "
+    "--tp 2",
+    ".venv/bin/sglang serve org/model --tp 2",
+    "uv run sglang serve --model-type llm org/model --dry-run --tp 2",
+    "docker run --gpus all -v /a:/b org/image python3 -m sglang.launch_server --model-path "
+    "org/model --tp 2",
+    "docker run org/image bash -c 'pip install x && sglang serve org/model --tp 2'",
+    "A=1 --model-path org/model --tp 2",
+    "--model-path org/model --tp 2",
+    "sglang serve org/model \\ --tp 2",
+]
+AS_TEXT = [
+    "A=1 \\\npython \\\n  -m sglang.launch_server \\\r\n --model-path 'org/model' \\ \n --tp 2 \\",
+    "$ sglang serve org/model --tp 2 > log 2>&1 &\nPID=$!",
+    "sglang serve org/model &>log --tp 2 2>&1 | tee log",
+    "#!/bin/sh\n# it's sglang serve\nexport M=org/model\ncd /x; exec sglang serve $M --tp ${N:-2}",
+    "sglang serve org/model\n  # two ranks\n  --tp 2  # or more\n",
+    "sglang serve org/model \\\n `# two ranks` \\\n --tp 2",
+]
+
+
+@pytest.mark.parametrize("words", [*map(shlex.split, AS_WORDS), *([t] for t in AS_WORDS + AS_TEXT)])
+def test_every_form_of_a_line_gives_the_same_flags(words):
+    line = read_command_line(words)
+    assert (line.models, line.flags) == ([], FLAGS)
+
+
+def test_values_keep_their_spaces_and_symbols():
+    values = ['{"a": "b; c # d"}', "a#b", "<your key>"]
+    text = f"sglang serve --x '{values[0]}' {values[1]} {values[2]} --tp 2"
+    assert read_command_line([text]).flags == ["--x", *values, "--tp", "2"]
+    assert read_command_line(['--x={"a": 1}']).flags == ['--x={"a": 1}']
+
+
+def test_local_copies_may_stand_before_a_line(tmp_path):
+    line = read_command_line([str(tmp_path), "org/head", "sglang serve org/model --tp 2"])
+    assert (line.models, line.flags) == ([str(tmp_path), "org/head"], FLAGS)
+
+
+def test_the_gpus_of_a_container_are_not_ours():
+    launch = shlex.split("docker run --gpus all -h host image sglang serve m")
+    own = ["--gpus", "H100", "--json"]
+    assert split_arguments([*own[:2], *launch, own[2]]) == (own, launch)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sglang serve 'a",
+        "python -m sgl_jax.launch_server --tp 2",
+        "sglang serve a &\nsglang serve b",
+    ],
+)
+def test_text_that_is_not_one_launch_is_refused(text):
+    with pytest.raises(FlagError):
+        read_command_line([text])
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text("ab'\"#$<>;&|` -=2", min_size=1), min_size=1))
+def test_quoted_words_come_back(words):
+    assert commands_in(shlex.join(words)) == [words]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([*" \n\\'\"`#<>=-", "sglang serve", "--tp", "--config", "2"])))
+def test_any_text_is_read_or_refused(parts):
+    try:
+        reading = read_flags(read_command_line(["".join(parts)]).flags)
+    except FlagError as error:
+        assert error.remedy
+    else:
+        assert reading.launch().tp_size >= 1
+
+
+@pytest.mark.parametrize(
+    ("text", "count"), [("25.6k", 25600), ("32Ki", 32768), ("1M", 10**6), ("32_768", 32768)]
+)
+def test_counts(text, count):
+    assert parse_launch_flags(["--context-l", text]).context_length == count
+
+
+@pytest.mark.parametrize("text", ["1.5", "1.5Ki", "32K", "-1", "0.0001k", "9" * 5000])
+def test_what_is_no_count(text):
+    with pytest.raises(FlagError, match="--context-length"):
+        parse_launch_flags(["--context-length", text])
+
+
+def test_the_line_wins_over_its_file(tmp_path):
+    file = tmp_path / "launch.yml"
+    file.write_bytes(
+        b"\xef\xbb\xbftensor-parallel-size: 8\r\npage-size: 64\r\nspeculative-adaptive: true\r\n"
+        b"enable-dp-attention: false\r\njson-model-override-args: {a: 1}\r\n"
+    )
+    assert parse_launch_flags(["--page-size", "1", "--config", str(file)]) == Launch(
+        tp_size=8, page_size=1, speculative_adaptive=True, json_model_override_args='{"a": 1}'
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.yaml", None, "No such file"),
+        ("a.json", b"{}", ".yaml or .yml"),
+        ("a.yaml", b"tp: 2\n\tport: 1", "line 2, column 1"),
+        ("a.yaml", b"tp: !!python/name:os.getcwd", "not valid YAML"),
+        ("a.yaml", b"revision: 2025-13-01", "not valid YAML"),
+        ("a.yaml", b"- tp", "no mapping"),
+        ("a.yaml", "tp: 2".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_file_that_sglang_cannot_read(tmp_path, name, content, cause):
+    if content:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(FlagError, match=cause):
+        read_flags(["--config", os.fspath(tmp_path / name)])
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "advice"),
+    [
+        ("--speculative-num-step 3", None, None),
+        ("--enable-dp-attention --eagle3-on-fault error", None, None),
+        ("--max-host-loras 2 --attention-backend mlu", None, None),  # all of 1.0.1
+        ("--speculative-num-setps 3", "unknown-flag", "--speculative-num-steps?"),
+        ("--tp_size 2", "unknown-flag", "--tp-size?"),
+        ("-tp 2", "unknown-flag", "--tp-size?"),
+        ("--strcit", "unknown-flag", "--strict?"),
+        ("--eagle3-lookpu on", "unknown-flag", "--eagle3-lookup?"),
+        ("--cuda-graph-max-bs 2", "unknown-flag", "--cuda-graph-max-bs-decode"),
+        ("--enable-dp-attention --max-host-loras 2", "unknown-flag", "SGLang 1.0.1"),
+        ("--attention-backend flash_infer", "unknown-value", "flashinfer?"),
+        ("--moe-runner-backend tirton", "unknown-value", "triton?"),
+        ("--speculative-algo eagle-3", "unknown-value", "EAGLE3?"),
+        ("--config=a.yaml", "flag-usage", "--config FILE.yaml"),
+        ("--trust-remote-code true", "flag-usage", ""),
+        ("--port", "flag-usage", ""),
+    ],
+)
+def test_what_sglang_would_refuse_is_named(flags, code, advice):
+    findings = read_flags(flags.split()).findings
+    assert [(each.code, each.level) for each in findings] == ([(code, "warning")] if code else [])
+    assert all(advice in each.remedy for each in findings)
+
+
+def test_a_removed_flag_names_its_successor():
+    (finding,) = read_flags(["--enable-dp-attention"], ["1.0.1"]).findings
+    assert finding.remedy == "use --attn-dp-size"
+
+
+@pytest.mark.parametrize(
+    ("names", "architecture"),
+    [
+        ("9.0,h100,8xH100,8 x H200,H20x8,H100:8,NVIDIA H100 80GB HBM3,H100NVL,sm_90a,8x9.0", "9.0"),
+        ("NVIDIA A100-SXM4-80GB,a800", "8.0"),
+        ("A10G,RTX A6000,RTX 3090 Ti", "8.6"),
+        ("L40S,rtx4090,NVIDIA RTX 6000 Ada Generation", "8.9"),
+        ("4xB200,GB200 NVL72,sm100", "10.0"),
+        ("RTX PRO 6000 Blackwell,GeForce RTX 5090", "12.0"),
+        ("8xMI300X,AMD Instinct MI325X,mi300x8,MI300Xx8,GFX942,8xgfx942", "gfx942"),
+        ("gfx1100", "gfx1100"),
+    ],
+)
+def test_names_of_gpus(names, architecture):
+    assert {architecture_of(name) for name in names.split(",")} == {architecture}
