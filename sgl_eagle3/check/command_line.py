@@ -79,7 +79,8 @@ def _launch_in(text: str, variables: dict[str, str]) -> list[str]:
         raise FlagError(f"this text holds {len(launches)} launches", "check one at a time")
     for command in commands[: commands.index(launches[0])]:
         _assign([expanded(word, os.environ | variables) for word in command], variables)
-    return [expanded(word, os.environ | variables) for word in launches[0]]
+    words = ((word, expanded(word, os.environ | variables)) for word in launches[0])
+    return [value for word, value in words if value or not word]  # an empty $EXTRA is no word
 
 
 def _assign(words: Sequence[str], variables: dict[str, str]) -> None:

@@ -10,6 +10,7 @@ from sgl_eagle3.check import Launch
 from sgl_eagle3.check.flag_file import FlagError
 from sgl_eagle3.check.flag_table import TABLES, flags_of
 from sgl_eagle3.check.flags import HEAD, TARGET, read_flags
+from sgl_eagle3_srt.cpu.activation import NAME
 from support.flag_tables import installed_version, real_parser, table_text
 
 pytestmark = pytest.mark.both_versions
@@ -49,6 +50,7 @@ def some_option(rng, parser):
     action = rng.choice([each for each in actions if each.dest in READ or rng.random() < 0.05])
     name = rng.choice(action.option_strings)
     choices = flags_of(installed_version())[name].choices or ["3", "16"]
+    choices = [each for each in choices if each != NAME]  # only the CPU platform registers it
     if action.dest == "context_length":
         choices = ["25.6k", "4Ki", "0.5M", "4096", "1.5Ki", "8K"]
     values = [rng.choice(choices)] * (action.nargs != 0)
@@ -66,19 +68,20 @@ def ours(words):
     return None if reading.findings else reading.values
 
 
-def sglangs(parser, words):
-    from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
-
+def sglangs(merger, words):
     try:
-        return vars(parser.parse_args(ConfigArgumentMerger(parser).merge_config_with_args(words)))
+        return vars(merger.parser.parse_args(merger.merge_config_with_args(words)))
     except (Refused, ValueError):
         return None
 
 
 def test_generated_lines_and_files_are_read_as_sglang_reads_them(parser, tmp_path):
+    from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
+
+    merger = ConfigArgumentMerger(parser)
     rng, file, accepted = random.Random(0), tmp_path / "launch.yaml", 0
-    defaults = sglangs(parser, ["--model-path", "m"])
-    for _ in range(500):
+    defaults = sglangs(merger, ["--model-path", "m"])
+    for _ in range(1500):
         words = ["--model", "m"]
         for name, values in (some_option(rng, parser) for _ in range(3)):
             joined = len(values) == 1 and rng.random() < 0.3
@@ -88,11 +91,11 @@ def test_generated_lines_and_files_are_read_as_sglang_reads_them(parser, tmp_pat
         if rng.random() < 0.5 and not "--lora-paths".startswith(name):
             file.write_text(yaml.safe_dump({name[2:]: values or rng.random() < 0.5}))
             words += ["--config", str(file)]
-        expected, found = sglangs(parser, words), ours(words)
+        expected, found = sglangs(merger, words), ours(words)
         assert (found is None) == (expected is None), (words, name, values)
         if expected:
             accepted += 1
             assert {key: (defaults | found).get(key) for key in READ} == {
                 key: expected.get(key) for key in READ
             }, (words, name, values)
-    assert 100 < accepted < 450
+    assert 300 < accepted < 1350

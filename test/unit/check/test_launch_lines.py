@@ -30,6 +30,7 @@ AS_WORDS = [
     "sglang serve org/model \\ --tp 2",
 ]
 AS_TEXT = [
+    'NONE=; MORE="--tp 2"; sglang serve org/model $NONE $MORE',
     "A=1 \\\npython \\\n  -m sglang.launch_server \\\r\n --model-path 'org/model' \\ \n --tp 2 \\",
     "$ sglang serve org/model --tp 2 > log 2>&1 &\nPID=$!",
     "sglang serve org/model &>log --tp 2 2>&1 | tee log",
@@ -46,8 +47,8 @@ def test_every_form_of_a_line_gives_the_same_flags(words):
 
 
 def test_values_keep_their_spaces_and_symbols():
-    values = ['{"a": "b; c # d"}', "a#b", "<your key>"]
-    text = f"sglang serve --x '{values[0]}' {values[1]} {values[2]} --tp 2"
+    values = ['{"a": "b; c # d"}', "a#b", "<your key>", "$(hostname -I | cut -f1)", "`id -u`"]
+    text = f"sglang serve --x '{values[0]}' {' '.join(values[1:])} --tp 2"
     assert read_command_line([text]).flags == ["--x", *values, "--tp", "2"]
     assert read_command_line(['--x={"a": 1}']).flags == ['--x={"a": 1}']
 
