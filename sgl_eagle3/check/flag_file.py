@@ -1,11 +1,13 @@
 """The YAML file of `--config`, turned into flags as SGLang does it."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle3.check.flag_table import VERSIONS, flags_of
+from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.flag_table import flags_of
 from sgl_eagle3.errors import UserError, shown
 
 CONFIG = "--config"
@@ -15,17 +17,36 @@ class FlagError(UserError):
     """Wrong usage, as opposed to a wrong head."""
 
 
-def merge_config(words: Sequence[str]) -> list[str]:
-    """The file's flags come first, so that those on the line win."""
+def take_config(words: Sequence[str]) -> tuple[dict[Any, Any], list[str]]:
+    """The settings in the file that `words` name, and the other words."""
     words = list(words)
     if CONFIG not in words:
-        return words
+        return {}, words
     at = words.index(CONFIG)
     if words.count(CONFIG) > 1 or at == len(words) - 1 or words[at + 1].startswith("-"):
         raise FlagError(f"{CONFIG} takes one file, once", f"write {CONFIG} FILE.yaml")
-    settings = _read(Path(words[at + 1]).expanduser())
-    from_file = [word for key, value in settings.items() for word in _words(f"--{key}", value)]
-    return [*from_file, *words[:at], *words[at + 2 :]]
+    return _read(Path(os.path.expanduser(words[at + 1]))), words[:at] + words[at + 2 :]
+
+
+def as_words(settings: dict[Any, Any], version: str, found: Findings) -> Iterator[str]:
+    for key, value in settings.items():
+        name = f"--{key}"
+        flag = flags_of(version).get(name.replace("_", "-"))
+        if flag and (not flag.in_files or (flag.is_removed and not value)):
+            found.warning(
+                "flag-usage",
+                f"SGLang {version} does not take {flag.name} from a file",
+                "it would refuse this launch",
+                remedy="leave it out" if flag.is_removed else "move it to the command line",
+            )
+        if isinstance(value, bool) and flag and (flag.nargs == "0" or flag.is_removed):
+            yield from [name] * value
+        elif isinstance(value, bool | dict):
+            yield from (name, json.dumps(value, default=str, skipkeys=True))
+        elif not isinstance(value, list):
+            yield from (name, str(value))
+        elif value:
+            yield from (name, *map(str, value))
 
 
 def _read(path: Path) -> dict[Any, Any]:
@@ -49,24 +70,3 @@ def _read(path: Path) -> dict[Any, Any]:
     if not isinstance(settings, dict | None):
         raise FlagError(f"{name} holds no mapping", "write one flag a line, such as `tp-size: 8`")
     return settings or {}
-
-
-def _words(name: str, value: object) -> Iterator[str]:
-    if isinstance(value, bool) and _is_switch(name):
-        yield from [name] * value
-    elif isinstance(value, bool | dict):
-        yield from (name, json.dumps(value, default=str, skipkeys=True))
-    elif not isinstance(value, list):
-        yield from (name, str(value))
-    elif value:
-        yield from (name, *map(str, value))
-
-
-def _is_switch(name: str) -> bool:
-    flags = (flags_of(version).get(name.replace("_", "-")) for version in VERSIONS)
-    return any(flag and flag.nargs == "0" and not _has_negation(flag.name) for flag in flags)
-
-
-def _has_negation(name: str) -> bool:
-    """SGLang takes no such pair of switches from a file."""
-    return any(name.replace("--", "--no-", 1) in flags_of(version) for version in VERSIONS)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # A row is a flag's names, then argparse's nargs and the choices, or "removed" and its successors.
+# A "!" after nargs marks a flag that SGLang does not take from a --config file.
 TABLES = Path(__file__).with_name("flag_tables")
 VERSIONS = ("0.5.23", "1.0.1")
 
@@ -19,6 +20,7 @@ class Flag:
     name: str
     nargs: str
     choices: tuple[str, ...] = ()
+    in_files: bool = True
 
     @property
     def field(self) -> str:
@@ -44,7 +46,8 @@ def flags_of(version: str) -> dict[str, Flag]:
     for row in (TABLES / f"{version}.txt").read_text().splitlines():
         spellings, nargs, *choices = row.split()
         names = spellings.split(",")
-        flags |= dict.fromkeys(names, Flag(names[0], nargs, tuple(choices)))
+        flag = Flag(names[0], nargs.removesuffix("!"), tuple(choices), not nargs.endswith("!"))
+        flags |= dict.fromkeys(names, flag)
     return flags
 
 

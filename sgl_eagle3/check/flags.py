@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from sgl_eagle3.check.findings import Findings
-from sgl_eagle3.check.flag_file import CONFIG, FlagError, merge_config
+from sgl_eagle3.check.flag_file import CONFIG, FlagError, as_words, take_config
 from sgl_eagle3.check.flag_table import VERSIONS, Flag, find_flag
 from sgl_eagle3.check.launch import Launch, tree_window_switch
 from sgl_eagle3.check.options import Option, options_of
@@ -41,14 +41,15 @@ def parse_launch_flags(flags: Sequence[str], gpus: tuple[str, ...] = ()) -> Laun
 
 def read_flags(words: Sequence[str], versions: Sequence[str] = VERSIONS) -> Reading:
     """By the oldest of `versions` that objects least."""
-    options = options_of(merge_config(words))
-    readings = (_read(options, version) for version in versions)
+    settings, words = take_config(words)
+    readings = (_read(settings, words, version) for version in versions)
     return min(readings, key=lambda reading: len(reading.findings))
 
 
-def _read(options: list[Option], version: str) -> Reading:
+def _read(settings: dict[Any, Any], words: list[str], version: str) -> Reading:
     reading = Reading()
-    for option in options:
+    # The file's flags come first, so that those on the line win.
+    for option in options_of([*as_words(settings, version, reading.findings), *words]):
         flag = find_flag(option.name, version) if option.name else Flag("", "0")
         if flag is None or flag.is_removed:
             report_unknown_flag(option, version, reading.findings)
@@ -98,7 +99,7 @@ def _value(flag: Flag, option: Option) -> Any:
         meant = nearest(text, flag.choices)
         remedy = f"did you mean {meant}?" if meant else f"use one of {', '.join(flag.choices)}"
         raise FlagError(f"{flag.name} cannot be {shown(text)}", remedy)
-    return text
+    return None if text == "none" and text in flag.choices else text
 
 
 def _count(flag: Flag, text: str) -> int:

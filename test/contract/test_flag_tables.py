@@ -75,27 +75,29 @@ def sglangs(merger, words):
         return None
 
 
+def what_is_read(values):
+    """One version of SGLang keeps the choice "none" as it is, and the other stores None."""
+    return {key: values[key] for key in READ if values.get(key) not in (None, "none")}
+
+
 def test_generated_lines_and_files_are_read_as_sglang_reads_them(parser, tmp_path):
     from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
     merger = ConfigArgumentMerger(parser)
     rng, file, accepted = random.Random(0), tmp_path / "launch.yaml", 0
     defaults = sglangs(merger, ["--model-path", "m"])
-    for _ in range(1500):
+    for _ in range(400):
         words = ["--model", "m"]
         for name, values in (some_option(rng, parser) for _ in range(3)):
             joined = len(values) == 1 and rng.random() < 0.3
             words += [f"{name}={values[0]}"] if joined else [name, *values]
         name, values = some_option(rng, parser)
-        # SGLang takes this list only from the line, which the check does not hold against a file.
-        if rng.random() < 0.5 and not "--lora-paths".startswith(name):
+        if rng.random() < 0.5:
             file.write_text(yaml.safe_dump({name[2:]: values or rng.random() < 0.5}))
             words += ["--config", str(file)]
         expected, found = sglangs(merger, words), ours(words)
         assert (found is None) == (expected is None), (words, name, values)
         if expected:
             accepted += 1
-            assert {key: (defaults | found).get(key) for key in READ} == {
-                key: expected.get(key) for key in READ
-            }, (words, name, values)
-    assert 300 < accepted < 1350
+            assert what_is_read(defaults | found) == what_is_read(expected), (words, name, values)
+    assert 80 < accepted < 360

@@ -26,11 +26,13 @@ def installed_version():
 def table_text(parser):
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
     from sglang.srt.speculative.spec_registry import _RESERVED_ALIASES
+    from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
     # SGLang judges the algorithm and the draft's backend only after parsing.
     backends = {*parser._option_string_actions[BACKEND_FLAGS[0]].choices, NAME}
     choices = dict.fromkeys(BACKEND_FLAGS, backends)
     choices[ALGORITHM] = {*SpeculativeAlgorithm.__members__, *_RESERVED_ALIASES}
+    not_in_files = ConfigArgumentMerger(parser).unsupported_actions.values()
     rows = []
     for action in parser._actions:
         names = action.option_strings
@@ -39,7 +41,8 @@ def table_text(parser):
             rest = ["removed", *re.findall(r"--[\w-]+", advice)]
         else:
             values = choices.get(names[0], action.choices or ())
-            rest = ["1" if action.nargs is None else str(action.nargs), *sorted(map(str, values))]
+            nargs = "1" if action.nargs is None else str(action.nargs)
+            rest = [nargs + "!" * (action in not_in_files), *sorted(map(str, values))]
         rows.append(" ".join([",".join(names), *rest]) + "\n")
     return "".join(sorted(rows))
 

@@ -107,11 +107,15 @@ def test_what_is_no_count(text):
         parse_launch_flags(["--context-length", text])
 
 
+def test_the_choice_none_turns_nothing_on():
+    assert parse_launch_flags(["--elastic-ep-backend", "none"]) == Launch()
+
+
 def test_the_line_wins_over_its_file(tmp_path):
     file = tmp_path / "launch.yml"
     file.write_bytes(
         b"\xef\xbb\xbftensor-parallel-size: 8\r\npage-size: 64\r\nspeculative-adaptive: true\r\n"
-        b"enable-dp-attention: false\r\njson-model-override-args: {a: 1}\r\n"
+        b"enable-multi-layer-eagle: false\r\njson-model-override-args: {a: 1}\r\n"
     )
     assert parse_launch_flags(["--page-size", "1", "--config", str(file)]) == Launch(
         tp_size=8, page_size=1, speculative_adaptive=True, json_model_override_args='{"a": 1}'
@@ -162,6 +166,13 @@ def test_what_sglang_would_refuse_is_named(flags, code, advice):
     findings = read_flags(flags.split()).findings
     assert [(each.code, each.level) for each in findings] == ([(code, "warning")] if code else [])
     assert all(advice in each.remedy for each in findings)
+
+
+def test_a_flag_that_sglang_takes_from_no_file_is_named_and_still_judged(tmp_path):
+    (tmp_path / "a.yaml").write_text("enable-dp-attention: true")
+    reading = read_flags(["--config", f"{tmp_path}/a.yaml"])
+    assert [each.remedy for each in reading.findings] == ["move it to the command line"]
+    assert reading.launch().enable_dp_attention
 
 
 def test_a_removed_flag_names_its_successor():
