@@ -4,8 +4,11 @@ A launch that the check has moved there drafts less, so that its output stays th
 SGLang or the user put there gets a warning.
 """
 
+from dataclasses import replace
+
 from sgl_eagle3.check.backend_table import FLASH_ATTENTION, PORTABLE
 from sgl_eagle3.check.backends import DECODE, PREFILL, SHARED, Backends, phases
+from sgl_eagle3.check.cpu_flags import repair_cpu_flags
 from sgl_eagle3.check.drafts import NO_DRAFTS
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import TREE_WINDOW, Launch
@@ -19,6 +22,8 @@ def keep_output_exact(
     tree: Tree | None, backends: Backends, launch: Launch, found: Findings
 ) -> Tree | None:
     """The tree to serve in place of `tree`."""
+    if launch.device == "cpu":
+        launch = replace(launch, **repair_cpu_flags(launch, drafts=True, found=Findings()))
     if launch.device not in (None, "cuda"):
         split = launch.prefill_attention_backend, launch.decode_attention_backend
         backends = Backends(launch.attention_backend, *split)
@@ -47,7 +52,7 @@ def _moved_to_triton(backends: Backends) -> bool:
 def _draft_less(tree: Tree | None, launch: Launch, found: Findings) -> Tree | None:
     if _misreads_masks(launch):
         found.repaired(
-            "tree-window",
+            "tree",
             f"drafting nothing, with steps/topk/tokens {NO_DRAFTS}",
             _MISREAD,
             remedy=f"to draft, correct it with {TREE_WINDOW}=1, or use SGLang 1.0.1",
@@ -56,7 +61,7 @@ def _draft_less(tree: Tree | None, launch: Launch, found: Findings) -> Tree | No
     if tree and tree.topk > 1:
         chain = Tree(tree.steps, 1, tree.steps + 1)
         found.repaired(
-            "tree-window",
+            "tree",
             f"drafting a chain, {chain}, instead of the tree {tree}",
             _BY_SLOT,
             remedy="launch with --speculative-eagle-topk 1, which keeps SGLang's default backend; "

@@ -189,7 +189,7 @@ def test_every_difference_from_stock_has_a_finding(launches, resolve):
         if {"repaired[backend]", "repaired[backend-sinks]"} & set(ours.findings):
             flags = changed_arguments(ours.status.plan)
         is_recommended = case.head == "recommending" and case.topk is None
-        if {"repaired[tree]", "repaired[tree-window]"} & set(ours.findings) or is_recommended:
+        if "repaired[tree]" in ours.findings or is_recommended:
             # A tree in the flags would move SGLang's default, which the next test holds us to.
             named = (*TREE, "attention_backend", "decode_attention_backend")
             flags |= {name: ours[name] for name in named if ours[name] is not None}
@@ -356,9 +356,9 @@ def test_like_gpus_are_identified_without_initialising_cuda(host):
 @pytest.mark.parametrize(
     ("switch", "is_live", "expected"),
     [
-        ("", True, ("repaired[tree-window]", 1, False)),
+        ("", True, ("repaired[tree]", 1, False)),
         ("1", True, ("repaired[backend]", 4, True)),
-        ("1", False, ("repaired[tree-window]", 1, False)),
+        ("1", False, ("repaired[tree]", 1, False)),
     ],
 )
 def test_a_tree_that_we_send_to_triton_is_corrected_or_a_chain(
@@ -403,3 +403,20 @@ def test_drafts_stay_inside_page_tables_that_end_with_the_context(host, root):
     # 0.5.23 stays one token below its limit, and 1.0.1 has wider tables.
     expected = 512 - reserved + 1 if VERSION < (1, 0, 1) else stock_limit
     assert reserved == 12 and host.run("9.0", *limits, plugin=True) == (0, expected)
+
+
+@pytest.mark.parametrize("flags", [("--use-ray",), ("--tokenizer-worker-num", 2)])
+def test_the_plugin_follows_the_arguments_into_processes_that_load_none(host, root, flags):
+    command = Case(flags=flags).command(root)
+    pickled = host.run("9.0", sglang_gates.pickled_arguments, command, plugin=True)
+    assert host.run("9.0", sglang_gates.worker_for, pickled, plugin=False) == "Eagle3Worker"
+
+
+def test_the_governors_graphs_are_reserved_for_before_the_kv_pool_is_sized(host, root):
+    def gib_left_free(*flags):
+        command = Case(flags=flags).command(root)
+        return 80 * (1 - host.run("9.0", sglang_gates.static_memory_fraction, command, plugin=True))
+
+    governed = ("--eagle3-governor", "on")
+    assert 2 < gib_left_free(*governed) - gib_left_free() < 8
+    assert gib_left_free(*governed, "--mem-fraction-static", 0.75) == 20

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import os
+import pickle
 import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -238,3 +239,27 @@ def length_limits(flags, context):
     with mock.patch.object(tp_worker, "page_interleave_shard_size", return_value=1):
         limits = tp_worker.TpModelWorker.get_worker_info(worker)
     return utils.compute_num_reserved_tokens(), limits[4]
+
+
+def pickled_arguments(flags):
+    server_args = parse(flags)
+    server_args.resolve_once()
+    return pickle.dumps(server_args)
+
+
+def worker_for(pickled):
+    """As Ray's actors and tokenizer workers get their arguments: no plugin has been loaded."""
+    from sglang.srt.runtime_context import publish
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    server_args = pickle.loads(pickled)
+    publish(server_args, role="scheduler")
+    return SpeculativeAlgorithm.EAGLE3.create_worker(server_args).__name__
+
+
+def static_memory_fraction(flags):
+    from sglang.srt.arg_groups.overrides import resolved_view
+
+    server_args = parse(flags)
+    server_args.resolve_once()
+    return resolved_view(server_args).mem_fraction_static

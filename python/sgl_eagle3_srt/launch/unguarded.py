@@ -11,7 +11,7 @@ from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.compat.tier import is_live
 
 # The repairs that are made in the server's arguments, and so need no worker of ours.
-_OF_THE_ARGUMENTS = ("algorithm", "backend", "backend-sinks", "tree", "tree-window")
+_OF_THE_ARGUMENTS = ("algorithm", "backend", "backend-sinks", "tree")
 
 
 def without_head_repairs(report: Report) -> Report:

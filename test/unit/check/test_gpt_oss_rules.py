@@ -10,7 +10,7 @@ from support.checkpoints import Pair, labels
 TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 4, "speculative_num_draft_tokens": 8}
 DETERMINISTIC = {"enable_deterministic_inference": True}
 SPLIT = {"prefill_attention_backend": "fa4", "decode_attention_backend": "triton"}
-MOVED, LESS, WARNED = "repaired[backend]", "repaired[tree-window]", "warning[tree-window]"
+MOVED, LESS, WARNED = "repaired[backend]", "repaired[tree]", "warning[tree-window]"
 
 
 @pytest.fixture
@@ -44,7 +44,9 @@ def test_who_chose_triton_decides_between_a_repair_and_a_warning(pair, gpu, flag
     assert (report.plan.tree, labels(report)) == (tree, expected)
 
 
-def test_the_warning_applies_off_cuda_too(pair):
+def test_the_warning_applies_wherever_triton_runs(pair, monkeypatch):
+    assert labels(pair.check(device="cpu", attention_backend="triton", **TREE)) == [MOVED]
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     assert labels(pair.check(device="cpu", attention_backend="triton", **TREE)) == [WARNED]
 
 
