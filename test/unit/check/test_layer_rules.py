@@ -37,7 +37,7 @@ def test_tensor_parallelism_must_divide_the_head(pair):
     assert "8 does not divide its 4 attention heads" in finding.message
     assert "among 1, 2, 4," in finding.remedy
     assert pair.report(tp_size=4).findings == ()
-    only(pair.report(tp_size=8, dp_size=2, enable_dp_attention=True), "warning[not-checked]")
+    assert labels(pair.report(tp_size=8, dp_size=2, enable_dp_attention=True)) == []
     assert pair.report(tp_size=8, dp_size=2).verdict == "unusable"
 
 
