@@ -99,14 +99,19 @@ def test_after_a_late_fallback_the_whole_context_is_there(launch, target, head, 
 
 
 @pytest.mark.slow
-def test_2000_requests_to_the_real_model_on_default_flags(launch):
-    context, defaults = 192, {"SGL_EAGLE3_LOOKUP": "", "SGL_EAGLE3_GOVERNOR": ""}
+@pytest.mark.parametrize(
+    ("governor", "count", "least_accept_length"),
+    [("", 2000, 1), ("off", 400, 1.3)],  # under this load the governor may hardly draft
+    ids=["default-flags", "always-drafting"],
+)
+def test_the_real_model(launch, governor, count, least_accept_length):
+    context, env = 192, {"SGL_EAGLE3_LOOKUP": "", "SGL_EAGLE3_GOVERNOR": governor}
     model = ("--model-path", local_folder(TARGET), "--context-length", context, "--sleep-on-idle")
     head = ("--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", HEAD)
-    with launch.started(*model) as plain, launch.started(*model, *head, env=defaults) as ours:
+    with launch.started(*model) as plain, launch.started(*model, *head, env=env) as ours:
         wait_until_ready(plain, ours)
         texts = [turns[-1]["content"][:200] for turns in builtin_prompts()[:12]]
         encode = AutoTokenizer.from_pretrained(local_folder(TARGET)).encode
         prompts = [*texts, *map(encode, REPEATING)]
-        requests = Traffic(plain, prompts, longest=16, context=context).requests(2000)
-        assert assert_same_replies(plain, ours, requests, tolerance=5e-4) > 1.2
+        requests = Traffic(plain, prompts, longest=16, context=context).requests(count)
+        assert assert_same_replies(plain, ours, requests, tolerance=5e-4) > least_accept_length
