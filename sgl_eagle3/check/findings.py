@@ -10,6 +10,7 @@ Level = Literal["error", "repaired", "warning"]
 Verdict = Literal["ok", "repaired", "unusable"]
 
 USE_ANOTHER_HEAD = "use a head trained for this target, or make one with `sgl-eagle3 train`"
+EXPORT_AGAIN = "export the head again with all its weights, from one training run"
 CONVERT = "none needed here; `sgl-eagle3 convert` writes a corrected copy for other engines"
 MEASURE = "run `sgl-eagle3 probe TARGET HEAD`, which measures the other readings too"
 

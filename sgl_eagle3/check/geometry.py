@@ -1,11 +1,14 @@
 """Rules on the head's own sizes, which its tensors settle whatever the config says."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.check.mla import check_mla
 from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.kinds import Kind
+from sgl_eagle3.checkpoint.plan import Mla
 
 # Only a projection makes a layer: a buffer left over from a deeper model does not.
 _LAYER = re.compile(r"layers\.(\d{1,4})\.\w+\.\w+_proj\.")
@@ -19,6 +22,7 @@ class Geometry:
     heads: int
     kv_heads: int
     head_dim: int
+    mla: Mla | None = None
 
 
 def check_geometry(head: HeadSpec, found: Findings) -> Geometry | None:
@@ -33,13 +37,16 @@ def check_geometry(head: HeadSpec, found: Findings) -> Geometry | None:
             remedy="state hidden_size and intermediate_size in its config.json",
         )
         return None
-    attention = _attention(head, hidden, found)
-    if attention is None:
-        return None
     numbers = {int(match[1]) for name in head.tensors if (match := _LAYER.match(name))}
     # Not the highest number: a gap then shows as missing tensors, and a stray as an unused one.
-    geometry = Geometry(hidden, mlp, max(len(numbers), 1), *attention)
-    _report_wrong_claims(claimed, geometry, found)
+    layers = max(len(numbers), 1)
+    if head.kind is Kind.EAGLE3_MLA:
+        geometry = _with_mla(head, hidden, mlp, layers, found)
+    else:
+        attention = _attention(head, hidden, found)
+        geometry = attention and Geometry(hidden, mlp, layers, *attention)
+    if geometry:
+        _report_wrong_claims(claimed, geometry, found)
     return geometry
 
 
@@ -71,7 +78,21 @@ def _obstacles(geometry: Geometry, ranks: int) -> list[str]:
         obstacles.append(f"its {geometry.kv_heads} KV heads can be neither shared out nor copied")
     if geometry.intermediate_size % ranks:
         obstacles.append(f"{ranks} does not divide its MLP width, {geometry.intermediate_size}")
+    if geometry.mla and geometry.hidden_size % ranks:  # that class shards its fc
+        obstacles.append(f"{ranks} does not divide its width, {geometry.hidden_size}")
     return obstacles
+
+
+def _with_mla(
+    head: HeadSpec, hidden: int, mlp: int, layers: int, found: Findings
+) -> Geometry | None:
+    if head.claims.sizes.get("num_hidden_layers") == 1:
+        layers = 1  # SGLang serves such a head, and skips any others
+    attention = check_mla(head, layers, found)
+    if attention is None:
+        return None
+    heads, mla = attention
+    return Geometry(hidden, mlp, layers, heads, 1, mla.qk_nope_head_dim + mla.qk_rope_head_dim, mla)
 
 
 def _attention(head: HeadSpec, hidden: int, found: Findings) -> tuple[int, int, int] | None:
@@ -105,14 +126,18 @@ def _attention(head: HeadSpec, hidden: int, found: Findings) -> tuple[int, int, 
 
 def _report_wrong_claims(claimed: dict[str, int], geometry: Geometry, found: Findings) -> None:
     # (the real value, what a loader takes when the key is absent)
-    sizes = {
+    sizes: dict[str, tuple[int, int | None]] = {
         "hidden_size": (geometry.hidden_size, None),
         "intermediate_size": (geometry.intermediate_size, None),
         "num_hidden_layers": (geometry.layers, None),
         "num_attention_heads": (geometry.heads, None),
-        "num_key_value_heads": (geometry.kv_heads, geometry.heads),
-        "head_dim": (geometry.head_dim, geometry.hidden_size // geometry.heads),
     }
+    if geometry.mla:
+        # A loader's defaults are DeepSeek-V3's, which most heads have; so silence is no fault.
+        sizes |= {key: (size, size) for key, size in asdict(geometry.mla).items()}
+    else:
+        sizes["num_key_value_heads"] = (geometry.kv_heads, geometry.heads)
+        sizes["head_dim"] = (geometry.head_dim, geometry.hidden_size // geometry.heads)
     wrong = [
         f"{key} is {real}; the config says {claimed.get(key, 'nothing')}"
         for key, (real, default) in sizes.items()

@@ -1,9 +1,9 @@
 """Hold the stored tensors against those that the Plan calls for."""
 
-from sgl_eagle3.check.findings import MEASURE, Findings
-from sgl_eagle3.check.precision import PACKED_SUFFIXES
+from sgl_eagle3.check.findings import EXPORT_AGAIN, MEASURE, Findings
+from sgl_eagle3.check.precision import QUANTIZE_LESS
 from sgl_eagle3.checkpoint import Plan, required_tensors
-from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.head import PACKED_SUFFIXES, HeadSpec
 from sgl_eagle3.checkpoint.names import Shape
 from sgl_eagle3.checkpoint.tensors import PLAIN_FLOATS
 from sgl_eagle3.errors import shown
@@ -11,7 +11,6 @@ from sgl_eagle3.errors import shown
 MAX_LISTED = 8
 _JUDGED_ELSEWHERE = ("d2t", "t2d", "embed_tokens.weight")
 _RECOMPUTED_BUFFERS = ("rotary_emb.inv_freq", "_cached")
-_EXPORT_AGAIN = "export the head again with all its weights, from one training run"
 
 
 def check_inventory(head: HeadSpec, plan: Plan, found: Findings) -> tuple[str, ...]:
@@ -21,9 +20,7 @@ def check_inventory(head: HeadSpec, plan: Plan, found: Findings) -> tuple[str, .
     packed = {name for name in required if plan.quantization and _is_packed(head, name)}
     missing = [name for name in required if name not in head.tensors and name not in packed]
     if missing:
-        found.error(
-            "tensor-missing", "the head lacks weights", *_few(missing), remedy=_EXPORT_AGAIN
-        )
+        found.error("tensor-missing", "the head lacks weights", *_few(missing), remedy=EXPORT_AGAIN)
     misshapen = [
         fault
         for name, shape in required.items()
@@ -34,7 +31,14 @@ def check_inventory(head: HeadSpec, plan: Plan, found: Findings) -> tuple[str, .
             "tensor-shape",
             "the head's tensors do not fit together",
             *_few(misshapen),
-            remedy=_EXPORT_AGAIN,
+            remedy=EXPORT_AGAIN,
+        )
+    if unloadable := [fault for name in required if (fault := _wrong_format(head, name))]:
+        found.error(
+            "quantization",
+            "the head has quantized tensors that SGLang loads only as plain floats",
+            *_few(unloadable),
+            remedy=QUANTIZE_LESS,
         )
     spare = {
         name: tensor.name
@@ -70,10 +74,15 @@ def _fault(head: HeadSpec, name: str, shape: Shape) -> str | None:
         return None
     if tensor.shape != shape:
         return f"{shown(tensor.name)} is {list(tensor.shape)}; the others call for {list(shape)}"
-    # SGLang never quantizes fc, the norms or the embedding, so it would drop their scales.
-    if tensor.dtype not in PLAIN_FLOATS and not name.endswith(("_proj.weight", "lm_head.weight")):
-        return f"{shown(tensor.name)} is {tensor.dtype}, where only plain floats can be loaded"
     return None
+
+
+def _wrong_format(head: HeadSpec, name: str) -> str | None:
+    """SGLang never quantizes the norms or the embedding, so it would drop their scales."""
+    tensor = head.tensors.get(name)
+    if tensor is None or name.endswith(("_proj.weight", "lm_head.weight")):
+        return None
+    return None if tensor.dtype in PLAIN_FLOATS else f"{shown(tensor.name)} is {tensor.dtype}"
 
 
 def _belongs(name: str, plan: Plan, required: dict[str, Shape]) -> bool:

@@ -2,6 +2,7 @@
 
 from sgl_eagle3.check.findings import USE_ANOTHER_HEAD, Findings
 from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.check.mla import unmodelled_in_mla
 from sgl_eagle3.check.token_map import same_vocabulary
 from sgl_eagle3.checkpoint.faults import NotUnderstood
 from sgl_eagle3.checkpoint.head import HeadSpec
@@ -15,12 +16,12 @@ _ALGORITHMS = {
     Kind.DSPARK: "DSPARK",
     Kind.LANGUAGE_MODEL: "STANDALONE",
 }
-_FUSED = ("qkv_proj", "gate_up_proj")
+_FUSED = ("qkv_proj", "gate_up_proj", "fused_qkv_a_proj")
 
 
 def check_kind(head: HeadSpec, target: TargetSpec, launch: Launch, found: Findings) -> bool:
     """Whether this is an EAGLE3 head to make a Plan for."""
-    if head.kind is Kind.EAGLE3:
+    if head.kind in (Kind.EAGLE3, Kind.EAGLE3_MLA):
         _require_modelled(head, launch)
         if launch.algorithm != "EAGLE3":
             found.repaired(
@@ -33,7 +34,7 @@ def check_kind(head: HeadSpec, target: TargetSpec, launch: Launch, found: Findin
     if head.kind is Kind.EAGLE and (misfit := _eagle_misfit(head, target, launch)):
         headline = f"this is {head.kind.value}, and for another target"
         found.error("head-kind", headline, misfit, remedy=USE_ANOTHER_HEAD)
-    elif head.kind is Kind.EAGLE3_MLA or launch.algorithm == "EAGLE3":
+    elif launch.algorithm == "EAGLE3":
         _refuse(head, found)
     return False
 
@@ -49,7 +50,7 @@ def _eagle_misfit(head: HeadSpec, target: TargetSpec, launch: Launch) -> str | N
 
 
 def _refuse(head: HeadSpec, found: Findings) -> None:
-    if head.kind in (Kind.EAGLE3_MLA, Kind.MTP):
+    if head.kind is Kind.MTP:
         raise NotUnderstood(f"the draft is {head.kind.value}")
     if head.kind is Kind.UNKNOWN:
         if head.claims.dialect == "unknown" and "eagle3" in str(head.claims.architecture).lower():
@@ -84,8 +85,12 @@ def _require_modelled(head: HeadSpec, launch: Launch) -> None:
         features.append("experts")
     if not head.claims.uses_taps and "layers.0.hidden_norm.weight" in head.tensors:
         features.append("a hidden_norm although use_aux_hidden_state is false")
+    is_mla = head.kind is Kind.EAGLE3_MLA
+    if is_mla:
+        features += unmodelled_in_mla(head)
     if features:
-        message = f"the head is not a plain Llama layer: it has {', '.join(features)}"
+        layer = "MLA" if is_mla else "Llama"
+        message = f"the head is not a plain {layer} layer: it has {', '.join(features)}"
         if launch.algorithm != "EAGLE3":
             raise NotUnderstood(
                 message, "launch this EAGLE3 head with --speculative-algorithm EAGLE3"

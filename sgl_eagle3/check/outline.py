@@ -22,7 +22,7 @@ def check_in_outline(
 ) -> None:
     """Raises NotUnderstood, with what was checked, unless the draft is of another kind."""
     outline = limit.outline
-    if launch.algorithm == "EAGLE3" or head.kind is Kind.EAGLE3:
+    if launch.algorithm == "EAGLE3" or head.kind in (Kind.EAGLE3, Kind.EAGLE3_MLA):
         _check_gives_taps(head, outline, launch, found)
     # A size that the target does not state is taken from the head, and so contradicts nothing.
     target = TargetSpec(
@@ -41,7 +41,7 @@ def check_in_outline(
     if geometry := check_geometry(head, found):
         check_sharding(geometry, launch, found)
     if outline.vocab_size:
-        check_vocabulary(head, target, found)
+        check_vocabulary(head, target, launch, found)
 
     done = {"the width": bool(fc), "the vocabulary": bool(outline.vocab_size)}
     checked = ["the head's files", "its kind", "its sizes", *filter(done.get, done)]

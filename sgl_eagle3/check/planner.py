@@ -9,27 +9,29 @@ from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.geometry import check_geometry, check_sharding
 from sgl_eagle3.check.gpt_oss import keep_output_exact
 from sgl_eagle3.check.identity import check_identity
+from sgl_eagle3.check.images import check_images
 from sgl_eagle3.check.inventory import check_inventory
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.memory import estimate_memory
 from sgl_eagle3.check.positions import check_positions
-from sgl_eagle3.check.precision import check_precision
+from sgl_eagle3.check.precision import check_fc_format, check_precision
 from sgl_eagle3.check.switches import check_architecture, check_biases, check_switches
 from sgl_eagle3.check.taps import check_taps
 from sgl_eagle3.check.vocabulary import check_vocabulary
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.kinds import Kind
 from sgl_eagle3.checkpoint.target import TargetSpec
 
 
 def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Findings) -> Plan | None:
     claims = head.claims
     check_architecture(head, found)
-    taps = check_taps(head, target, found)
+    taps = check_taps(head, target, found) if check_fc_format(head, found) else None
     geometry = check_geometry(head, found)
     if geometry:
         check_sharding(geometry, launch, found)
-    vocabulary = check_vocabulary(head, target, found)
+    vocabulary = check_vocabulary(head, target, launch, found)
     check_identity(head, target, taps, found)
     switches = check_switches(head, found)
     biases = check_biases(head, found)
@@ -38,7 +40,7 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     tree = choose_tree(claims.recommended, target, launch, found)
     topk = tree.topk if tree else 1
     backends = Backends()
-    if target.family.has_usual_backends:
+    if target.family.has_usual_backends and head.kind is not Kind.EAGLE3_MLA:
         backends = choose_backends(
             launch, sinks=target.has_sinks, head_dim=target.head_dim, topk=topk, found=found
         )
@@ -47,7 +49,7 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     if not (taps and geometry and vocabulary):
         return None
     plan = Plan(
-        **asdict(geometry),
+        **vars(geometry),
         **asdict(vocabulary),
         **asdict(positions),
         **asdict(precision),
@@ -55,6 +57,7 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
         **biases,
         target_hidden_size=target.hidden_size,
         target_layers=target.layers,
+        target_mla=target.mla,
         taps=taps.layers,
         taps_from=taps.origin,
         id_rule=target.family.ids,
@@ -64,11 +67,13 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
         recommended=claims.recommended,
         tree=tree,
     )
-    plan = with_draft_backend(plan, launch, found)
+    if not plan.involves_mla:
+        plan = with_draft_backend(plan, launch, found)
     if target.vision and not plan.changed_backends:
         # SGLang tunes these per phase, in ways that the table does not follow.
         plan = replace(plan, **asdict(Backends()), draft_attention_backend=None)
     unused = check_inventory(head, plan, found)
+    check_images(plan, target, found)
     check_verification(plan, launch, found)
     if found.fatal:
         return None

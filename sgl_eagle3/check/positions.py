@@ -7,6 +7,7 @@ from sgl_eagle3.check.findings import MEASURE, Findings
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint.export import PRODUCER
 from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.kinds import Kind
 from sgl_eagle3.checkpoint.target import TargetSpec
 
 
@@ -29,16 +30,20 @@ def check_positions(
             f"its top-level rope_theta is {rope.overruled_theta:g}",
             remedy=MEASURE,
         )
-    window = _window(head, found)
+    is_mla = head.kind is Kind.EAGLE3_MLA
+    if is_mla:
+        _warn_of_no_window(head, launch, found)
+    window = None if is_mla else _window(head, found)
     served = launch.context_length or target.context_length
     if rope.context < served:
         windowed = window or launch.speculative_draft_window_size
         offer = f"if long prompts are slow, add --speculative-draft-window-size {rope.context}"
+        remedy = "none needed: the draft has a window" if windowed else offer
         found.repaired(
             "context",
             f"extending the head's positions from {rope.context} to the server's {served}",
             "the output stays the target's, but fewer drafts may be accepted past that length",
-            remedy="none needed: the draft has a window" if windowed else offer,
+            remedy="none needed" if is_mla else remedy,
         )
     return Positions(rope.theta, _scaling(head, target, found), window, max(rope.positions, served))
 
@@ -54,6 +59,16 @@ def _scaling(head: HeadSpec, target: TargetSpec, found: Findings) -> dict[str, A
     )
     plain = {key: value for key, value in scaling.items() if not key.startswith("mrope")}
     return None if plain["rope_type"] == "default" else plain
+
+
+def _warn_of_no_window(head: HeadSpec, launch: Launch, found: Findings) -> None:
+    if window := launch.speculative_draft_window_size or head.claims.sliding_window:
+        is_flag = launch.speculative_draft_window_size
+        found.warning(
+            "window",
+            f"ignoring the window of {window}, as SGLang does: an MLA head sees the whole context",
+            remedy="drop --speculative-draft-window-size" if is_flag else "none needed",
+        )
 
 
 def _window(head: HeadSpec, found: Findings) -> int | None:

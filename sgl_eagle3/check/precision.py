@@ -6,13 +6,14 @@ from typing import Any
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.kinds import Kind
 from sgl_eagle3.checkpoint.target import TargetSpec
-from sgl_eagle3.checkpoint.tensors import PLAIN_FLOATS, StoredTensor
 from sgl_eagle3.errors import shown
+
+QUANTIZE_LESS = "use the unquantized head, or quantize only the projections in its decoder layers"
 
 _ALIASES = {"half": "float16", "float": "float32"}
 _HALVES = ("float16", "bfloat16")
-PACKED_SUFFIXES = (".qweight", ".weight_packed")
 # These only load weights that were quantized beforehand; the others can quantize at load time.
 _NEED_A_CHECKPOINT = ("awq", "gptq", "marlin", "compressed", "modelopt", "moe_wna16", "auto-round")
 
@@ -28,7 +29,7 @@ def check_precision(
     head: HeadSpec, target: TargetSpec, launch: Launch, found: Findings
 ) -> Precision:
     dtype = _dtype(head, target, launch, found)
-    quantized = next((t for name, t in head.tensors.items() if _is_quantized(name, t)), None)
+    quantized = head.quantized_tensor
     if quantized is None:
         return Precision(dtype, _for_plain_weights(head, launch, found), None)
     config = head.quantization_config
@@ -50,6 +51,19 @@ def check_precision(
             remedy="none needed",
         )
     return Precision(dtype, method, config)
+
+
+def check_fc_format(head: HeadSpec, found: Findings) -> bool:
+    """Whether fc, if there is one, holds plain floats. A packed one does not show its width."""
+    fc = head.quantized_fc
+    if fc:
+        found.error(
+            "quantization",
+            "the head's fc is quantized, and SGLang loads it only as plain floats",
+            f"{shown(fc.name)} is {fc.dtype}",
+            remedy=QUANTIZE_LESS,
+        )
+    return fc is None
 
 
 def _dtype(head: HeadSpec, target: TargetSpec, launch: Launch, found: Findings) -> str:
@@ -84,7 +98,9 @@ def _for_plain_weights(head: HeadSpec, launch: Launch, found: Findings) -> str |
     if asked and not needs_a_checkpoint(asked):
         return asked
     stated = head.quantization_config["quant_method"] if head.quantization_config else None
-    if method := asked or stated or launch.quantization:
+    method = asked or stated or launch.quantization
+    # SGLang's MLA head sets that one aside by itself.
+    if method and (head.kind, method) != (Kind.EAGLE3_MLA, "modelopt_fp4"):
         origin = "its config" if method == stated else "the launch flags"
         found.repaired(
             "quantization",
@@ -93,11 +109,3 @@ def _for_plain_weights(head: HeadSpec, launch: Launch, found: Findings) -> str |
             remedy="none needed",
         )
     return None
-
-
-def _is_quantized(name: str, tensor: StoredTensor) -> bool:
-    if not name.startswith(("layers.", "fc.", "lm_head.")):
-        return False  # a stray, which is never loaded
-    return name.endswith(PACKED_SUFFIXES) or (
-        name.endswith("_proj.weight") and tensor.dtype not in PLAIN_FLOATS
-    )

@@ -27,9 +27,12 @@ def render_plan(plan: Plan) -> str:
     origin = "from the config" if plan.taps_from == "config" else "the default, by guess"
     taps = f"inputs of layers {list(plan.taps)} of {plan.target_layers} ({origin})"
     layers = f"{plan.layers} layer{'s' if plan.layers > 1 else ''}"
+    cache = f"{plan.kv_heads} KV heads of {plan.head_dim}"
+    if plan.mla:
+        cache = f"a latent cache (MLA) of {plan.mla.cached_width}"
     rows = {
         "head": f"{plan.dialect}, {layers}, {plan.hidden_size} wide, "
-        f"{plan.heads} heads and {plan.kv_heads} KV heads of {plan.head_dim}",
+        f"{plan.heads} heads and {cache}",
         "taps": f"{taps}, {plan.fc_in} wide" if plan.taps else "none; the target's final state",
         "vocabulary": f"{plan.draft_vocab_size} of {plan.vocab_size} tokens; "
         f"the {plan.embedding}'s embedding, the {plan.lm_head}'s lm_head",

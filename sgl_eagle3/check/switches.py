@@ -3,8 +3,9 @@
 from typing import Any
 
 from sgl_eagle3.check.findings import MEASURE, Findings
-from sgl_eagle3.checkpoint.export import PRODUCER, STOCK_ARCHITECTURE
+from sgl_eagle3.checkpoint.export import PRODUCER
 from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.kinds import Kind
 from sgl_eagle3.errors import shown
 
 _TENSOR_OF_SWITCH = {"norm_before_fc": "input_norm.weight", "fc_norm": "fc_norm.0.weight"}
@@ -23,7 +24,7 @@ def check_architecture(head: HeadSpec, found: Findings) -> None:
     elif not claims.stock_builds_it:
         found.repaired(
             "dialect",
-            f"the tensors are those of an EAGLE3 head; loading it as {STOCK_ARCHITECTURE}",
+            f"the tensors are those of an EAGLE3 head; loading it as {claims.stock_architecture}",
             f"architectures names {shown(claims.architecture or 'nothing')}",
         )
     elif renamed := [
@@ -49,7 +50,7 @@ def check_switches(head: HeadSpec, found: Findings) -> tuple[str, ...]:
                 f"turning {switch} {'on' if stored else 'off'}, against the config",
                 f"the head {'stores' if stored else 'has no use for, or lacks,'} {tensor}",
             )
-    if "layers.0.self_attn.q_norm.weight" in head.tensors:
+    if "layers.0.self_attn.q_norm.weight" in head.tensors and head.kind is Kind.EAGLE3:
         on.add("qk_norm")
     if claims.dialect == "speculators" and "norm_before_residual" not in claims.switches:
         on.add("norm_before_residual")

@@ -1,6 +1,7 @@
 """Rules on `d2t` and `t2d`, which say what target token each draft id stands for."""
 
 from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint.head import HeadSpec
 from sgl_eagle3.checkpoint.plan import TokenMap
 from sgl_eagle3.checkpoint.target import TargetSpec
@@ -15,7 +16,7 @@ def same_vocabulary(size: int, other: int) -> bool:
 
 
 def check_token_map(
-    head: HeadSpec, rows: int, target: TargetSpec, found: Findings
+    head: HeadSpec, rows: int, target: TargetSpec, launch: Launch, found: Findings
 ) -> TokenMap | None:
     """`rows` is the size of the head's own lm_head."""
     by_d2t = ids_from_d2t(head) if is_readable_map(head, "d2t") else None
@@ -44,11 +45,15 @@ def check_token_map(
                 remedy="cut the padding rows off its lm_head.weight",
             )
         return "none"
+    facts, remedy = [f"{fault}, and no t2d can stand in"], _EXPORT_AGAIN
+    if launch.speculative_token_map:
+        facts.append("SGLang reads --speculative-token-map for EAGLE heads, and not for EAGLE3")
+        remedy = "store that map's ids in the head's weights, as d2t[i] = ids[i] - i; drop the flag"
     found.error(
         "token-map",
         f"nothing says which of the target's {target.vocab_size} tokens the head's {rows} are",
-        f"{fault}, and no t2d can stand in",
-        remedy=_EXPORT_AGAIN,
+        *facts,
+        remedy=remedy,
     )
     return None
 

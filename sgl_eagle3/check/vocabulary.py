@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sgl_eagle3.check.findings import MEASURE, USE_ANOTHER_HEAD, Findings
 from sgl_eagle3.check.geometry import hidden_size
+from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.token_map import check_token_map, same_vocabulary
 from sgl_eagle3.checkpoint.faults import NotUnderstood
 from sgl_eagle3.checkpoint.head import HeadSpec
@@ -22,14 +23,16 @@ class Vocabulary:
     token_map: TokenMap
 
 
-def check_vocabulary(head: HeadSpec, target: TargetSpec, found: Findings) -> Vocabulary | None:
+def check_vocabulary(
+    head: HeadSpec, target: TargetSpec, launch: Launch, found: Findings
+) -> Vocabulary | None:
     same_tokens = _check_tokens(head, target, found)
     embedding = _embedding(head, target, found)
     rows = head.length(LM_HEAD)
     lm_head = _own_lm_head(head, rows, found) if rows else _borrowed_lm_head(head, target, found)
     if not (same_tokens and embedding and lm_head):
         return None
-    token_map = check_token_map(head, rows, target, found) if rows else "none"
+    token_map = check_token_map(head, rows, target, launch, found) if rows else "none"
     if token_map is None:
         return None
     own_rows = head.length(EMBEDDING) if embedding == "head" else None

@@ -5,6 +5,7 @@ from typing import Literal
 
 from sgl_eagle3.checkpoint.config import Config
 from sgl_eagle3.checkpoint.export import PRODUCER, STOCK_ARCHITECTURE
+from sgl_eagle3.checkpoint.mla import MLA_ARCHITECTURE
 from sgl_eagle3.checkpoint.plan import Tree
 from sgl_eagle3.checkpoint.rope import Rope, read_rope
 from sgl_eagle3.checkpoint.target import declared_dtype
@@ -13,11 +14,13 @@ IDS = "eagle_aux_hidden_state_layer_ids"
 
 _DIALECT_OF_ARCHITECTURE = {
     STOCK_ARCHITECTURE: "specforge",
+    MLA_ARCHITECTURE: "specforge",
     "LlamaForCausalLMEagle4": "specforge",
     "LlamaForCausalLM": "safeailab",
     "Eagle3LlamaForCausalLM": "angelslim",
     "Qwen3Eagle3Model": "deepspec",
 }
+_MLA_SIZES = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _MODELOPT_KEYS = ("use_input_layernorm_in_first_layer", "use_last_layernorm", "use_mtp_layernorm")
 # The norms of each that SGLang builds. (key, the value that departs from them)
 _OTHER_NORMS = tuple(zip(_MODELOPT_KEYS, (False, False, True), strict=True))
@@ -37,6 +40,7 @@ class Claims:
 
     dialect: str
     architecture: str | None
+    stock_architecture: str  # the class of SGLang's that has this head's tensors
     sizes: dict[str, int]  # by their transformers names
     tap_ids: tuple[TapIds, ...]  # the most authoritative first
     uses_taps: bool
@@ -46,6 +50,7 @@ class Claims:
     relies_on_embedding: bool
     rms_norm_eps: float
     rope: Rope
+    rope_interleave: bool  # of an MLA head
     sliding_window: int | None
     ignored_window: int | None  # stated, but not clearly meant for this head
     dtype: str | None
@@ -57,10 +62,10 @@ class Claims:
     @property
     def stock_builds_it(self) -> bool:
         """Whether stock SGLang takes this config for an EAGLE3 head at all."""
-        return self.architecture == STOCK_ARCHITECTURE and self.dialect != "speculators"
+        return self.architecture == self.stock_architecture and self.dialect != "speculators"
 
 
-def read_claims(config: Config) -> Claims:
+def read_claims(config: Config, is_mla: bool = False) -> Claims:
     dialect = _dialect(config)
     eagle = config.section("eagle_config")
     layer = config.section("transformer_layer_config") if dialect == "speculators" else config
@@ -70,7 +75,8 @@ def read_claims(config: Config) -> Claims:
     return Claims(
         dialect=dialect,
         architecture=next(iter(config.texts("architectures")), None),
-        sizes=_sizes(config, layer),
+        stock_architecture=MLA_ARCHITECTURE if is_mla else STOCK_ARCHITECTURE,
+        sizes=_sizes(config, layer, is_mla),
         tap_ids=_tap_ids(config, dialect),
         uses_taps=eagle.flag("use_aux_hidden_state") is not False,
         switches=_switches(places),
@@ -79,6 +85,8 @@ def read_claims(config: Config) -> Claims:
         relies_on_embedding=dialect == "speculators" or eagle.text("embedding") == "head",
         rms_norm_eps=layer.number("rms_norm_eps") or 1e-6,
         rope=read_rope(layer),
+        # SGLang takes a null for false, and only an absent key for true.
+        rope_interleave=bool(layer.values.get("rope_interleave", True)),
         sliding_window=window if meant else None,
         ignored_window=None if meant else window,
         dtype=declared_dtype(config) or declared_dtype(layer),
@@ -101,10 +109,11 @@ def _dialect(config: Config) -> str:
     return _DIALECT_OF_ARCHITECTURE.get(architecture, "unknown")
 
 
-def _sizes(config: Config, layer: Config) -> dict[str, int]:
+def _sizes(config: Config, layer: Config, is_mla: bool) -> dict[str, int]:
     layer_keys = (
         *("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"),
         *("num_attention_heads", "num_key_value_heads", "head_dim"),
+        *(_MLA_SIZES if is_mla else ()),
     )
     sizes = {key: layer.count(key) for key in layer_keys}
     for key in ("draft_vocab_size", "target_hidden_size", "num_aux_hidden_states"):
@@ -114,12 +123,13 @@ def _sizes(config: Config, layer: Config) -> dict[str, int]:
 
 def _tap_ids(config: Config, dialect: str) -> tuple[TapIds, ...]:
     eagle, spec = config.section("eagle_config"), config.section("spec_config")
-    outputs = "target_layer_ids"
+    outputs, angelslim = "target_layer_ids", "aux_hidden_states_layer_ids"
     lists = [
         TapIds(f"eagle_config.{IDS}", eagle.integers(IDS), "outputs", read_by_stock=True),
         TapIds(IDS, config.integers(IDS), "inputs", read_by_stock=False),
         TapIds(outputs, config.integers(outputs), "outputs", read_by_stock=False),
         TapIds(f"spec_config.{outputs}", spec.integers(outputs), "outputs", read_by_stock=False),
+        TapIds(angelslim, config.integers(angelslim), "outputs", read_by_stock=False),
     ]
     if dialect == "speculators":
         lists.insert(0, lists.pop(1))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sgl_eagle3.checkpoint.layer_ids import ids_for
+from sgl_eagle3.checkpoint.mla import mla_settings
 from sgl_eagle3.checkpoint.names import required_tensors
 from sgl_eagle3.checkpoint.plan import Plan
 from sgl_eagle3.checkpoint.safetensors_file import write_safetensors
@@ -80,7 +81,7 @@ def sglang_config(plan: Plan) -> dict[str, Any]:
             config[_IDS] = list(plan.taps)  # layers' inputs, for every reader but SGLang
     if plan.quantization_config:
         config["quantization_config"] = plan.quantization_config
-    return config
+    return config | mla_settings(plan)
 
 
 def stock_gaps(plan: Plan) -> list[str]:

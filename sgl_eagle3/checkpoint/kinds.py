@@ -33,15 +33,17 @@ def head_kind(config: Config, tensors: Mapping[str, StoredTensor]) -> Kind:
         return Kind.DFLASH
     if "peagle" in labels or "mask_hidden" in tensors or "ptd_token_id" in config:
         return Kind.P_EAGLE
-    if stores("eh_proj", ".enorm.", "mtp.") or config.values.get("num_nextn_predict_layers"):
+    if stores("eh_proj", ".enorm.", "mtp."):
         return Kind.MTP
+    has_hidden_norm = "layers.0.hidden_norm.weight" in tensors
     if stores("kv_a_proj_with_mqa"):
-        return Kind.EAGLE3_MLA if stores("hidden_norm") and stores("fc.") else Kind.MTP
+        return Kind.EAGLE3_MLA if has_hidden_norm else Kind.MTP
+    # A head's config may have this key from its target's.
+    if config.values.get("num_nextn_predict_layers") and not has_hidden_norm:
+        return Kind.MTP
     queries = matrix(tensors, "layers.0.self_attn.q_proj")
     output = matrix(tensors, "layers.0.self_attn.o_proj")
-    if "layers.0.hidden_norm.weight" in tensors or (
-        queries and output and queries[1] == 2 * output[0]
-    ):
+    if has_hidden_norm or (queries and output and queries[1] == 2 * output[0]):
         return Kind.EAGLE3
     fc = matrix(tensors, "fc")
     if fc:

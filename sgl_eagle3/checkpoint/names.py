@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from sgl_eagle3.checkpoint.plan import Plan
+from sgl_eagle3.checkpoint.plan import Mla, Plan
 
 Shape = tuple[int, ...]
 
@@ -56,24 +56,43 @@ def required_tensors(plan: Plan) -> dict[str, Shape]:
 
 def _layer(plan: Plan, first: bool) -> dict[str, Shape]:
     hidden, mlp = plan.hidden_size, plan.intermediate_size
-    queries, keys = plan.heads * plan.head_dim, plan.kv_heads * plan.head_dim
     inputs = 2 * hidden if first else hidden
     shapes: dict[str, Shape] = {}
     if first:
         shapes["input_layernorm.weight"] = (hidden,)
     if plan.taps or not first:
         shapes["hidden_norm.weight"] = (hidden,)
-    shapes |= _linear("self_attn.q_proj", queries, inputs, plan.qkv_bias)
-    shapes |= _linear("self_attn.k_proj", keys, inputs, plan.qkv_bias)
-    shapes |= _linear("self_attn.v_proj", keys, inputs, plan.qkv_bias)
-    shapes |= _linear("self_attn.o_proj", hidden, queries, plan.o_bias)
-    if "qk_norm" in plan.switches:
-        shapes |= {f"self_attn.{name}_norm.weight": (plan.head_dim,) for name in "qk"}
+    attention = _latent_attention(plan, plan.mla, inputs) if plan.mla else _attention(plan, inputs)
+    shapes |= {f"self_attn.{name}": shape for name, shape in attention.items()}
     shapes["post_attention_layernorm.weight"] = (hidden,)
     shapes |= _linear("mlp.gate_proj", mlp, hidden, plan.mlp_bias)
     shapes |= _linear("mlp.up_proj", mlp, hidden, plan.mlp_bias)
     shapes |= _linear("mlp.down_proj", hidden, mlp, plan.mlp_bias)
     return shapes
+
+
+def _attention(plan: Plan, inputs: int) -> dict[str, Shape]:
+    queries, keys = plan.heads * plan.head_dim, plan.kv_heads * plan.head_dim
+    shapes = _linear("q_proj", queries, inputs, plan.qkv_bias)
+    shapes |= _linear("k_proj", keys, inputs, plan.qkv_bias)
+    shapes |= _linear("v_proj", keys, inputs, plan.qkv_bias)
+    shapes |= _linear("o_proj", plan.hidden_size, queries, plan.o_bias)
+    if "qk_norm" in plan.switches:
+        shapes |= {f"{name}_norm.weight": (plan.head_dim,) for name in "qk"}
+    return shapes
+
+
+def _latent_attention(plan: Plan, mla: Mla, inputs: int) -> dict[str, Shape]:
+    expanded = plan.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
+    return {
+        "q_a_proj.weight": (mla.q_lora_rank, inputs),
+        "q_a_layernorm.weight": (mla.q_lora_rank,),
+        "q_b_proj.weight": (plan.heads * plan.head_dim, mla.q_lora_rank),
+        "kv_a_proj_with_mqa.weight": (mla.cached_width, inputs),
+        "kv_a_layernorm.weight": (mla.kv_lora_rank,),
+        "kv_b_proj.weight": (expanded, mla.kv_lora_rank),
+        "o_proj.weight": (plan.hidden_size, plan.heads * mla.v_head_dim),
+    }
 
 
 def _linear(name: str, outputs: int, inputs: int, bias: bool) -> dict[str, Shape]:

@@ -32,6 +32,23 @@ class Memory:
     graph_buffers: int
 
 
+@dataclass(frozen=True)
+class Mla:
+    """The sizes of multi-head latent attention, under their names in DeepSeek's config."""
+
+    q_lora_rank: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    rope_interleave: bool = True
+
+    @property
+    def cached_width(self) -> int:
+        """One vector for each token stands for all its keys and values."""
+        return self.kv_lora_rank + self.qk_rope_head_dim
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """The only source of widths, taps and backends. Only the sizes and the taps have no default."""
@@ -41,12 +58,14 @@ class Plan:
     heads: int
     kv_heads: int
     head_dim: int
+    mla: Mla | None = None  # with it, `kv_heads` is 1 and `head_dim` is a query's
     layers: int = 1
     vocab_size: int  # rows of the embedding
     draft_vocab_size: int  # rows of the lm_head
 
     target_hidden_size: int
     target_layers: int
+    target_mla: bool = False
     # Inputs of target layers, ascending; `target_layers` itself is the last layer's output.
     # Empty for a head that takes the target's final, normed state: it stores no `fc` and no
     # `layers.0.hidden_norm`, and that norm has weight one.
@@ -111,6 +130,11 @@ class Plan:
     def input_width(self) -> int:
         """Width of what the target hands the head for each token."""
         return self.fc_in or self.target_hidden_size
+
+    @property
+    def involves_mla(self) -> bool:
+        """Then the attention backends are SGLang's to choose: our table describes none for MLA."""
+        return self.mla is not None or self.target_mla
 
     def to_json(self) -> dict[str, Any]:
         values = {"fc_in": self.fc_in} | asdict(self)

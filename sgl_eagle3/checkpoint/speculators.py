@@ -48,6 +48,7 @@ def speculators_name(canonical: str) -> str:
 def speculators_gaps(plan: Plan) -> list[str]:
     """The parts of `plan` that this format cannot state."""
     gaps = {
+        "latent attention (MLA)": plan.mla is not None,
         "no taps": not plan.taps,
         "a bias on fc": plan.fc_bias,
         "biases on only some attention projections": plan.qkv_bias != plan.o_bias,

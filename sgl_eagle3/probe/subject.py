@@ -12,6 +12,7 @@ from sgl_eagle3.check.vocabulary import EMBEDDING
 from sgl_eagle3.checkpoint.convert import convert
 from sgl_eagle3.checkpoint.dialects import TapIds
 from sgl_eagle3.checkpoint.head import HeadSpec, read_head
+from sgl_eagle3.checkpoint.kinds import Kind
 from sgl_eagle3.checkpoint.rope import Rope, read_rope
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
 from sgl_eagle3.checkpoint.target import TargetSpec, read_target
@@ -41,6 +42,11 @@ class Subject:
             target, head = read_target(Folder(target_folder)), read_head(Folder(head_folder))
             if report.plan and report.plan.quantization:
                 raise UserError(f"{shown(head_folder)} is quantized", "probe the unquantized head")
+            if head.kind is Kind.EAGLE3_MLA:
+                raise UserError(
+                    f"{shown(head_folder)} has latent attention (MLA), which probe cannot run",
+                    "measure its accept length in a server, with `sgl-eagle3 bench`",
+                )
             if target.vision:
                 raise UserError("the target reads images", "probe a head for a text model")
             found = Findings()

@@ -33,6 +33,11 @@ def write_miniatures(target: str | Path, head: str | Path, out: str | Path) -> t
             f"{shown(head)} has no Plan on this target:\n{findings}",
             "give a pair that passes `sgl-eagle3 check`",
         )
+    if report.plan.mla:
+        raise UserError(
+            f"{shown(head)} has latent attention (MLA), which has no miniature",
+            "give a head with a Llama layer, or launch the real pair",
+        )
     config = read_json(open_source(str(target)), CONFIG)
     if "text_config" in config:
         raise UserError("the target reads images", "give a text model")

@@ -62,6 +62,11 @@ def plan_fine_tuning(folder: Path, head: Path) -> Plan:
             f"{shown(head)} cannot be served on this target:\n{findings}",
             "give --from a head that passes `sgl-eagle3 check`",
         )
+    if report.plan.mla:
+        raise UserError(
+            f"{shown(head)} has latent attention (MLA), which train cannot fit",
+            "drop --from, to train a Llama head for this target",
+        )
     if report.plan.quantization:
         raise UserError(f"{shown(head)} is quantized", "give --from the unquantized head")
     return replace(report.plan, dtype=_stored_dtype(target))

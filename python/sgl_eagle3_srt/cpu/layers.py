@@ -9,11 +9,13 @@ from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod
 from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
+from sglang.srt.layers.rotary_embedding.rope_variant import DeepseekScalingRotaryEmbedding
 from torch import Tensor
 
 from sgl_eagle3_srt.cpu.kernels import rowwise
 from sgl_eagle3_srt.cpu.kernels.graph import launch_python
 from sgl_eagle3_srt.cpu.kernels.linear import linear
+from sgl_eagle3_srt.cpu.mla import set_up_mla
 
 
 def apply_linear(_method: object, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -66,15 +68,24 @@ def _rotate(rope: Any, positions: Tensor, q: Tensor, k: Tensor, *rest: Any, **na
     return rope.forward_native(positions, q, k, *rest, **named)
 
 
+def _rotate_latent(rope: Any, positions: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Without interleaving, SGLang's torch code adds an axis that its attention cannot take."""
+    rotated_q, rotated_k = rope.forward_native(positions, q, k)
+    return rotated_q.view(q.shape), rotated_k.view(k.shape)
+
+
 # By the method that a kernel stands in for, so a subclass that computes otherwise keeps its own.
 _KERNELS: dict[object, Callable[..., Any]] = {
     RMSNorm.forward_native: _rms_norm,
     SiluAndMul.forward_native: _silu_and_mul,
     RotaryEmbedding.forward_native: _rotate,
+    DeepseekScalingRotaryEmbedding.forward_native: _rotate_latent,
 }
 
 
 def use_kernels(model: torch.nn.Module) -> None:
+    if any(hasattr(module, "kv_b_proj") for module in model.modules()):
+        set_up_mla()
     module: Any
     for module in model.modules():
         if type(module) is torch.nn.Linear:

@@ -54,6 +54,8 @@ def _with_resolved_backends(plan: Plan, server_args: Any, found: Findings) -> Pl
     if args.device != "cuda":
         return plan
     plan = replace(plan, **{name: getattr(args, name) for name in (SHARED, PREFILL, DECODE)})
+    if plan.involves_mla:
+        return plan
     plan = with_draft_backend(plan, launch_of(server_args), found)
     if DRAFT in plan.changed_backends:
         declare(server_args, speculative_draft_attention_backend=plan.draft_attention_backend)

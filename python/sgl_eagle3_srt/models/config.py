@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.runtime_context import get_server_args, publish_role
-from transformers import LlamaConfig
+from transformers import DeepseekV3Config, LlamaConfig
 
 from sgl_eagle3.checkpoint.export import sglang_config
 from sgl_eagle3_srt.base.status import plan_of
@@ -23,6 +23,11 @@ class _HeadConfig(LlamaConfig):
         """The check has judged these values."""
 
 
+class _MlaHeadConfig(DeepseekV3Config):
+    def validate(self) -> None:
+        """The check has judged these values."""
+
+
 def resolve_draft(server_args: Any, step: Callable[[Any], None]) -> None:
     global _resolving
     _resolving = server_args
@@ -34,4 +39,4 @@ def read_config(original: Callable[..., Any], model: str, *args: Any, **kwargs: 
     plan = plan_of(launch)
     if plan is None or resolving_view(launch).speculative_draft_model_path != model:
         return original(model, *args, **kwargs)
-    return _HeadConfig(**copy.deepcopy(sglang_config(plan)))
+    return (_MlaHeadConfig if plan.mla else _HeadConfig)(**copy.deepcopy(sglang_config(plan)))

@@ -1,7 +1,7 @@
-"""SGLang's EAGLE3 head, made to compute what the Plan says and to load any dialect's tensors."""
+"""SGLang's Llama EAGLE3 head, made to compute what the Plan says."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,44 +17,27 @@ from sglang.srt.runtime_context import get_server_args
 from torch import Tensor
 
 from sgl_eagle3.check import Plan
-from sgl_eagle3.checkpoint import canonical_name, required_tensors
+from sgl_eagle3.checkpoint.mla import MLA_ARCHITECTURE
 from sgl_eagle3_srt.base.status import plan_of
 from sgl_eagle3_srt.compat.patching import patched
-
-Weights = Iterable[tuple[str, Tensor]]
-
-_BORROWABLE = ("embed_tokens.weight", "lm_head.weight")
+from sgl_eagle3_srt.models.planned import PlannedHead, norm_the_residual
 
 
-class Eagle3Head(LlamaForCausalLMEagle3):
+class Eagle3Head(PlannedHead, LlamaForCausalLMEagle3):
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         super().__init__(config, quant_config, prefix)
-        plan = plan_of(get_server_args())
-        assert plan is not None
-        self.plan = plan
-        # Held back until the ranks vote: raising in the loader would strand peers at its barrier.
-        self.load_error: Exception | None = None
-        self._has_loaded = False
-
+        plan = self.plan
         self._draft_window_size: int | None = window_of(plan, self._draft_window_size)
         for index, layer in enumerate(self.model.layers):
             _adapt_layer(layer, plan, quant_config, f"model.layers.{index}")
             if self._draft_window_size is not None:
                 layer.self_attn.attn.sliding_window_size = self._draft_window_size
         if "norm_before_residual" in plan.switches:
-            self.model.layers[0].hidden_norm.register_forward_hook(_norm_the_residual)
+            self.model.layers[0].hidden_norm.register_forward_hook(norm_the_residual)
         if not plan.taps:
             self.model.fc = None
         elif plan.fc_in == plan.hidden_size:
             _always_project_taps(self.model)
-
-    def set_embed(self, embed: Tensor) -> None:
-        if self.plan.embedding == "target":
-            super().set_embed(embed)
-
-    def set_embed_and_head(self, embed: Tensor, head: Tensor) -> None:
-        own = self.model.embed_tokens.weight
-        super().set_embed_and_head(own if self.plan.embedding == "head" else embed, head)
 
     @property
     def can_write_draft_kv(self) -> bool:
@@ -77,63 +60,10 @@ class Eagle3Head(LlamaForCausalLMEagle3):
             cached, slots, k.view(by_head), v.view(by_head), cached.k_scale, cached.v_scale
         )
 
-    def load_weights(self, weights: Weights) -> None:
-        if self._has_loaded:
-            super().load_weights(list(self._updated(weights)))  # all are checked before any loads
-            return
-        self._has_loaded = True
-        missing = required_tensors(self.plan)
-        try:
-            super().load_weights(self._planned(weights, missing))
-            if missing:
-                raise ValueError(f"the head's files no longer hold {', '.join(missing)}")
-        except Exception as error:
-            self.load_error = error
-
-    def _planned(self, weights: Weights, missing: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-        """The tensors that the Plan uses, under SGLang's names; struck from `missing` in turn."""
-        plan, shapes = self.plan, required_tensors(self.plan)
-        for stored_name, tensor in weights:
-            name = canonical_name(stored_name)
-            if name in ("d2t", "t2d"):
-                if name != plan.token_map:
-                    continue
-                name, tensor = "d2t", tensor.long() if name == "d2t" else _offsets(tensor)
-            elif stored_name in plan.unused_tensors or name not in shapes and not plan.quantization:
-                continue
-            if not plan.quantization and tensor.shape != shapes[name]:
-                found, planned = list(tensor.shape), list(shapes[name])
-                raise ValueError(f"{name} is {found} on disk, and {planned} in the Plan")
-            missing.pop(name, None)
-            if plan.quantization:  # packed weights go by other names
-                missing.pop(f"{name.rpartition('.')[0]}.weight", None)
-            yield name, tensor
-
-    def _updated(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-        """An update while serving brings any subset, and may use SGLang's own fused names."""
-        plan, shapes = self.plan, required_tensors(self.plan)
-        for sent_name, tensor in weights:
-            name = canonical_name(sent_name)
-            if name == plan.token_map == "t2d":
-                name, tensor = "d2t", _offsets(tensor)
-            if name == "d2t":
-                tensor = tensor.cpu()  # SGLang adds it to a range on the host
-            elif sent_name in plan.unused_tensors or name in _BORROWABLE and name not in shapes:
-                continue
-            if name in shapes and tensor.shape != shapes[name] and not plan.quantization:
-                sent, served = list(tensor.shape), list(shapes[name])
-                raise ValueError(f"{name} is {sent}, and the served head's is {served}")
-            yield name, tensor
-
 
 def window_of(plan: Plan, flag: int | None) -> int | None:
     """The earlier keys that a token sees: --speculative-draft-window-size, else the head's own."""
     return plan.sliding_window - 1 if flag is None and plan.sliding_window else flag
-
-
-def _offsets(t2d: Tensor) -> Tensor:
-    target_ids = t2d.nonzero().flatten()
-    return target_ids - torch.arange(len(target_ids), device=t2d.device)
 
 
 def _adapt_layer(layer: Any, plan: Plan, quant_config: Any, prefix: str) -> None:
@@ -171,11 +101,6 @@ def _normed_qkv(
     return *attention.rotary_emb(positions, q, k), v
 
 
-def _norm_the_residual(_norm: object, inputs: tuple[Tensor, ...], normed: Tensor) -> None:
-    """The layer has taken its input as the residual, so that is overwritten in place."""
-    inputs[0].copy_(normed)
-
-
 def _projected(model: Any, taps: Tensor) -> Tensor:
     if model.input_norm is not None:
         taps = model.input_norm(taps)
@@ -202,6 +127,12 @@ def _always_project_taps(model: Any) -> None:
 
 def choose_class(original: Callable[[Any], Any], model_config: Any) -> tuple[type, str]:
     cls, architecture = original(model_config)
-    if cls is LlamaForCausalLMEagle3 and plan_of(get_server_args()):
-        cls = Eagle3Head
+    if plan := plan_of(get_server_args()):
+        if cls is LlamaForCausalLMEagle3:
+            cls = Eagle3Head
+        elif plan.mla and architecture == MLA_ARCHITECTURE:
+            # Only now: this import brings all of SGLang's DeepSeek code.
+            from sgl_eagle3_srt.models.mla_head import Eagle3MlaHead
+
+            cls = Eagle3MlaHead
     return cls, architecture

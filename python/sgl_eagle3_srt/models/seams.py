@@ -24,6 +24,11 @@ MODELS = [
     ),
     Around(CONFIGURE_CAPTURE, "models.aux_hidden_states.follow_the_plan", CAPTURE_PARAMETERS),
     FINAL_LAYER,
+    Around(
+        "srt.speculative.eagle_worker_v2.EagleDraftWorker._draft_extend_for_prefill",
+        "models.images.with_fitting_embeddings",
+        "batch target_hidden_states next_token_ids mm_input_embeds",
+    ),
     Requires(f"{_HEAD}.LlamaForCausalLMEagle3.set_embed", "embed"),
     Requires("srt.models.llama.LlamaAttention.forward_prepare_native", "positions hidden_states"),
     Attributes(

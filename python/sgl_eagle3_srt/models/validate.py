@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.models.llama_eagle3 import LlamaForCausalLMEagle3
 from torch import Tensor
 
 from sgl_eagle3.check import Plan
+from sgl_eagle3.checkpoint.export import STOCK_ARCHITECTURE
+from sgl_eagle3.checkpoint.mla import MLA_ARCHITECTURE
 
 _DEFAULT_TAP_COUNT = 3
 _BORROWED = ("embed_tokens.weight", "lm_head.weight")
@@ -24,6 +25,11 @@ class Widths:
     logits: int
 
 
+def is_known_head(head: Any) -> bool:
+    """One of SGLang's two EAGLE3 classes. By name, which spares Llama launches DeepSeek's code."""
+    return any(cls.__name__ in (STOCK_ARCHITECTURE, MLA_ARCHITECTURE) for cls in type(head).__mro__)
+
+
 def validate_head(draft_runner: Any, target_runner: Any, plan: Plan | None) -> Widths | None:
     """None for a head whose layout only SGLang knows."""
     head = draft_runner.model
@@ -32,14 +38,14 @@ def validate_head(draft_runner: Any, target_runner: Any, plan: Plan | None) -> W
     validate_values(head, plan)
     captures = target_runner.spec_aux_config
     has_taps = captures.eagle_use_aux_hidden_state
-    if plan is None and not (isinstance(head, LlamaForCausalLMEagle3) and has_taps):
+    if plan is None and not (is_known_head(head) and has_taps):
         return None
 
     target_hidden = target_runner.model_config.hidden_size
     ids = captures.eagle_aux_hidden_state_layer_ids
     tap_count = (len(ids) if ids else _DEFAULT_TAP_COUNT) if has_taps else 1
     given = tap_count * target_hidden
-    hidden, taken = head.model.fc.weight.shape if has_taps else (head.config.hidden_size,) * 2
+    hidden, taken = _fc_shape(head.model.fc) if has_taps else (head.config.hidden_size,) * 2
     if plan is None and hasattr(target_runner.model_config.hf_text_config, "hc_mult"):
         given = taken  # such a target's layers pass on several streams
     if taken != given:
@@ -56,6 +62,12 @@ def validate_head(draft_runner: Any, target_runner: Any, plan: Plan | None) -> W
     if loaded != planned:
         raise HeadMismatch(f"the loaded head has {loaded}, and the Plan {planned}")
     return planned
+
+
+def _fc_shape(fc: Any) -> tuple[int, int]:
+    """An MLA head's is one of SGLang's layers, whose weight may be a shard, or packed."""
+    is_whole = isinstance(fc, torch.nn.Linear)
+    return (fc.out_features, fc.in_features) if is_whole else (fc.output_size, fc.input_size)
 
 
 def validate_values(head: torch.nn.Module, plan: Plan | None) -> None:

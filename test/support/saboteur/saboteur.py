@@ -33,6 +33,7 @@ from sgl_eagle3_srt.base import watchdog
 from sgl_eagle3_srt.compat.hooks import Requires
 
 HEAD = "sglang.srt.models.llama_eagle3.LlamaForCausalLMEagle3"
+MLA_HEAD = "sglang.srt.models.kimi_k25_eagle3.Eagle3DeepseekV2ForCausalLM"
 WORKER = "sglang.srt.speculative.eagle_worker_v2.EagleDraftWorker"
 BUILD_STATE = "sglang.srt.speculative.eagle_worker_v2.EAGLEWorkerV2.build_adaptive_runtime_state"
 SHARE_BUFFERS = "sglang.srt.model_executor.input_buffers.ForwardInputBuffers.share_buffers"
@@ -188,7 +189,8 @@ def spy(folder):
         torch.save(seen | {"logits": output.next_token_logits}, folder / f"{next(numbers):05}.pt")
         return output
 
-    HookRegistry.register(f"{HEAD}.forward", forward, HookType.AROUND)
+    for head in (HEAD, MLA_HEAD):
+        HookRegistry.register(f"{head}.forward", forward, HookType.AROUND)
     # CUDA's prefill graphs call a decoder's `forward` directly, past any module hook.
     for decoder in (llama.LlamaModel, llama_eagle3.LlamaModel):
         decoder.__call__ = lambda self, *args, **kwargs: self.forward(*args, **kwargs)

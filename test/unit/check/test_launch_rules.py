@@ -80,11 +80,11 @@ def test_other_algorithms_are_not_our_business():
         lambda pair: pair.target.update(architectures=["NovelForCausalLM"]),
         lambda pair: pair.config.update(partial_rotary_factor=0.5),
         lambda pair: pair.config.update(eagle_config={"use_last_layernorm": False}),
-        lambda pair: pair.tensors.update({"midlayer.self_attn.kv_a_proj_with_mqa": Tensor((1,))}),
+        lambda pair: setattr(pair, "tensors", {"layers.0.kv_a_proj_with_mqa": Tensor((1,))}),
         lambda pair: pair.tensors.update({"midlayer.self_attn.qkv_proj.weight": Tensor((1,))}),
         lambda pair: pair.tensors.update({"model.layers.12.eh_proj.weight": Tensor((1,))}),
     ],
-    ids=["family", "partial-rope", "other-norms", "mla", "fused", "mtp"],
+    ids=["family", "partial-rope", "other-norms", "mtp-with-mla", "fused", "mtp"],
 )
 def test_what_cannot_be_judged_passes_with_a_warning(pair, spoil):
     spoil(pair)
