@@ -100,7 +100,7 @@ def _obstacle_to_trees(target: TargetSpec, launch: Launch) -> str | None:
         return "GPT-OSS's sliding window"
     if launch.rejection_sampling:
         return _rejection_flag(launch)
-    if target.family.windowed or not target.family.has_usual_backends:
+    if not target.family.verifies_trees:
         return "this target's attention"  # SGLang may choose a backend that verifies only chains
     asked = [
         launch.attention_backend,

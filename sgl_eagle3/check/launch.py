@@ -61,6 +61,10 @@ class Launch:
     prefill_attention_backend: str | None = None
     decode_attention_backend: str | None = None
     speculative_draft_attention_backend: str | None = None
+    linear_attn_backend: str | None = None
+    linear_attn_decode_backend: str | None = None
+    linear_attn_verify_backend: str | None = None
+    enable_linear_replayssm_spec: bool = False
     enable_deterministic_inference: bool = False
     rl_on_policy_target: str | None = None
 

@@ -17,6 +17,7 @@ from sgl_eagle3.check.positions import check_positions
 from sgl_eagle3.check.precision import check_fc_format, check_precision
 from sgl_eagle3.check.switches import check_architecture, check_biases, check_switches
 from sgl_eagle3.check.taps import check_taps
+from sgl_eagle3.check.tree_limits import within_limits
 from sgl_eagle3.check.vocabulary import check_vocabulary
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.checkpoint.head import HeadSpec
@@ -38,6 +39,7 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     positions = check_positions(head, target, launch, found)
     precision = check_precision(head, target, launch, found)
     tree = choose_tree(claims.recommended, target, launch, found)
+    tree = within_limits(tree, target, launch, found)
     topk = tree.topk if tree else 1
     backends = Backends()
     if target.family.has_usual_backends and head.kind is not Kind.EAGLE3_MLA:

@@ -21,7 +21,7 @@ Engine = Literal["plugin", "sglang", "speculators"]
 def convert(plan: Plan, head: HeadSpec, target: TargetSpec, out: Path, to: Engine) -> None:
     """Weights are copied in pieces, bit for bit. Only names, config and token map change."""
     require_new(out, head.source.name, target.name)
-    if target.dtype == "float32":
+    if target.shares_float32:
         # The Plan has SGLang's choice, float16, to which other loaders would round the weights.
         plan = replace(plan, dtype="float32")
     tensors = {

@@ -21,6 +21,7 @@ class Family:
     streams: Literal["one", "always", "mhc"] = "one"
     # For all but the first two, SGLang has backends and rules that our table does not describe.
     attention: Literal["full", "sinks", "mla", "linear", "special"] = "full"
+    has_kda: bool = False  # linear attention on which flashinfer verifies only chains
     windowed: bool = False  # some layers slide a window, and each kind has its own RoPE
     scaled_embedding: bool = False  # by the root of the width; a head borrows it unscaled
     float32_as: str = "float16"  # what `--dtype auto` makes of a float32 checkpoint
@@ -33,6 +34,11 @@ class Family:
     def has_usual_backends(self) -> bool:
         return self.attention in ("full", "sinks")
 
+    @property
+    def verifies_trees(self) -> bool:
+        """Rightly, with whichever backend SGLang takes by itself."""
+        return self.has_usual_backends and not self.windowed
+
 
 USUAL = Family()
 _GPT_OSS = Family(ids="unless-last", final_tap=True, attention="sinks")
@@ -41,7 +47,13 @@ _LINEAR = Family(attention="linear")
 _SPECIAL = Family(attention="special")
 _MINIMAX_M3 = replace(_SPECIAL, final_tap=True)
 _GEMMA = Family(final_tap=True, windowed=True, scaled_embedding=True, float32_as="bfloat16")
-_GEMMA_DEFAULTS = {"head_dim": 256, "max_position_embeddings": 131072, "tie_word_embeddings": True}
+_GEMMA_DEFAULTS = {
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": True,
+}
 _GEMMA3 = replace(_GEMMA, tap_holds="mlp", defaults=_GEMMA_DEFAULTS | {"vocab_size": 262208})
 _GEMMA4 = replace(_GEMMA, attention="special", defaults=_GEMMA_DEFAULTS | {"vocab_size": 262144})
 
@@ -68,7 +80,7 @@ _TABLE: tuple[tuple[str, str | None, Family], ...] = (
     (
         "Glm5NextForConditionalGeneration",
         "glm5_next",
-        Family(attention="mla", streams="mhc", defaults={"hc_mult": 4}),
+        Family(attention="mla", has_kda=True, streams="mhc", defaults={"hc_mult": 4}),
     ),
     ("GlmMoeDsaForCausalLM", "glm_moe_dsa", _DEEPSEEK),
     ("GptOssForCausalLM", "gpt_oss", _GPT_OSS),

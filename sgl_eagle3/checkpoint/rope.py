@@ -1,12 +1,13 @@
 """Rotary settings and context length, in the spellings of transformers 4 and 5."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sgl_eagle3.checkpoint.config import Config
 
 DEFAULT_THETA = 10000.0
 DEFAULT_POSITIONS = 2048
+_SECTIONS = ("mrope", "partial_rotary_factor")
 
 
 @dataclass(frozen=True)
@@ -50,3 +51,16 @@ def read_rope(config: Config) -> Rope:
         positions=positions,
         context=context,
     )
+
+
+def rope_for_a_head(text: Config) -> Rope:
+    """A target's settings, as far as a head's plain rotation over whole heads can share them."""
+    by_kind = text.section("rope_parameters").values.get("full_attention")
+    rope = read_rope(text.updated({"rope_parameters": by_kind}) if by_kind else text)
+    return replace(rope, scaling=without_sections(rope.scaling))
+
+
+def without_sections(scaling: dict[str, Any] | None) -> dict[str, Any] | None:
+    """What is left once every channel turns, and by the position in the text alone."""
+    kept = {key: value for key, value in (scaling or {}).items() if not key.startswith(_SECTIONS)}
+    return None if kept.get("rope_type") in (None, "default", "proportional") else kept

@@ -41,6 +41,11 @@ class TargetSpec:
         return self.family.attention == "mla"
 
     @property
+    def shares_float32(self) -> bool:
+        """Whether it is float32, and `--dtype auto` would round a float32 head as it does this."""
+        return self.dtype == "float32" and self.family.float32_as == USUAL.float32_as
+
+    @property
     def default_taps(self) -> tuple[int, ...]:
         return self.family.default_taps(self.layers)
 

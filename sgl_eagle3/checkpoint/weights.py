@@ -1,6 +1,7 @@
 """Which files hold a model's weights, what they list, and the bytes of one tensor."""
 
 import fnmatch
+import re
 from collections.abc import Iterator
 from typing import IO
 
@@ -30,6 +31,8 @@ INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _FORMATS = ((INDEXES[0], "*.safetensors"), (INDEXES[1], "*.bin"), (None, "*.pt"))
 # What trainers, and macOS, leave beside the weights.
 _NOT_WEIGHTS = ("training_*", "optimizer*", "scheduler*", "scaler*", "rng_state*", ".*")
+# A target's multi-token-prediction layers and its encoders can have embeddings of their own.
+_OF_ANOTHER_PART = re.compile(r"(^|\.)(mtp|layers|visual|vision_\w+|audio_\w+)\.")
 
 
 def weight_files(source: Source) -> list[str]:
@@ -61,10 +64,11 @@ def read_index(source: Source) -> dict[str, StoredTensor]:
     return tensors
 
 
-def find_tensor(source: Source, ending: str) -> StoredTensor | None:
+def find_tensor(source: Source, *endings: str) -> StoredTensor | None:
     """For a target, which may list far more tensors than `read_index` takes."""
     tensors = (tensor for file in weight_files(source) for tensor in _listed(source, file))
-    return next((tensor for tensor in tensors if tensor.name.endswith(ending)), None)
+    named = (tensor for tensor in tensors if tensor.name.endswith(endings))
+    return next((tensor for tensor in named if not _OF_ANOTHER_PART.search(tensor.name)), None)
 
 
 def _listed(source: Source, file: str) -> list[StoredTensor]:

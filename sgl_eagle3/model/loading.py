@@ -27,7 +27,7 @@ class TargetWeights:
     @classmethod
     def load(cls, folder: Path) -> "TargetWeights":
         source = Folder(folder)
-        embedding = find_tensor(source, "embed_tokens.weight")
+        embedding = find_tensor(source, "embed_tokens.weight", "word_embeddings.weight")
         if embedding is None:
             raise UserError(
                 f"the target in {shown(folder)} stores no embed_tokens.weight",

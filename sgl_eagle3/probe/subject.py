@@ -13,9 +13,9 @@ from sgl_eagle3.checkpoint.convert import convert
 from sgl_eagle3.checkpoint.dialects import TapIds
 from sgl_eagle3.checkpoint.head import HeadSpec, read_head
 from sgl_eagle3.checkpoint.kinds import Kind
-from sgl_eagle3.checkpoint.rope import Rope, read_rope
+from sgl_eagle3.checkpoint.rope import Rope, rope_for_a_head
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
-from sgl_eagle3.checkpoint.target import TargetSpec, read_target
+from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.model.loading import TargetWeights, load_drafter, load_tensor
 from sgl_eagle3.probe.reading import Reading
@@ -47,8 +47,6 @@ class Subject:
                     f"{shown(head_folder)} has latent attention (MLA), which probe cannot run",
                     "measure its accept length in a server, with `sgl-eagle3 bench`",
                 )
-            if target.vision:
-                raise UserError("the target reads images", "probe a head for a text model")
             found = Findings()
             if plan := report.plan or make_plan(
                 _with_any_taps(head, target), target, Launch(), found
@@ -91,7 +89,7 @@ class Subject:
         return plan
 
     def _targets_rope(self) -> Rope:
-        return read_rope(read_json(Folder(self.folder), CONFIG))
+        return rope_for_a_head(text_config(read_json(Folder(self.folder), CONFIG)))
 
 
 def _with_any_taps(head: HeadSpec, target: TargetSpec) -> HeadSpec:

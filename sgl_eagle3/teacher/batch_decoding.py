@@ -18,24 +18,27 @@ class _ReservedLayer(DynamicLayer):
     def __init__(self, capacity: int) -> None:
         super().__init__()
         self._capacity = capacity
-        self._store = torch.empty(0)  # [2, batch, kv heads, capacity, head dim]
+        self._stores: list[Tensor] = []  # keys and values: [batch, kv heads, capacity, width]
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
-        batch, heads, new, head_dim = keys.shape
+        new = keys.shape[2]
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-            self._store = keys.new_empty(2, batch, heads, self._capacity, head_dim)
-        self._store[0, :, :, start : start + new] = keys
-        self._store[1, :, :, start : start + new] = values
+            self._stores = [
+                part.new_empty(*part.shape[:2], self._capacity, part.shape[3])
+                for part in (keys, values)
+            ]
+        for store, part in zip(self._stores, (keys, values), strict=True):
+            store[:, :, start : start + new] = part
         return self._expose(start + new)
 
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._store = self._store[:, indices]
+    def reorder_cache(self, indices: Tensor) -> None:
+        self._stores = [store[indices] for store in self._stores]
         self._expose(self.get_seq_length())
 
     def _expose(self, length: int) -> tuple[Tensor, Tensor]:
-        keys, values = self._store[:, :, :, :length]
+        keys, values = (store[:, :, :length] for store in self._stores)
         self.keys, self.values = keys, values
         return keys, values
 

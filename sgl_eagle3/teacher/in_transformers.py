@@ -3,13 +3,15 @@
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, Cache
+from transformers import AutoConfig, Cache
 
+from sgl_eagle3.checkpoint.source import Folder
+from sgl_eagle3.checkpoint.target import read_target
 from sgl_eagle3.model.precision import matmul_dtype
+from sgl_eagle3.model.target import auto_class_of, collect_taps, decoder_of
 from sgl_eagle3.samples import Sample, TokenIds
 from sgl_eagle3.teacher.batch_decoding import reserved_cache, use_grouped_attention
 
@@ -21,22 +23,18 @@ class TransformersTeacher:
     def __init__(
         self, folder: Path, taps: Sequence[int], stops: Collection[int], device: torch.device
     ) -> None:
+        family, auto = read_target(Folder(folder)).family, auto_class_of(folder)
         dtype = AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
         if device.type == "cpu" and dtype != matmul_dtype(device):
             dtype = torch.float32
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype or "auto", trust_remote_code=False
-        )
+        model = auto.from_pretrained(folder, dtype=dtype or "auto", trust_remote_code=False)
         self._model = model.to(device).eval().requires_grad_(False)
         use_grouped_attention(model)
         self._device = device
         self._stops = torch.tensor(list(stops), dtype=torch.long, device=device)
-        tapped: list[Tensor] = []
-        self._tapped = tapped  # a hook that held `self` would keep the model alive
-        decoder = model.get_decoder()
-        boundaries = [*decoder.layers, decoder.norm]
-        for tap in taps:
-            boundaries[tap].register_forward_pre_hook(lambda _, args: tapped.append(args[0]))
+        self._tapped: list[Tensor] = []
+        collect_taps(model, family, taps, self._tapped)
+        self._family, self._decoder = family, decoder_of(model)
 
     @torch.no_grad()
     def read(self, texts: list[Tensor]) -> list[Tensor]:
@@ -54,8 +52,10 @@ class TransformersTeacher:
         batch, width = len(prompts), max(map(len, prompts))
         total = width + max_new_tokens
         cache = reserved_cache(self._model, total)
-        # Rows are [shared prefix, padding, rest]. A window would count that padding as text.
-        shared = 0 if any(cache.is_sliding) else _shared_prefix(prompts)
+        # Rows are [shared prefix, padding, rest]. A window would count that padding as text,
+        # and so would a recurrent state.
+        is_plain = self._family.attention == "full" and not any(cache.is_sliding)
+        shared = _shared_prefix(prompts) if is_plain else 0
         tokens = torch.zeros(batch, total, dtype=torch.long, device=self._device)
         real = torch.ones_like(tokens, dtype=torch.bool)
         for row, prompt in enumerate(prompts):
@@ -76,14 +76,14 @@ class TransformersTeacher:
             advance(rows[:1], 0, shared)
             assert states is not None
             states[1:, :shared] = states[:1, :shared]
-            cache.batch_select_indices(torch.zeros_like(rows))
+            cache.reorder_cache(torch.zeros_like(rows))
         chunk = max(1, _PREFILL_TOKENS // batch)
         for start in range(shared, width, chunk):
             final = advance(rows, start, min(start + chunk, width))
 
-        ends = torch.full_like(rows, total)
+        ends, lm_head = torch.full_like(rows, total), self._model.get_output_embeddings()
         for at in range(width, total):
-            tokens[rows, at] = self._model.lm_head(final).max(-1).indices  # argmax is slower
+            tokens[rows, at] = lm_head(final).max(-1).indices  # argmax is slower
             stopped = rows[torch.isin(tokens[rows, at], self._stops)]
             ends[stopped] = ends[stopped].clamp(max=at + 1)
             going = (ends[rows] > at + 1).nonzero()[:, 0]
@@ -91,7 +91,7 @@ class TransformersTeacher:
                 break
             if len(going) <= (1 - _DROP_FINISHED_AT) * len(rows):
                 rows = rows[going]
-                cache.batch_select_indices(going)
+                cache.reorder_cache(going)
             final = advance(rows, at, at + 1)
 
         assert states is not None
@@ -105,7 +105,7 @@ class TransformersTeacher:
         """Returns the states to store, and each row's last state at full precision."""
         self._tapped.clear()
         positions = (real.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        final = self._model.get_decoder()(
+        final = self._decoder(
             tokens, attention_mask=real, position_ids=positions, past_key_values=cache
         ).last_hidden_state
         return torch.cat([*self._tapped, final], -1).bfloat16(), final[:, -1]

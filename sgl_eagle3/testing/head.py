@@ -1,5 +1,6 @@
 """A head of any Plan for a tiny target, trained in seconds so that some drafts are accepted."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from sgl_eagle3.testing.target import HIDDEN, VOCAB, TinyTarget
 class TinyHead:
     def __init__(self, folder: Path, target: TinyTarget, plan: Plan, updates: int = 100) -> None:
         torch.manual_seed(1)
+        plan = replace(plan, id_rule=target.family.ids)
         self.folder, self.target, self.plan = Path(folder), target, plan
         self.head = Head(plan)
         for name, weight in self.head.named_parameters():
@@ -23,8 +25,8 @@ class TinyHead:
         self.ids = torch.randperm(VOCAB)[: plan.draft_vocab_size].sort().values
         # Its own tensors are the target's, rotated: as useful, and wrong to swap for the target's.
         turn = torch.linalg.qr(torch.randn(HIDDEN, HIDDEN)).Q[:, : plan.hidden_size]
-        self.embedding = target.model.model.embed_tokens.weight
-        self.lm_head = target.model.lm_head.weight[self.ids]
+        self.embedding = target.model.get_input_embeddings().weight
+        self.lm_head = target.model.get_output_embeddings().weight[self.ids]
         own = {}
         if plan.embedding == "head":
             own["embed_tokens.weight"] = self.embedding = self.embedding @ turn

@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from sgl_eagle3.checkpoint.source import Folder
+from sgl_eagle3.checkpoint.target import read_target
+from sgl_eagle3.model.target import auto_class, collect_taps, decoder_of
 
 VOCAB, HIDDEN = 256, 64
 SIZES = {
@@ -41,27 +45,24 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
 class TinyTarget:
     def __init__(self, folder: Path, config: Mapping[str, Any], seed: int = 0) -> None:
         torch.manual_seed(seed)
-        built = AutoConfig.for_model(**config)
-        self.model = AutoModelForCausalLM.from_config(built, attn_implementation="eager").eval()
+        auto = auto_class(config["model_type"], remedy="no miniature can be made of this target")
+        self.model = auto.from_config(
+            AutoConfig.for_model(**config), attn_implementation="eager"
+        ).eval()
         _randomize(self.model.requires_grad_(False))
         self.folder = Path(folder)
         self.model.save_pretrained(folder)
         byte_tokenizer().save_pretrained(folder)
+        self.family = read_target(Folder(self.folder)).family
 
     def states(self, tokens: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
         """What a head with these taps is given, for [sequences, length] tokens; and the logits."""
-        decoder = self.model.model
         taken: list[Tensor] = []
-        hooks = [
-            [*decoder.layers, decoder.norm][tap].register_forward_pre_hook(
-                lambda _, inputs: taken.append(inputs[0])
-            )
-            for tap in taps
-        ]
-        final = decoder(tokens).last_hidden_state
+        hooks = collect_taps(self.model, self.family, taps, taken)
+        final = decoder_of(self.model)(tokens).last_hidden_state
         for hook in hooks:
             hook.remove()
-        return torch.cat(taken or [final], -1), self.model.lm_head(final)
+        return torch.cat(taken or [final], -1), self.model.get_output_embeddings()(final)
 
     @functools.cached_property
     def training_text(self) -> Tensor:
@@ -72,12 +73,17 @@ class TinyTarget:
 
 def _randomize(model: Any) -> None:
     """Mostly the last token decides the next, so a head can learn it; but context counts too."""
-    shallow = min(1, 8 / model.config.num_hidden_layers) ** 0.5  # all layers add up to as much
+    shallow = (
+        min(1, 8 / model.config.get_text_config().num_hidden_layers) ** 0.5
+    )  # all layers add up to as much
     gains = {"o_proj": 0.1 * shallow, "down_proj": 0.06 * shallow, "lm_head": 3, "q_proj": 2}
+    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     for name, weight in model.named_parameters():
         noise = torch.randn_like(weight)
-        if "norm" in name:
-            values = 1 + 0.1 * noise
+        if is_tied and weight is decoder_of(model).norm.weight:
+            values = weight - 1 + 0.4 * noise  # of either sign, or each token would predict itself
+        elif "norm" in name:
+            values = weight + 0.1 * noise  # some start at one, and others add it
         elif "embed" in name or "sinks" in name:
             values = noise + 2 * ("sinks" in name)
         elif "bias" in name:
@@ -87,4 +93,4 @@ def _randomize(model: Any) -> None:
             values = gain * noise / HIDDEN**0.5
         # Half of the layers can be packed in 16 bits, and half cannot.
         weight.data = values.bfloat16().float() if "attn" in name else values
-    model.lm_head.weight[VOCAB:] = 0  # the tokenizer has no text for these
+    model.get_output_embeddings().weight[VOCAB:] = 0  # the tokenizer has no text for these

@@ -1,16 +1,18 @@
 """The Plan of the head to train: one layer like the target's own, or the head it starts from."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from sgl_eagle3.check import check
+from sgl_eagle3.check.drafts import CHAIN
 from sgl_eagle3.checkpoint import Plan, Tree
 from sgl_eagle3.checkpoint.config import Config
 from sgl_eagle3.checkpoint.faults import NotUnderstood
-from sgl_eagle3.checkpoint.rope import read_rope
+from sgl_eagle3.checkpoint.rope import rope_for_a_head
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
-from sgl_eagle3.checkpoint.target import TargetSpec, read_target
+from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
 from sgl_eagle3.errors import UserError, shown
 
 _MIN_LAYERS = 7  # below this the default taps fall together
@@ -22,34 +24,33 @@ def read_text_target(folder: Path) -> tuple[TargetSpec, Config]:
     try:
         target = read_target(source)
     except NotUnderstood as error:
-        raise UserError(error.message, "train for a Llama, Qwen or GPT-OSS target") from error
-    if target.vision:
-        raise UserError("the target reads images", "train for a text model")
-    return target, read_json(source, CONFIG)
+        raise UserError(error.message, "train for a target that docs/targets.md lists") from error
+    return target, text_config(read_json(source, CONFIG))
 
 
 def plan_new_head(folder: Path, draft_vocab_size: int | None, taps: Sequence[int] | None) -> Plan:
     target, config = read_text_target(folder)
-    heads = config.count("num_attention_heads") or 1
+    heads, kv_heads, head_dim = _attention(target, config)
     drafted = min(draft_vocab_size or _usual_vocabulary(target), target.vocab_size)
     return Plan(
         hidden_size=target.hidden_size,
         intermediate_size=config.count("intermediate_size") or 4 * target.hidden_size,
         heads=heads,
-        kv_heads=config.count("num_key_value_heads") or heads,
-        head_dim=config.count("head_dim") or target.hidden_size // heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
         vocab_size=target.vocab_size,
         draft_vocab_size=drafted,
         token_map="d2t" if drafted < target.vocab_size else "none",
         target_hidden_size=target.hidden_size,
         target_layers=target.layers,
+        target_mla=target.mla,
         taps=_checked_taps(taps, target),
         id_rule=target.family.ids,
         rms_norm_eps=1e-5,
-        rope_theta=read_rope(config).theta,
+        rope_theta=rope_for_a_head(config).theta,
         max_positions=target.context_length,
         dtype=_stored_dtype(target),
-        recommended=_RECOMMENDED,
+        recommended=_RECOMMENDED if target.family.verifies_trees else CHAIN,
     )
 
 
@@ -72,13 +73,24 @@ def plan_fine_tuning(folder: Path, head: Path) -> Plan:
     return replace(report.plan, dtype=_stored_dtype(target))
 
 
+def _attention(target: TargetSpec, config: Config) -> tuple[int, int, int]:
+    """(heads, KV heads, head size)"""
+    heads = config.count("num_attention_heads") or 1
+    if target.mla:  # without the latent, a key for each head would dwarf the target's own cache
+        return heads, math.gcd(heads, 8), config.count("v_head_dim") or 128
+    kv_heads = config.count("num_key_value_heads") or heads
+    return heads, kv_heads, target.head_dim or target.hidden_size // heads
+
+
 def _usual_vocabulary(target: TargetSpec) -> int:
     """Beside a narrow layer, a large lm_head would be most of a draft step's cost."""
     return 8192 if target.hidden_size < 2048 else 32_000
 
 
 def _stored_dtype(target: TargetSpec) -> str:
-    return target.dtype if target.dtype in ("float16", "float32") else "bfloat16"
+    if target.shares_float32:
+        return "float32"
+    return "float16" if target.dtype == "float16" else "bfloat16"
 
 
 def _checked_taps(taps: Sequence[int] | None, target: TargetSpec) -> tuple[int, ...]:

@@ -39,6 +39,20 @@ def test_gpt_oss_with_a_narrow_head_on_two_ranks(target_of, head_of, tmp_path):
     assert_lossless(target, head, "--tp-size", "2")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_text", "glm4_moe", "deepseek_v3"])
+def test_other_families_and_the_text_part_of_a_vision_target(target_of, head_of, tmp_path, family):
+    given = target_of(family).folder, head_of(family, updates=0).folder
+    assert_lossless(*write_miniatures(*given, tmp_path))
+
+
+def test_a_target_that_only_a_gpu_can_serve_is_refused(target_of, head_of, tmp_path):
+    with pytest.raises(UserError, match="linear attention only on a GPU"):
+        write_miniatures(
+            target_of("qwen3_5").folder, head_of("qwen3_5", updates=0).folder, tmp_path
+        )
+
+
 def test_a_fallback_and_wrong_tokens_fail(target, head, tmp_path):
     with pytest.raises(AssertionError, match="not speculating"):
         assert_lossless(target.folder, HEAD)

@@ -24,9 +24,20 @@ HEADS = {
     "qwen3": ("qwen3", {"taps": (1, 4, tiny.LAYERS)}),
     "qwen3_moe": ("qwen3_moe", {"taps": (0, 5, tiny.LAYERS)}),
     "gpt_oss": ("gpt_oss", {"taps": (0, 4, tiny.LAYERS)}),
+    "gemma3": ("gemma3_text", {"taps": (0, 4, tiny.LAYERS)}),
+    "gemma4": ("gemma4_text", {"taps": (0, 4, tiny.LAYERS)}),
+    "deepseek_v3": ("deepseek_v3", {"taps": (1, 4, tiny.LAYERS)}),
+    "glm4_moe": ("glm4_moe", {"taps": (1, 4, tiny.LAYERS)}),
 }
 # One test below has all switches on at once.
-IN_THE_GATE = ("biases", "own RoPE and window", "one tap, borrowed lm_head", "qwen3_moe", "gpt_oss")
+IN_THE_GATE = (
+    "biases",
+    "own RoPE and window",
+    "one tap, borrowed lm_head",
+    "qwen3_moe",
+    "gpt_oss",
+    "gemma3",
+)
 
 
 @pytest.mark.parametrize(

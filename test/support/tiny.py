@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.testing.head import TinyHead
+from sgl_eagle3.testing.small_config import GEMMA4
 from sgl_eagle3.testing.target import HIDDEN, SIZES, VOCAB, TinyTarget
 from sgl_eagle3.testing.target import byte_tokenizer as byte_tokenizer
 from sgl_eagle3.testing.target import prompts as prompts
@@ -19,7 +20,32 @@ LAYERS, CONTEXT = 8, 512
 GPT_OSS_WINDOW = 8
 
 _SIZES = SIZES | {"num_hidden_layers": LAYERS, "head_dim": 32, "max_position_embeddings": CONTEXT}
+_GEMMA = {"sliding_window": 8, "tie_word_embeddings": True}
 _FAMILIES = {
+    "deepseek_v3": {
+        **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "moe_intermediate_size"), 32),
+        **dict.fromkeys(("head_dim", "qk_rope_head_dim"), 8),
+        **dict.fromkeys(("qk_nope_head_dim", "v_head_dim"), 16),
+        **dict.fromkeys(("num_key_value_heads", "n_routed_experts"), 4),
+        **dict.fromkeys(("n_group", "topk_group", "moe_layer_freq"), 1),
+        "num_experts_per_tok": 2,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "rope_parameters": {  # on a CPU, SGLang has no other for this family
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": CONTEXT // 4,
+            **dict.fromkeys(("mscale", "mscale_all_dim"), 1.0),
+        },
+    },
+    "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 32},
+    "gemma4_text": _GEMMA | GEMMA4,
+    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 96},
+    "qwen3_5_text": {
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    },
     "llama": {},
     "qwen2": {"head_dim": 16},  # hidden / heads, which SGLang assumes for this family on a CPU
     "qwen3": {},
@@ -41,6 +67,12 @@ _FAMILIES = {
         },
     },
 }
+_TOWER = {"hidden_size": 32, "intermediate_size": 32}
+# Targets that read images: the family of the text part, and the vision tower's config.
+_NESTED = {
+    "gemma3": ("gemma3_text", _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}),
+    "qwen3_5": ("qwen3_5_text", _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": HIDDEN}),
+}
 PLAN = Plan(
     hidden_size=HIDDEN,
     intermediate_size=96,
@@ -60,7 +92,12 @@ PLAN = Plan(
 
 class Target(TinyTarget):
     def __init__(self, folder, family="llama", seed=0, **sizes):
-        super().__init__(folder, {"model_type": family} | _SIZES | _FAMILIES[family] | sizes, seed)
+        text_family, tower = _NESTED.get(family, (family, None))
+        config = _SIZES | _FAMILIES[text_family] | sizes
+        if tower:
+            tied = config["tie_word_embeddings"]
+            config = {"text_config": config, "vision_config": tower, "tie_word_embeddings": tied}
+        super().__init__(folder, {"model_type": family} | config, seed)
 
     def logprobs(self, tokens):
         """[tokens, vocabulary]: of what follows each token."""

@@ -9,16 +9,11 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.aux_hidden_states import AuxHiddenStateList
-from sglang.srt.models.llama import LlamaModel
-from sglang.srt.models.qwen2 import Qwen2Model
-from sglang.srt.models.qwen2_moe import Qwen2MoeModel
 from sglang.srt.runtime_context import get_server_args
 from torch import Tensor
 
+from sgl_eagle3.checkpoint.families import FAMILIES, USUAL
 from sgl_eagle3_srt.base.status import plan_of
-
-# These drop, or trip over, a tap after their last layer. GPT-OSS takes it by itself.
-_NO_FINAL_TAP = (LlamaModel, Qwen2Model, Qwen2MoeModel)
 
 
 class _FinalTap:
@@ -32,7 +27,11 @@ class _FinalTap:
         def forward(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
             output = self._forward(*args, **kwargs)
             hidden, taps = output if isinstance(output, tuple) else (output, AuxHiddenStateList())
-            taps.append(self.taken.pop())
+            # An idle rank of DP attention skips the norm, and nobody reads its states.
+            last = self.taken.pop() if self.taken else hidden
+            if isinstance(taps, Tensor):  # already packed side by side
+                return hidden, torch.cat([taps, last], -1)
+            taps.append(last)
             return hidden, taps
 
         # Not a module hook: prefill graphs capture `forward` itself, and replace it to replay.
@@ -55,13 +54,18 @@ def enable_aux_hidden_states(
     configure: Callable[..., None], model: Any, taps: tuple[int, ...], choice: dict[str, Any]
 ) -> None:
     """`choice` holds the arguments that SGLang had for its own `configure`."""
-    ids = [tap - 1 for tap in taps]
-    for decoder in (part for part in model.modules() if isinstance(part, _NO_FINAL_TAP)):
-        if len(decoder.layers) in taps:
+    family = FAMILIES.get(type(model).__name__, USUAL)
+    decoders = [part for part in model.modules() if hasattr(part, "layers_to_capture")]
+    native = list(taps)
+    for decoder in decoders:
+        if len(decoder.layers) in native and not family.final_tap:
             _FinalTap(decoder)
-            ids.pop()
+            native.pop()
+    ids = [tap - 1 for tap in native]
     ours = {"eagle_use_aux_hidden_state": bool(taps), "eagle_aux_hidden_state_layer_ids": ids}
     configure(model=model, **choice | ours)
+    if family.ids == "first-is-1":  # such a class guesses what the ids mean
+        decoders[0].layers_to_capture = native
 
 
 def final_norm(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.aux_hidden_states import pack_aux_hidden_states
+from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
@@ -42,9 +43,9 @@ def start(original: Callable[..., None], *, model: Any, **choice: Any) -> None:
         original(model=model, **choice)
         return
     if get_parallel().tp_group.rank_in_group == 0:  # every rank has whole hidden states
-        model.logits_processor.register_forward_pre_hook(
-            lambda _, inputs: _write(recording, *inputs)
-        )
+        for part in model.modules():  # a vision model may use its text model's
+            if isinstance(part, LogitsProcessor):
+                part.register_forward_pre_hook(lambda _, inputs: _write(recording, *inputs))
     enable_aux_hidden_states(original, model, recording.taps, choice)
 
 

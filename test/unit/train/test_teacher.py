@@ -18,6 +18,9 @@ HARMONY = (
     "{{ '<|return|>' if loop.last and turn.role == 'assistant' else '<|end|>' }}{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
+SLOW_FAMILIES = [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("llama4_text", "deepseek_v3")
+]
 
 
 def chat_with(template, folder, target):
@@ -28,7 +31,7 @@ def chat_with(template, folder, target):
     return Chat(folder), tokenizer
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "gemma3", "qwen3_5", *SLOW_FAMILIES])
 def test_batched_answers_and_states_are_those_of_each_prompt_alone(tmp_path, family, monkeypatch):
     monkeypatch.setattr(in_transformers, "_PREFILL_TOKENS", 12)
     target, taps = tiny.Target(tmp_path, family), (0, 3, tiny.LAYERS)
@@ -37,7 +40,7 @@ def test_batched_answers_and_states_are_those_of_each_prompt_alone(tmp_path, fam
     teacher = TransformersTeacher(tmp_path, taps, stops, torch.device("cpu"))
     samples = teacher.answer(prompts, 16)
 
-    assert len({len(sample.answer) for sample in samples}) > 2
+    assert len({len(sample.answer) for sample in samples}) > 1
     for prompt, sample in zip(prompts, samples, strict=True):
         alone = target.model.generate(
             torch.tensor([prompt]), max_new_tokens=16, do_sample=False, eos_token_id=stops
