@@ -8,7 +8,7 @@ from sgl_eagle3.check.precision import needs_a_checkpoint
 from sgl_eagle3.checkpoint.head import HeadSpec
 
 _ALWAYS_FATAL = ("backend", "dtype", "fc-width", "geometry", "tap-final", "tree")
-_OF_THE_FLAGS = ("algorithm", "backend", "backend-sinks", "tree", "tree-window")
+_OF_THE_FLAGS = ("algorithm", "backend", "backend-sinks", "tree")
 _LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 _SERVE_A_COPY = "serve the copy that `sgl-eagle3 convert TARGET HEAD --out DIR` writes"
 _REMEDIES = {

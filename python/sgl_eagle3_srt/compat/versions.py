@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any, Literal
 
-from sgl_eagle3_srt.compat.hooks import Replace, Seam, exists
+from sgl_eagle3_srt.compat.hooks import Attributes, Replace, Seam, exists, first_broken
 
 TESTED = ("0.5.23", "1.0.1")
 
@@ -50,6 +50,14 @@ ROW_ARGMAX = _while_it_exists(
 HAS_OLD_SAMPLER = not exists("srt.sampling.penalties.PenaltyRows")
 # 1.0.1 leaves room past the context's end in each request's KV slots and page table.
 HAS_SHORT_ROWS = not exists("srt.mem_cache.allocation_sizing.get_req_to_token_row_width")
+
+ALL_REDUCE = "srt.distributed.device_communicators.custom_all_reduce_v2.CustomAllReduceV2"
+# The addresses that it has yet to register with the graphs.
+PENDING_INPUTS = (
+    "_graph_inputs"
+    if first_broken([Attributes(ALL_REDUCE, "_pending_graph_inputs")])
+    else "_pending_graph_inputs"
+)
 
 
 def is_tested() -> bool:

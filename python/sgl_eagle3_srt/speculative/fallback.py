@@ -18,6 +18,7 @@ from sgl_eagle3.check.backends import PORTABLE
 from sgl_eagle3_srt.base.reporting import NO_FALLBACK_ALONE, SERVING_PLAIN, log_findings, logger
 from sgl_eagle3_srt.base.status import Status, no_speculation
 from sgl_eagle3_srt.base.tp_group import RankFailure, TpGroup
+from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.models.aux_hidden_states import disable_aux_hidden_states
 
 _MORE_MEMORY = "lower --mem-fraction-static or --cuda-graph-max-bs-decode"
@@ -82,7 +83,7 @@ def portable_backend() -> str:
 def forget_graph_inputs() -> None:
     """The custom all-reduce keeps a failed capture's addresses, to register with the next."""
     all_reduce = getattr(get_parallel().tp_group, "ca_comm", None)
-    getattr(all_reduce, "_graph_inputs", []).clear()
+    getattr(all_reduce, versions.PENDING_INPUTS, []).clear()
 
 
 def drop_target_graphs(target: Any) -> None:

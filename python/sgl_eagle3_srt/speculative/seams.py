@@ -1,3 +1,4 @@
+from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires
 from sgl_eagle3_srt.compat.tier import Tier
 from sgl_eagle3_srt.models.seams import MODELS
@@ -53,11 +54,6 @@ SPECULATIVE = Tier(
 # Only reported: the fallback clears these addresses where it finds them.
 ALL_REDUCE = Tier(
     "all_reduce_cleanup",
-    [
-        Attributes(
-            "srt.distributed.device_communicators.custom_all_reduce_v2.CustomAllReduceV2",
-            "_graph_inputs",
-        )
-    ],
+    [Attributes(versions.ALL_REDUCE, versions.PENDING_INPUTS)],
     needs=("speculative",),
 )
