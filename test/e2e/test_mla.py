@@ -6,6 +6,7 @@ import torch
 from sgl_eagle3.testing.lossless import assert_first_choices
 from support import eagle, mla, tiny
 from support.eagle import EAGER, TREE, flags
+from support.trainer import HARDWARE, Trainer, tensors_of
 
 
 @pytest.fixture(scope="module")
@@ -82,3 +83,26 @@ def test_a_wrong_width_that_the_check_cannot_see_is_caught_before_capture(
         eagle.assert_lossless(server, target)
         assert eagle.status(server)["mode"] == "plain"
         assert "fc.weight takes 144 inputs, and the target gives 192" in server.log
+
+
+@pytest.mark.both_versions
+def test_weights_sent_one_by_one_reach_the_graphs(launch, target, head):
+    """SGLang fuses two of them, and derives others from a third."""
+
+    def spoil(tensors):
+        return {name: 9 * t.flip(0) if "self_attn" in name else t for name, t in tensors.items()}
+
+    def drafts(server):
+        return [eagle.histogram(answer) for answer in eagle.assert_lossless(server, target)]
+
+    sound = {name: t for name, t in tensors_of(head).items() if "self_attn" in name}
+    with launch(*flags(target, head), *eagle.ADMIN, "--disable-radix-cache", env=HARDWARE) as server:
+        trainer, before = Trainer(server), drafts(server)
+        assert trainer.by_tensor(spoil(sound), selector="draft")["success"]
+        assert drafts(server) != before
+        for name, tensor in sound.items():
+            assert trainer.by_tensor({name: tensor}, selector="draft")["success"]
+        assert drafts(server) == before
+        broken = {name: tensor * torch.nan for name, tensor in sound.items()}
+        assert not trainer.by_tensor(broken, selector="draft")["success"]
+        assert drafts(server) == before
