@@ -71,7 +71,6 @@ def ask_about_an_image(server, target):
     return answer["output_ids"], expected[0, -8:].tolist()
 
 
-@pytest.mark.slow
 @pytest.mark.both_versions
 def test_the_first_image_is_answered(launch, tmp_path):
     target, head = VisionTarget(tmp_path / "target"), write_narrow_head(tmp_path / "head")

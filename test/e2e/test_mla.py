@@ -85,6 +85,7 @@ def test_a_wrong_width_that_the_check_cannot_see_is_caught_before_capture(
         assert "fc.weight takes 144 inputs, and the target gives 192" in server.log
 
 
+@pytest.mark.slow
 @pytest.mark.both_versions
 def test_weights_sent_one_by_one_reach_the_graphs(launch, target, head):
     """SGLang fuses two of them, and derives others from a third."""
@@ -96,7 +97,9 @@ def test_weights_sent_one_by_one_reach_the_graphs(launch, target, head):
         return [eagle.histogram(answer) for answer in eagle.assert_lossless(server, target)]
 
     sound = {name: t for name, t in tensors_of(head).items() if "self_attn" in name}
-    with launch(*flags(target, head), *eagle.ADMIN, "--disable-radix-cache", env=HARDWARE) as server:
+    with launch(
+        *flags(target, head), *eagle.ADMIN, "--disable-radix-cache", env=HARDWARE
+    ) as server:
         trainer, before = Trainer(server), drafts(server)
         assert trainer.by_tensor(spoil(sound), selector="draft")["success"]
         assert drafts(server) != before
