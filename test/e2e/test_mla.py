@@ -101,8 +101,10 @@ def test_weights_sent_one_by_one_reach_the_graphs(launch, target, head):
         *flags(target, head), *eagle.ADMIN, "--disable-radix-cache", env=HARDWARE
     ) as server:
         trainer, before = Trainer(server), drafts(server)
-        assert trainer.by_tensor(spoil(sound), selector="draft")["success"]
+        derived_from = {name: tensor for name, tensor in sound.items() if "kv_b_proj" in name}
+        assert trainer.by_tensor(spoil(derived_from), selector="draft")["success"]
         assert drafts(server) != before
+        assert trainer.by_tensor(spoil(sound), selector="draft")["success"]
         for name, tensor in sound.items():
             assert trainer.by_tensor({name: tensor}, selector="draft")["success"]
         assert drafts(server) == before

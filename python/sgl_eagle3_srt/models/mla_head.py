@@ -34,7 +34,7 @@ class Eagle3MlaHead(PlannedHead, Eagle3DeepseekV2ForCausalLM):
     def _updated(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         """SGLang fuses two projections, and drops either if the same update lacks the other."""
         assert self.plan.mla is not None
-        sent = dict(super()._updated(weights))
+        sent = dict(PlannedHead._updated(self, weights))
         given = [sent[name] for name in _FUSED if name in sent]
         if len(given) == 1:
             fused = self.model.midlayer.self_attn.fused_qkv_a_proj_with_mqa.weight.data

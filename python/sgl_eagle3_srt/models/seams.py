@@ -34,6 +34,10 @@ MODELS = [
     Attributes(
         f"{_HEAD}.LlamaForCausalLMEagle3", "_draft_window_size set_embed_and_head load_weights"
     ),
+    Attributes(
+        "srt.models.kimi_k25_eagle3.Eagle3DeepseekV2ForCausalLM",
+        "set_embed set_embed_and_head load_weights post_load_weights",
+    ),
     Attributes(f"{_HEAD}.LlamaModel", "fc fc_norm input_norm is_mrope_enabled"),
     Attributes("srt.models.llama.LlamaForCausalLM", "capture_aux_hidden_states layers_to_capture"),
     Attributes("srt.models.qwen2_moe.Qwen2MoeModel", "_is_layer_to_capture"),
