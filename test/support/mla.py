@@ -33,7 +33,7 @@ YARN = {
 
 def target(folder):
     dense = {"num_hidden_layers": tiny.LAYERS, "first_k_dense_replace": tiny.LAYERS}
-    config = {"model_type": "deepseek_v3", "rope_scaling": dict(YARN), "moe_layer_freq": 1}
+    config = {"model_type": "deepseek_v3", "moe_layer_freq": 1}
     return TinyTarget(folder, config | SIZES | LATENT | dense)
 
 

@@ -1,8 +1,16 @@
 """Latent attention (MLA) on this platform: one KV head, whose values are part of its keys."""
 
+from typing import Any
+
 import torch
+from sglang.srt.layers.rotary_embedding.factory import get_rope
 
 from sgl_eagle3_srt.cpu.activation import NAME
+
+
+def any_rope(*settings: Any) -> Any:
+    """SGLang's factory for a CPU builds only YaRN. Its last argument is the device."""
+    return get_rope(*settings[:-1])
 
 
 def set_up_mla() -> None:

@@ -94,6 +94,7 @@ CPU = Tier(
             "cpu.sampling_ops.murmur_hash32",
             "seed positions col_indices",
         ),
+        Replace("srt.layers.rotary_embedding.factory.get_rope_cpu", "cpu.mla.any_rope", "device"),
         Around("srt.layers.sampler.Sampler.forward", "cpu.shortcuts.with_vector_argmax"),
         Around(
             "srt.configs.hybrid_arch.mambaish_config",
