@@ -86,6 +86,8 @@ def choose_plain_backends(server_args: Any) -> None:
     """For the trainer's server, which has no head to check."""
     found = Findings()
     target = read_target(open_source(resolving_view(server_args).model_path))
+    if not target.family.has_usual_backends:
+        return
     # SGLang's default without speculation is its default for a chain.
     launch = replace(launch_of(server_args), speculative_eagle_topk=1)
     backends = choose_backends(
