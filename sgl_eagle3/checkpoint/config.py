@@ -12,6 +12,7 @@ from sgl_eagle3.errors import shown
 MAX_CONFIG_BYTES = 64 << 20
 MAX_DEPTH = 32
 MAX_COUNT = 2**31
+_PIECE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,12 @@ class Config:
 
 def read_config(stream: IO[bytes], file: str) -> Config:
     """`file` is how messages name it."""
-    data = stream.read(MAX_CONFIG_BYTES + 1)
-    if len(data) > MAX_CONFIG_BYTES:
-        raise too_large(file, "bytes", MAX_CONFIG_BYTES)
-    return parse_config(_decode(data), file)
+    data = bytearray()
+    while piece := stream.read(_PIECE_BYTES):  # one read would reserve all that it may return
+        data += piece
+        if len(data) > MAX_CONFIG_BYTES:
+            raise too_large(file, "bytes", MAX_CONFIG_BYTES)
+    return parse_config(_decode(bytes(data)), file)
 
 
 def parse_config(text: str, file: str) -> Config:
