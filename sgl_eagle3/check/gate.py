@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from sgl_eagle3.check.backends import phases
 from sgl_eagle3.check.findings import Finding, Findings, Report, Skipped
 from sgl_eagle3.check.flag_table import ALGORITHM, BACKEND_FLAGS, VERSIONS, flags_of
 from sgl_eagle3.check.launch import Launch
@@ -56,3 +57,5 @@ def _skipped(report: Report, launch: Launch) -> Iterator[Skipped]:
         yield Skipped("backends", f"the check knows no backends for {shown(launch.device)}")
     elif launch.device != "cpu" and not launch.gpus:
         yield Skipped("backends", "the GPUs are unknown; name them, as in --gpus H100")
+    elif launch.device != "cpu" and not all(phases(report.plan)):
+        yield Skipped("backends", "SGLang chooses this target's attention by rules of its own")

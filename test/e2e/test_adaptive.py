@@ -67,6 +67,7 @@ def test_the_head_misses_nothing_in_a_pause(launch, target, head_of, tmp_path, c
     torch.testing.assert_close(seen[-1]["logits"][0], logits, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_useless_head_is_reported_once_and_set_aside(launch, target, random_head):
     with launch(*flags(target, random_head, TREE), *GOVERNOR) as server:
         for _ in range(20):

@@ -77,6 +77,7 @@ def test_no_figures_for_a_head_that_does_not_fit(target, tmp_path, capsys):
     assert "error[fc-width]" in err
 
 
+@pytest.mark.slow
 def test_refused_flag_is_named(target, head, capsys):
     assert main(["bench", target, head, "--no-such-flag"]) == 1
     assert "unrecognized arguments: --no-such-flag" in capsys.readouterr().err

@@ -48,7 +48,7 @@ def repaired(head_of, tmp_path_factory):
     )
 
 
-@pytest.mark.both_versions
+@pytest.mark.both_versions_when_slow
 def test_under_dp_attention_a_repaired_head_drafts(launch, moe, repaired):
     head, folder = repaired
     with launch(*flags(moe, folder), *dp_attention(), *LOOKUP) as server:

@@ -65,6 +65,7 @@ def test_launched_as_eagle_it_is_switched_and_drafts_trees_in_graphs(launch, tar
         assert (eagle.status(server)["mode"], eagle.codes(server)[0]) == ("graph", "algorithm")
 
 
+@pytest.mark.slow
 def test_a_failed_capture_on_one_rank_leaves_both_drafting_eagerly(launch, target, head):
     env = {"TEST_FAULT": "extend-capture:1"}
     with launch(*flags(target, head), "--tp-size", 2, env=env) as server:

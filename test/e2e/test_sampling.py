@@ -47,7 +47,9 @@ def p_value(server, target, repeats=False, **filters):
     return chisquare([*observed, rest[0]], [*expected, rest[1]]).pvalue
 
 
-@pytest.mark.parametrize("tree", [CHAIN, TREE], ids=["chain", "tree"])
+@pytest.mark.parametrize(
+    "tree", [pytest.param(CHAIN, marks=pytest.mark.slow), TREE], ids=["chain", "tree"]
+)
 def test_sampling_is_exact_and_a_biased_verifier_is_caught(launch, target, head, tree):
     with launch(*flags(target, head, tree), *eagle.ADMIN, "--random-seed", 1) as server:
         # Batching varies from run to run, so the bar allows one false alarm in 100,000.

@@ -64,6 +64,7 @@ def test_a_node_without_the_head_takes_the_other_plain(launch, two_nodes, target
     assert "found on rank 1" in status["findings"][0]["message"]
 
 
+@pytest.mark.slow
 def test_nodes_with_different_heads_go_plain(launch, two_nodes, target, head, head_of):
     with (
         two_nodes(*flags(target, head_of("llama", updates=0, taps=(1, 4, 5)))) as (cluster, _),

@@ -18,6 +18,7 @@ from support import eagle, tiny
 SMALL_SERVER = ["--max-total-tokens", "4096", "--cuda-graph-backend-decode", "disabled"]
 
 
+@pytest.mark.slow
 def test_a_head_trained_through_sglang_at_tp_2_is_accepted_as_training_said(
     launch, target_of, tmp_path
 ):

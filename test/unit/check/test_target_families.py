@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from sgl_eagle3.check import Tree, check
+from sgl_eagle3.check import Launch, Tree, check
 from sgl_eagle3.checkpoint.export import sglang_config, stock_gaps
 from sgl_eagle3.cli.main import main
 from support.checkpoints import IDS, Pair, Tensor, labels, only
@@ -186,3 +186,11 @@ def test_a_short_head_is_no_error_where_sglang_may_extend_it(pair, monkeypatch):
     monkeypatch.setenv("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "1")
     pair.config["max_position_embeddings"] = 64
     assert labels(pair.report(enable_multi_layer_eagle=True))[0] == "warning[context]"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "skipped"), [("Qwen3ForCausalLM", []), ("DeepseekV3ForCausalLM", ["backends"])]
+)
+def test_backends_that_are_not_judged_are_reported_as_skipped(pair, architecture, skipped):
+    report = check(*on(pair, architecture).write().paths, Launch(gpus=("9.0",)))
+    assert report.plan and [each.part for each in report.skipped] == skipped

@@ -89,6 +89,7 @@ def test_a_later_format_is_refused(whole, train, tmp_path, capsys):
     assert "upgrade sgl-eagle3" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_gloo_ranks_give_one_ranks_gradients(command, train, tmp_path, monkeypatch):
     torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
