@@ -51,27 +51,32 @@ class Mla:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """The only source of widths, taps and backends. Only the sizes and the taps have no default."""
+    """The only source of widths, taps and backends. Only the sizes and the taps have no default.
+
+    Its repr names the checkpoints of `train`, so a new field stays out of it.
+    """
 
     hidden_size: int
     intermediate_size: int
     heads: int
     kv_heads: int
     head_dim: int
-    mla: Mla | None = None  # with it, `kv_heads` is 1 and `head_dim` is a query's
+    # With it, `kv_heads` is 1 and `head_dim` is a query's.
+    mla: Mla | None = field(default=None, repr=False)
     layers: int = 1
     vocab_size: int  # rows of the embedding
     draft_vocab_size: int  # rows of the lm_head
 
     target_hidden_size: int
     target_layers: int
-    target_mla: bool = False
+    target_mla: bool = field(default=False, repr=False)
     # Inputs of target layers, ascending; `target_layers` itself is the last layer's output.
     # Empty for a head that takes the target's final, normed state: it stores no `fc` and no
     # `layers.0.hidden_norm`, and that norm has weight one.
     taps: tuple[int, ...]
     taps_from: Literal["config", "default"] = "config"
-    id_rule: IdRule = "outputs"  # how the target's class reads a config's layer ids
+    # How the target's class reads a config's layer ids.
+    id_rule: IdRule = field(default="outputs", repr=False)
 
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
@@ -109,7 +114,7 @@ class Plan:
     draft_attention_backend: str | None = None
     # Those of the four that a finding has changed. A server sets these and no others, so that
     # SGLang's own defaults and gates decide the rest.
-    changed_backends: tuple[str, ...] = ()
+    changed_backends: tuple[str, ...] = field(default=(), repr=False)
 
     memory: Memory | None = None
 
