@@ -1,14 +1,16 @@
 """Every tier, in the order in which they are applied. Each folder's seams.py defines its own."""
 
-from sgl_eagle3_srt.adaptive.seams import ADAPTIVE
+from sgl_eagle3_srt.adaptive.seams import ADAPTIVE, PAUSE
 from sgl_eagle3_srt.base.seams import FLAGS, REPORTS
 from sgl_eagle3_srt.compat.tier import Tier
+from sgl_eagle3_srt.control.seams import CONTROL
 from sgl_eagle3_srt.cpu.adaptive.seams import CPU_ADAPTIVE
 from sgl_eagle3_srt.cpu.seams import CPU, CPU_DISAGGREGATION, CPU_DP_ATTENTION, CPU_SPECULATION
 from sgl_eagle3_srt.launch.seams import LAUNCH
-from sgl_eagle3_srt.recording.seams import RECORDING
+from sgl_eagle3_srt.monitoring.seams import MONITORING
+from sgl_eagle3_srt.recording.seams import RECORDING, SERVED_STATES, TRAFFIC
 from sgl_eagle3_srt.speculative.seams import ALL_REDUCE, SPECULATIVE
-from sgl_eagle3_srt.weight_sync.seams import WEIGHT_SYNC
+from sgl_eagle3_srt.weight_sync.seams import SWAP, WEIGHT_SYNC
 from sgl_eagle3_srt.workarounds.seams import WORKAROUNDS
 
 
@@ -20,5 +22,6 @@ def wanted(*, on_cpu: bool, is_enabled: bool) -> list[Tier]:
     if is_enabled:
         tiers += [LAUNCH, *REPORTS, *WORKAROUNDS, SPECULATIVE, ALL_REDUCE]
         tiers += [ADAPTIVE, WEIGHT_SYNC, RECORDING]
+        tiers += [MONITORING, CONTROL, SWAP, PAUSE, TRAFFIC, SERVED_STATES]
         tiers += [CPU_ADAPTIVE] if on_cpu else []
     return tiers

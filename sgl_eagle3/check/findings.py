@@ -33,6 +33,21 @@ class Finding:
         return asdict(self)
 
 
+class Refusal(Exception):
+    """A running server has not done what it was asked, and these findings say why."""
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__(*findings)
+        self.findings = findings
+
+    def __str__(self) -> str:
+        return "\n".join(finding.render() for finding in self.findings)
+
+
+def refusal(message: str, remedy: str) -> Refusal:
+    return Refusal(Finding("refused", "error", message, remedy))
+
+
 class Findings(list[Finding]):
     """What the rules write to. A rule reports and carries on, so that the user sees all at once."""
 

@@ -105,7 +105,9 @@ def stock_gaps(plan: Plan) -> list[str]:
     return [gap for gap, present in gaps.items() if present]
 
 
-def write_head(plan: Plan, tensors: Mapping[str, Any], out: Path) -> None:
+def write_head(
+    plan: Plan, tensors: Mapping[str, Any], out: Path, provenance: dict[str, Any] | None = None
+) -> None:
     """Write `plan` and its torch tensors (or TensorBytes) under their canonical names.
 
     `tensors` must hold `required_tensors(plan)`, and may add `t2d`.
@@ -123,7 +125,10 @@ def write_head(plan: Plan, tensors: Mapping[str, Any], out: Path) -> None:
     ]
     if wrong:
         raise ValueError(f"the tensors do not fit the plan: {'; '.join(wrong)}")
-    write_folder(sglang_config(plan), data, out)
+    config = sglang_config(plan)
+    if provenance:
+        config["eagle_config"]["provenance"] = provenance
+    write_folder(config, data, out)
 
 
 def write_folder(config: dict[str, Any], tensors: Mapping[str, TensorBytes], out: Path) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sgl_eagle3.checkpoint.faults import CheckpointError, NotUnderstood
 from sgl_eagle3.checkpoint.hub import Repository
+from sgl_eagle3.checkpoint.hub_cache import cached_snapshot
 from sgl_eagle3.checkpoint.source import Folder, Source
 from sgl_eagle3.errors import shown
 
@@ -26,6 +27,14 @@ def local_folder(
     if folder := existing_folder(name):
         return folder
     return Repository(name, revision, cache_dir).download_model()
+
+
+def loaded_folder(name: str, revision: str | None, cache_dir: str | None) -> Path:
+    """Where SGLang has found the weights that it has just loaded. Never asks the Hub."""
+    folder = existing_folder(name) or cached_snapshot(name, revision, cache_dir)
+    if folder := folder or cached_snapshot(name, revision):
+        return folder
+    raise NotUnderstood(f"{shown(name)} is not in the Hub's cache")
 
 
 def existing_folder(name: str) -> Path | None:

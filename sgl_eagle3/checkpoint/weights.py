@@ -21,7 +21,7 @@ from sgl_eagle3.checkpoint.torch_file import (
     open_member,
     read_torch_index,
 )
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import UserError, shown
 
 MAX_FILES = 512
 MAX_TENSORS = 20_000
@@ -69,6 +69,16 @@ def find_tensor(source: Source, *endings: str) -> StoredTensor | None:
     tensors = (tensor for file in weight_files(source) for tensor in _listed(source, file))
     named = (tensor for tensor in tensors if tensor.name.endswith(endings))
     return next((tensor for tensor in named if not _OF_ANOTHER_PART.search(tensor.name)), None)
+
+
+def find_embedding(target: Source) -> StoredTensor:
+    embedding = find_tensor(target, "embed_tokens.weight", "word_embeddings.weight")
+    if embedding is None:
+        raise UserError(
+            f"the target in {shown(target.name)} stores no embed_tokens.weight",
+            "use a target in the transformers format",
+        )
+    return embedding
 
 
 def _listed(source: Source, file: str) -> list[StoredTensor]:

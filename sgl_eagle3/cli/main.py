@@ -10,10 +10,11 @@ from importlib import import_module
 from typing import NoReturn
 
 from sgl_eagle3 import __version__
+from sgl_eagle3.check.findings import Refusal
 from sgl_eagle3.check.options import options_of, without_secrets
 from sgl_eagle3.errors import UserError, printable
 
-COMMANDS = ("demo", "check", "convert", "probe", "train", "bench")
+COMMANDS = ("demo", "check", "convert", "probe", "train", "bench", "status", "swap", "learn")
 _EXTRA_WITH_MODULE = {"sglang": "serve", "matplotlib": "plot"} | dict.fromkeys(
     ("jinja2", "psutil", "pyarrow", "torch", "transformers"), "train"
 )
@@ -29,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except UserError as error:
         return _fail(error)
+    except Refusal as refusal:
+        print(refusal, file=sys.stderr)
+        return 1
     except ModuleNotFoundError as error:
         if error.name not in _EXTRA_WITH_MODULE:
             raise

@@ -15,6 +15,8 @@ class NgramDrafter:
     def __init__(self, proposer: NgramProposer, device: str) -> None:
         self.proposer, self.scorer = proposer, CandidateScorer(device)
         self._candidates: Candidates | None = None
+        # Of the latest merge: the nodes that the head had not drafted.
+        self.looked_up = torch.empty(0, 0, dtype=torch.bool)
 
     def tree(
         self, rows: Tensor, lengths: Tensor, tokens: Tensor, parents: Tensor, scores: Tensor
@@ -22,12 +24,14 @@ class NgramDrafter:
         """The merged tokens and their parents. A score is the head's probability of a path."""
         probabilities = scores / F.pad(scores, (1, 0), value=1).gather(1, parents)
         offer = self._offer(rows, lengths, Trees.with_parents(tokens, parents), probabilities)
-        merged = self.scorer.best_tree(offer)
+        merged, self.looked_up = self.scorer.best_tree(offer)
         return merged.tokens, merged.parents()
 
     def chain(self, rows: Tensor, lengths: Tensor, tokens: Tensor) -> Tensor:
         certain = torch.ones_like(tokens, dtype=torch.float32)  # SGLang keeps no probabilities
-        return self.scorer.best_chain(self._offer(rows, lengths, Trees.chains(tokens), certain))
+        merged = self.scorer.best_chain(self._offer(rows, lengths, Trees.chains(tokens), certain))
+        self.looked_up = merged.ne(tokens).cumsum(1) > 0
+        return merged
 
     def accept(self, rows: Tensor, lengths: Tensor, tokens: Tensor, counts: Tensor) -> None:
         """The texts went on with the first `counts` of `tokens`."""

@@ -12,6 +12,7 @@ _LEAST_WEIGHT = 4
 _TRIAL_STEPS = 2
 _TRIAL_SHARE = 0.005  # of the time, which trying one size again may lose
 _PATIENCE_STEPS = 16
+_SPEEDUP_STEPS = 256
 _LEAST_LOSS = 0.1  # of a step: even a tie is not tried all the time
 
 
@@ -86,8 +87,19 @@ class AdaptivePolicy:
             lambda: {size: _Timing() for size in sizes}
         )
         self._held_back: tuple[Sequence[int], int] = ((), 0)
+        self._spent = self._without_drafts = 0.0  # seconds for the recent tokens, fading
+        self.must_draft = False
+
+    @property
+    def speedup(self) -> float | None:
+        """Of the recent steps, over steps without drafts at the same batch sizes."""
+        return self._without_drafts / self._spent if self._spent else None
 
     def choose(self, requests: int) -> DraftSize:
+        fastest = self._fastest(requests)
+        return max(fastest, self.sizes[1]) if self.must_draft else fastest
+
+    def _fastest(self, requests: int) -> DraftSize:
         batch = _batch_class(requests)
         timings, tokens = self._timings[batch], self._acceptance.tokens
         seconds = {ZERO_STEPS: timings[ZERO_STEPS].seconds}
@@ -114,12 +126,18 @@ class AdaptivePolicy:
         # One step late, so that no choice depends on the token that was just sampled.
         self._acceptance.observe(*self._held_back)
         self._held_back = hits, requests
+        timings = self._timings[_batch_class(requests)]
         if seconds:
-            for each, timing in self._timings[_batch_class(requests)].items():
+            for each, timing in timings.items():
                 if each == size:
                     timing.add(seconds)
                 else:
                     timing.waited += seconds
+        spent, plain = timings[size].seconds, timings[ZERO_STEPS].seconds
+        if spent and plain:
+            kept, tokens = 1 - 1 / _SPEEDUP_STEPS, 1 + sum(hits) / requests
+            self._spent = kept * self._spent + spent
+            self._without_drafts = kept * self._without_drafts + tokens * plain
 
     def _hoped_cost(self, size: DraftSize, batch: int) -> float:
         """In steps without drafts, from the nearest batch size at which the draft size was timed.

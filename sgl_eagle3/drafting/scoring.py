@@ -67,11 +67,12 @@ class CandidateScorer:
         cells[:, :count] += sureness
         return Candidates(trees, depths, cells, F.pad(past_shared < 0, (count, 0)))
 
-    def best_tree(self, candidates: Candidates) -> Trees:
-        """As many nodes as the head drafted, the likeliest first."""
+    def best_tree(self, candidates: Candidates) -> tuple[Trees, Tensor]:
+        """As many nodes as the head drafted, the likeliest first; and which were looked up."""
         # No child costs less than its parent, and a stable sort keeps the parent first in a tie.
         order = self._costs(candidates).argsort(stable=True)
-        return candidates.trees.only(order[:, : order.shape[1] // 2])
+        kept = order[:, : order.shape[1] // 2]
+        return candidates.trees.only(kept), kept >= kept.shape[1]
 
     def best_chain(self, candidates: Candidates) -> Tensor:
         """The head's chain or the continuation, whichever promises more tokens after they part."""

@@ -11,7 +11,8 @@ from sgl_eagle3.checkpoint.head import HeadSpec
 from sgl_eagle3.checkpoint.source import Folder, Source
 from sgl_eagle3.checkpoint.tensors import DTYPES, PLAIN_FLOATS, StoredTensor
 from sgl_eagle3.checkpoint.token_map import planned_ids
-from sgl_eagle3.checkpoint.weights import find_tensor, read_chunks
+from sgl_eagle3.checkpoint.values import read_bytes
+from sgl_eagle3.checkpoint.weights import find_embedding, find_tensor
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.model.head import Head
@@ -27,13 +28,8 @@ class TargetWeights:
     @classmethod
     def load(cls, folder: Path) -> "TargetWeights":
         source = Folder(folder)
-        embedding = find_tensor(source, "embed_tokens.weight", "word_embeddings.weight")
-        if embedding is None:
-            raise UserError(
-                f"the target in {shown(folder)} stores no embed_tokens.weight",
-                "use a target in the transformers format",
-            )
-        values, untied = load_tensor(source, embedding), find_tensor(source, "lm_head.weight")
+        values = load_tensor(source, find_embedding(source))
+        untied = find_tensor(source, "lm_head.weight")
         return cls(values, load_tensor(source, untied) if untied else values)
 
 
@@ -55,8 +51,5 @@ def load_tensor(source: Source, stored: StoredTensor) -> Tensor:
             f"{shown(stored.name)} of {shown(source.name)} is quantized ({stored.dtype})",
             "use the unquantized checkpoint",
         )
-    data, at = bytearray(stored.size), 0
-    for chunk in read_chunks(source, stored):
-        data[at : at + len(chunk)] = chunk
-        at += len(chunk)
+    data = read_bytes(source, stored)
     return torch.frombuffer(data, dtype=getattr(torch, DTYPES[stored.dtype][0])).view(stored.shape)

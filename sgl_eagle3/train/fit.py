@@ -83,14 +83,14 @@ def fit(
     samples: Sequence[Sample],
     *,
     seconds: float,
-    checkpoint: Path,
+    checkpoint: Path | None,
     report: Callable[[Progress], None],
 ) -> None:
     """Ends after the epochs or `seconds`, and the learning rate falls to zero at the earlier."""
     recipe, ranks = learner.student.recipe, learner.ranks
     parts = [learner.student, *learner.optimizers]
     update, taken, done = 0, 0, 0.0
-    if ranks.broadcast(checkpoint.exists()):
+    if checkpoint and ranks.broadcast(checkpoint.exists()):
         saved = read_checkpoint(checkpoint)
         update, taken, done = saved["update"], saved["taken"], saved["done"]
         for part, state in zip(parts, saved["states"], strict=True):
@@ -112,7 +112,7 @@ def fit(
         in_texts = taken / (recipe.epochs * len(samples))
         before, done = done, ranks.broadcast(min(1, max(in_texts, in_time)))
         is_milestone = int(done * _REPORTS) > int(before * _REPORTS)
-        if ranks.rank == 0 and (is_milestone or now - saved_at > _SAVE_SECONDS):
+        if checkpoint and ranks.rank == 0 and (is_milestone or now - saved_at > _SAVE_SECONDS):
             place = {"update": update, "taken": taken, "done": done}
             write_checkpoint(checkpoint, place | {"states": [p.state_dict() for p in parts]})
             saved_at = time.monotonic()

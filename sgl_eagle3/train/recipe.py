@@ -38,6 +38,11 @@ class Recipe:
             weight_decay=0,
         )
 
+    def for_traffic(self, plan: Plan) -> "Recipe":
+        """`learn` judges the result before anything serves it, so it can afford larger steps."""
+        careful = self.for_head(plan, fine_tuning=True)
+        return replace(careful, learning_rate=3 * careful.learning_rate)
+
     def steps_at(self, done: float) -> int:
         """One at first, then all: the longer the chain, the shorter its share of the run."""
         if not self.one_step_share:

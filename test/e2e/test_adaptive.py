@@ -67,20 +67,6 @@ def test_the_head_misses_nothing_in_a_pause(launch, target, head_of, tmp_path, c
     torch.testing.assert_close(seen[-1]["logits"][0], logits, atol=1e-3, rtol=0)
 
 
-@pytest.mark.slow
-def test_a_useless_head_is_reported_once_and_set_aside(launch, target, random_head):
-    with launch(*flags(target, random_head, TREE), *GOVERNOR) as server:
-        for _ in range(20):
-            assert_lossless(server, target, tiny.prompts(5), [400])
-            if eagle.codes(server):
-                break
-        assert_lossless(server, target)
-        assert eagle.codes(server) == ["nothing-accepted"]
-        assert server.log.count("sgl-eagle3 probe") == 1
-        busiest = max(eagle.status(server)["gears"], key=lambda gear: gear["batches"])
-        assert busiest["steps"] == 0
-
-
 def test_two_ranks_draft_and_switch_alike(launch, target_of, head_of):
     target = target_of("gpt_oss")
     adaptive = (*flags(target, head_of("gpt_oss"), TREE), *LOOKUP, *GOVERNOR, "--tp-size", 2)

@@ -1,7 +1,5 @@
 """DP attention, disaggregation, pipeline stages and production flags, on real ranks."""
 
-import itertools
-import os
 import subprocess
 import sys
 from collections import Counter
@@ -12,22 +10,11 @@ import pytest
 from sgl_eagle3.servers.server import reserved_port
 from sgl_eagle3.testing.lossless import assert_first_choices
 from support import eagle, tiny
-from support.eagle import LOOKUP, TREE, assert_lossless, flags
-
-_PORTS = itertools.count(20000 + os.getpid() % 100 * 100, 20)
-
-
-def dp_attention():
-    """SGLang takes a run of ports after this one, so it lies below those that Linux hands out."""
-    return ("--tp-size", 2, "--attn-dp-size", 2, "--dist-init-addr", f"127.0.0.1:{next(_PORTS)}")
+from support.eagle import LOOKUP, TREE, assert_lossless, dp_attention, flags, statuses
 
 
 def disaggregated(side, transfer):
     return ("--disaggregation-mode", side, "--disaggregation-transfer-backend", transfer)
-
-
-def statuses(server):
-    return [state["eagle3"] for state in server.info()["internal_states"]]
 
 
 @pytest.fixture(scope="module")

@@ -65,7 +65,7 @@ def assert_same_replies(plain, ours, requests, tolerance=1e-4):
     [
         pytest.param(TREE, (*MIXED, *LOOKUP, *GOVERNOR), 200, id="mixed-chunks"),
         pytest.param(CHAIN, MIXED, 800, id="chain", marks=pytest.mark.slow),
-        pytest.param(TREE, ("--page-size", 4), 600, id="pages", marks=pytest.mark.slow),
+        pytest.param(CHAIN, ("--page-size", 4), 600, id="pages", marks=pytest.mark.slow),
     ],
 )
 def test_generated_traffic(launch, target, head, common, plain, tree, more, count):

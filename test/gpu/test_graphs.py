@@ -59,7 +59,7 @@ def test_lookup_and_its_merge_never_read_the_device(device, graphed):
 
     def merged():
         found = lookup.continuation(rows, lengths, 3)
-        return merger.best_tree(merger.candidates(head, doubtful, found)).tokens
+        return merger.best_tree(merger.candidates(head, doubtful, found))[0].tokens
 
     tokens, replay = graphed(merged)
     for first in (100, 300):

@@ -1,6 +1,8 @@
 """Launch flags for tiny models, and what it means for a server's answers to be right."""
 
 import collections
+import itertools
+import os
 
 import httpx
 
@@ -15,8 +17,10 @@ EAGER = ("--cuda-graph-backend-decode", "disabled")
 GRAPHS = ("--cuda-graph-bs-decode", 1, 2, 4)
 LOOKUP, GOVERNOR = ("--eagle3-lookup", "on"), ("--eagle3-governor", "on")
 ADMIN = ("--admin-api-key", "tests")  # without one, 1.0.1 refuses to change a running server
+_AS_ADMIN = {"Authorization": f"Bearer {ADMIN[1]}"}
 # Drafting never pays on a tiny model, so tests make every switch between two of four sizes happen.
 SWITCHING = {"TEST_DRAFT_SIZES": "3,3,0,0,3,3,1,1,3,3,2,2,0,0,2,2,1,1,0,0,1,1,2,2,3"}
+_PORTS = itertools.count(20000 + os.getpid() % 100 * 100, 20)
 
 
 def flags(target, head=None, tree=CHAIN, graphs=GRAPHS):
@@ -34,8 +38,17 @@ def flags(target, head=None, tree=CHAIN, graphs=GRAPHS):
     ]
 
 
+def dp_attention():
+    """SGLang takes a run of ports after this one, so it lies below those that Linux hands out."""
+    return ("--tp-size", 2, "--attn-dp-size", 2, "--dist-init-addr", f"127.0.0.1:{next(_PORTS)}")
+
+
 def status(server):
     return server.info()["internal_states"][0]["eagle3"]
+
+
+def statuses(server):
+    return [state["eagle3"] for state in server.info()["internal_states"]]
 
 
 def sizes_used(server):
@@ -83,11 +96,10 @@ def histogram(answer):
 
 
 def post(server, route, **body):
-    headers = {"Authorization": f"Bearer {ADMIN[1]}"}
-    response = httpx.post(f"{server.url}/{route}", json=body, headers=headers, timeout=60)
+    response = httpx.post(f"{server.url}/{route}", json=body, headers=_AS_ADMIN, timeout=60)
     return response.raise_for_status().json()
 
 
 def flushes(server):
     """Only an idle server does."""
-    return httpx.post(f"{server.url}/flush_cache", timeout=60).is_success
+    return httpx.post(f"{server.url}/flush_cache", headers=_AS_ADMIN, timeout=60).is_success

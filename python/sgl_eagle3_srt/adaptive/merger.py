@@ -9,6 +9,7 @@ from sglang.srt.speculative import eagle_worker_v2 as stock
 from torch import Tensor
 
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
+from sgl_eagle3_srt.base.draft_trace import to_host, trace_of
 from sgl_eagle3_srt.compat.patching import patched
 
 Drafted = tuple[Tensor, Tensor, Tensor, Tensor | None]
@@ -42,6 +43,7 @@ def parents_of(expanded: Tensor, kept: Tensor, topk: int) -> Tensor:
 class DraftMerger:
     def __init__(self, drafter: NgramDrafter | None) -> None:
         self._drafter = drafter
+        self._first_choices: Tensor | None = None  # the head's, in the step under way
 
     def start_texts(self, batch: Any, first_tokens: Tensor) -> None:
         """After a prefill. The host has each whole text, of which the prefix cache skips a part."""
@@ -61,6 +63,7 @@ class DraftMerger:
         """The draft with lookup's nodes merged in. A chain has no scores, and keeps its shape."""
         if self._drafter is None:
             return tokens, parents
+        self._first_choices = to_host(tokens[:, 0])
         if scores is None:
             return self._drafter.chain(*_texts(batch), tokens), parents
         return self._drafter.tree(*_texts(batch), tokens, parents, scores)
@@ -94,6 +97,11 @@ class DraftMerger:
         if self._drafter:
             tokens = result.next_token_ids.view(len(batch.reqs), -1)
             self._drafter.accept(*_texts(batch), tokens, result.accept_lens)
+            if self._first_choices is not None:
+                trace = trace_of(result)
+                trace.first_choices, self._first_choices = self._first_choices, None
+                trace.looked_up = to_host(self._drafter.looked_up)
+                trace.paths = to_host(result.accept_index)
 
 
 def _texts(batch: Any) -> tuple[Tensor, Tensor]:

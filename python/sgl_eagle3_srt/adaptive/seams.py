@@ -1,7 +1,9 @@
 """This tier runs in the decode loop, where there is no fallback, so it probes what it reads too."""
 
+from sgl_eagle3_srt.base.seams import START_DISPATCHER
 from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires
 from sgl_eagle3_srt.compat.tier import Tier
+from sgl_eagle3_srt.control.seams import START_COMMUNICATORS
 from sgl_eagle3_srt.speculative.seams import CREATE_WORKER, WORKER
 
 _BATCHES = "srt.managers.schedule_batch"
@@ -44,4 +46,18 @@ ADAPTIVE = Tier(
         ),
     ],
     needs=("speculative",),
+)
+
+PAUSE = Tier(
+    "pause",
+    [
+        Around(START_DISPATCHER, "adaptive.pause.offer_action"),
+        Around(START_COMMUNICATORS, "adaptive.pause.add_routes"),
+        Attributes(f"{WORKER}.EAGLEWorkerV2", "adaptive_controller"),
+        Attributes(
+            "srt.speculative.adaptive_runtime_state.AdaptiveController",
+            "params candidate_steps get_steps_for_batch on_verify_complete",
+        ),
+    ],
+    needs=("monitoring", "control"),
 )

@@ -19,7 +19,7 @@ class RuntimeStateSwitcher:
     """Switches down before a step, and up after one: more drafts need KV slots and a warm head."""
 
     def __init__(self, worker: Any, group: TpGroup) -> None:
-        self._worker, self._group = worker, group
+        self._worker, self._group, self._status = worker, group, worker.status
         self.size = self._wanted = DraftSize(
             worker.speculative_num_steps, worker.speculative_num_draft_tokens
         )
@@ -44,7 +44,9 @@ class RuntimeStateSwitcher:
 
     def before_decode(self, requests: int) -> None:
         sizes = self._policy.sizes
-        chosen = sizes.index(self._policy.choose(requests)) if self._group.rank == 0 else 0
+        self._policy.must_draft = self._status.needs_drafts
+        chooses = self._group.rank == 0 and not self._status.is_paused
+        chosen = sizes.index(self._policy.choose(requests) if chooses else ZERO_STEPS)
         self._wanted = sizes[self._group.broadcast(chosen)]
         if self._wanted < self.size:
             self._switch()
@@ -77,6 +79,7 @@ class RuntimeStateSwitcher:
             for node in path:
                 hits[node % size.nodes] += node >= 0
         self._policy.observe(size, requests, hits[1:], seconds)
+        self._status.speedup = self._policy.speedup
 
     def _switch(self) -> None:
         self._states[self.size] = _current_state(self._worker)  # a weight update may recapture

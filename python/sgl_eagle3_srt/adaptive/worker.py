@@ -9,7 +9,6 @@ from sglang.srt.speculative import eagle_worker_v2 as stock
 from sgl_eagle3.check import Finding
 from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
-from sgl_eagle3.drafting.policy import ZERO_STEPS
 from sgl_eagle3_srt.adaptive.deferred_extend import DeferredDraftExtend
 from sgl_eagle3_srt.adaptive.memory import leaving_room_for_prefill
 from sgl_eagle3_srt.adaptive.merger import DraftMerger, draft_ranked
@@ -18,7 +17,6 @@ from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.base.tp_group import RankFailure
 from sgl_eagle3_srt.compat.patching import patched
 from sgl_eagle3_srt.speculative import fallback
-from sgl_eagle3_srt.speculative.acceptance_monitor import AcceptanceMonitor
 from sgl_eagle3_srt.speculative.guarded_capture import strands_memory
 from sgl_eagle3_srt.speculative.worker import Eagle3DraftWorker, Eagle3Worker
 
@@ -66,7 +64,6 @@ class AdaptiveWorker(Eagle3Worker):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._monitor = AcceptanceMonitor()
         self._fast_paths: dict[int, tuple[Any, Any]] = {}  # by steps, with the target's runner
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
@@ -118,7 +115,6 @@ class AdaptiveWorker(Eagle3Worker):
 
         if switcher:
             switcher.before_decode(len(batch.seq_lens))
-        head_state = batch.spec_info
         if (fast_path := self._fast_path()) and fast_path.takes(batch):
             result = fast_path.draft_and_verify(batch)
             self.draft_worker.extend_or_postpone(fast_path.extend, batch, result)
@@ -126,8 +122,6 @@ class AdaptiveWorker(Eagle3Worker):
         else:
             result = super().forward_batch_generation(batch, *args, **kwargs)
         self.draft_worker.merger.note_accepted(batch, result)
-        if self._monitor.is_watching and not (switcher and switcher.size == ZERO_STEPS):
-            self._monitor_head(head_state, result)
         if switcher:
             switcher.after_decode(result)
         return result
@@ -159,14 +153,6 @@ class AdaptiveWorker(Eagle3Worker):
             cls = self.fast_path_cls
             self._fast_paths[steps] = runner, cls and cls.of(self)
         return self._fast_paths[steps][1]
-
-    def _monitor_head(self, head_state: Any, result: Any) -> None:
-        guesses, target_ids = head_state.topk_index[:, 0], self.draft_worker.hot_token_id
-        guesses = guesses if target_ids is None else target_ids[guesses]
-        if finding := self._monitor.observe(
-            guesses, result.next_token_ids.view(len(guesses), -1)[:, 0]
-        ):
-            fallback.report(self.status, self.group, [finding])
 
 
 def _without_moving_the_path(run_verify: Any, *args: Any, **options: Any) -> Any:

@@ -1,9 +1,11 @@
 """Our launch flags. ServerArgs has no fields for them, so they travel as an attribute."""
 
 import argparse
+import contextlib
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from sgl_eagle3.errors import UserError, shown
@@ -12,6 +14,7 @@ from sgl_eagle3_srt.compat import tier
 
 logger = logging.getLogger("sgl_eagle3")
 
+_LARGEST_AMOUNT = 10**9
 _SWITCH = ("auto", "on", "off")
 # The first choice is the default.
 _FLAGS = {
@@ -29,6 +32,21 @@ _FLAGS = {
         "Draft less, or not at all, when that is faster. auto, the default, is on for a CPU.",
     ),
 }
+# Each with what its value is called, and its default.
+_VALUED_FLAGS = {
+    "record": (
+        "DIR",
+        None,
+        "Keep recent requests and answers in this folder, for `sgl-eagle3 learn`. "
+        "It then holds your users' text.",
+    ),
+    "record_mib": ("N", 256, "The most that the recording keeps, in MiB (default: 256)."),
+    "record_hours": ("N", 24, "How long the recording keeps a request (default: 24)."),
+}
+
+
+def _flag(name: str) -> str:
+    return f"--eagle3-{name.replace('_', '-')}"
 
 
 def _variable(name: str) -> str:
@@ -38,13 +56,15 @@ def _variable(name: str) -> str:
 def add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> None:
     original(parser)
     for name, (choices, meaning) in _FLAGS.items():
-        flag = f"--eagle3-{name.replace('_', '-')}"
-        parser.add_argument(flag, choices=choices, help=f"{meaning} Also {_variable(name)}.")
+        parser.add_argument(_flag(name), choices=choices, help=f"{meaning} Also {_variable(name)}.")
+    for name, (value, _, meaning) in _VALUED_FLAGS.items():
+        parser.add_argument(_flag(name), metavar=value, help=f"{meaning} Also {_variable(name)}.")
 
 
 def keep_flags(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
     server_args = original(cls, args)
-    server_args._eagle3_flags = {name: getattr(args, f"eagle3_{name}", None) for name in _FLAGS}
+    names = [*_FLAGS, *_VALUED_FLAGS]
+    server_args._eagle3_flags = {name: getattr(args, f"eagle3_{name}", None) for name in names}
     return server_args
 
 
@@ -52,10 +72,28 @@ def from_command_line(server_args: Any) -> bool:
     return hasattr(server_args, "_eagle3_flags")
 
 
+def _given(server_args: Any, name: str) -> str | None:
+    return getattr(server_args, "_eagle3_flags", {}).get(name) or os.environ.get(_variable(name))
+
+
+def folder(server_args: Any, name: str) -> Path | None:
+    given = _given(server_args, name)
+    return Path(given).expanduser().absolute() if given else None
+
+
+def amount(server_args: Any, name: str) -> float:
+    given = _given(server_args, name) or _VALUED_FLAGS[name][1]
+    with contextlib.suppress(ValueError):
+        if 0 < (value := float(str(given))) < _LARGEST_AMOUNT:
+            return value
+    cause = f"{_flag(name)}, or {_variable(name)}, is {shown(given)}"
+    raise UserError(cause, f"give a number above 0 and below {_LARGEST_AMOUNT:,}")
+
+
 def choice(server_args: Any, name: str) -> str:
     """The flag's, else its variable's, else the default."""
     choices, _ = _FLAGS[name]
-    given = getattr(server_args, "_eagle3_flags", {}).get(name) or os.environ.get(_variable(name))
+    given = _given(server_args, name)
     if given and given not in choices:
         if choices is _SWITCH and (is_on := switch(_variable(name))) is not None:
             return "on" if is_on else "off"

@@ -1,16 +1,23 @@
 """Small tiers, so that a lost seam costs one flag's effect or one report and no more."""
 
-from sgl_eagle3_srt.compat.hooks import Around
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import Around, Attributes
 from sgl_eagle3_srt.compat.tier import Tier
 
 _ARGS = "srt.server_args.ServerArgs"
 _STATE = "srt.managers.scheduler_components.internal_state.SchedulerInternalStateController"
 _TOKENIZER = "srt.managers.tokenizer_manager.TokenizerManager"
 
+# Several tiers hook these: once a scheduler is nearly ready, and after each of its steps.
+START_DISPATCHER = "srt.managers.scheduler.Scheduler.init_request_dispatcher"
+PROCESS_RESULT = "srt.managers.scheduler.Scheduler.process_batch_result"
+CHECK_ARGUMENTS = f"{_ARGS}.check_server_args"
+REQUESTS = Attributes(versions.REQUEST, "rid is_retracted finished")  # for requests.py
+
 FLAGS = [
     Tier("flags", [Around(f"{_ARGS}.add_cli_args", "base.flags.add_flags", "parser")]),
     Tier("flag_values", [Around(f"{_ARGS}.from_cli_args", "base.flags.keep_flags", "args")]),
-    Tier("on_fault", [Around(f"{_ARGS}.check_server_args", "base.flags.refuse_unchecked")]),
+    Tier("on_fault", [Around(CHECK_ARGUMENTS, "base.flags.refuse_unchecked")]),
 ]
 
 REPORTS = [

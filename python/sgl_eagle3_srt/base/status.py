@@ -1,10 +1,10 @@
 """What is known about the draft. It rides on ServerArgs from the launcher to every rank."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from sgl_eagle3.check import Finding, Plan
+from sgl_eagle3.check import Finding, Launch, Plan
 from sgl_eagle3_srt.compat import tier
 
 Mode = Literal["graph", "eager", "plain"]
@@ -21,12 +21,21 @@ class Status:
     batches_by_size: Mapping[Any, int] = field(default_factory=dict)
     fast_path_steps: int = 0
     graphs: dict[str, bool] = field(default_factory=dict)  # whether each runner has captured
+    launch: Launch | None = None  # as it was checked
+    # Between the governor and those who watch or steer it.
+    speedup: float | None = None
+    needs_drafts: bool = False
+    is_paused: bool = False
+    sections: list[Callable[[], dict[str, Any]]] = field(default_factory=list)  # of other tiers
 
     @property
     def mode(self) -> Mode:
         if self.plain:
             return "plain"
         return "graph" if self.graphs and all(self.graphs.values()) else "eager"
+
+    def withdraw(self, code: str) -> None:
+        self.findings = [each for each in self.findings if each.code != code]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -42,6 +51,7 @@ class Status:
             "tiers": tier.states,
             "plan": self.plan.to_json() if self.plan else None,
             "findings": [finding.to_json() for finding in self.findings],
+            **{key: value for section in self.sections for key, value in section().items()},
         }
 
 

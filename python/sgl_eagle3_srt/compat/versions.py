@@ -59,6 +59,19 @@ PENDING_INPUTS = (
     else "_pending_graph_inputs"
 )
 
+# 1.0.1 keeps each route's level of access in a table, and checks keys in every tokenizer worker.
+AUTH_LEVELS = _moved("srt.utils.auth.auth_level", "srt.utils.auth.AUTH_LEVELS")
+GUARDS_EVERY_WORKER = AUTH_LEVELS.endswith("AUTH_LEVELS")
+
+
+def guard_like_weight_updates(app: Any, path: str, endpoint: Any) -> None:
+    levels, model = pkgutil.resolve_name(f"sglang.{AUTH_LEVELS}"), "/update_weights_from_disk"
+    if isinstance(levels, dict):
+        levels[path] = levels[model]
+    else:
+        [theirs] = [each.endpoint for each in app.routes if getattr(each, "path", "") == model]
+        levels(theirs._auth_level)(endpoint)
+
 
 def is_tested() -> bool:
     return version("sglang") in TESTED

@@ -38,6 +38,7 @@ def apply_defaults(args: Any) -> None:
     if args.disaggregation_mode == "decode" and not args.disaggregation_decode_retraction_backup:
         args.disaggregation_decode_retraction_backup = "cpu_tensor"  # the other kind pins memory
     args.disable_overlap_schedule = True  # there is no device to overlap with
+    args.sleep_on_idle = True  # SGLang's polling would take a core from the machine's other work
 
     graphs = copy.deepcopy(args.cuda_graph_config)
     graphs.prefill.backend = Backend.DISABLED

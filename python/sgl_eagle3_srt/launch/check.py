@@ -59,6 +59,7 @@ def _check(server_args: Any, is_eagle3: bool) -> None:
         report = without_head_repairs(report)
     stops_on_fault = flags.choice(server_args, "on_fault") == "error" or launch.is_disaggregated
     status = Status(report.plan, list(report.findings), stops_on_fault, plain=is_unusable)
+    status.launch = launch
     # Until resolved.py has seen the final arguments.
     status.lookup = not is_unusable and is_wanted("lookup", server_args)
     status.governor = not is_unusable and is_wanted("governor", server_args)

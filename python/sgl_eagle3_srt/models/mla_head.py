@@ -45,6 +45,6 @@ class Eagle3MlaHead(PlannedHead, Eagle3DeepseekV2ForCausalLM):
         yield from sent.items()
 
 
-def _derive_again(reference: "weakref.ref[Eagle3MlaHead]") -> None:
+def _derive_again(reference: "weakref.ref[Eagle3MlaHead]", _changed: object) -> None:
     if (head := reference()) is not None:
         head.post_load_weights()

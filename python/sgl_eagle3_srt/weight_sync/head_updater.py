@@ -1,17 +1,23 @@
 """Updates that are meant for the head. Each happens on all ranks, or on none."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from sgl_eagle3.checkpoint.identity import HeadIdentity
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3_srt.base.reporting import logger
+from sgl_eagle3_srt.base.weight_events import weights_changed
+from sgl_eagle3_srt.models.planned import Weights
 from sgl_eagle3_srt.models.validate import validate_values
+from sgl_eagle3_srt.monitoring.monitor import current_monitor
 from sgl_eagle3_srt.speculative.worker import Eagle3Worker
 from sgl_eagle3_srt.weight_sync.tensors import Snapshot, without_borrowed
 from sgl_eagle3_srt.weight_sync.token_map import validate_token_map
 
 Outcome = tuple[bool, str]
+Gather = Callable[[str | None], list[str | None]]  # each rank's value, on every rank
 
 _REMEDY = "send tensors that fit the served head, or restart the server with the new one"
 
@@ -40,7 +46,14 @@ class HeadUpdater:
     def update_weights_from_tensor(self, *args: Any, **kwargs: Any) -> Outcome:
         if not self.is_open:  # the session began with the default selector
             self.begin_weight_update()
-        return self._all_or_nothing(lambda: self._stock.update_weights_from_tensor(*args, **kwargs))
+        load = functools.partial(self._stock.update_weights_from_tensor, *args, **kwargs)
+        try:
+            self._all_or_nothing(load, self._group.all_gather)
+        except UserError as error:
+            return False, str(error)
+        if monitor := current_monitor():
+            monitor.start_over(HeadIdentity())
+        return True, "Success"
 
     def load_weights_from_distributed(self, named_tensors: Any) -> Outcome:
         """SGLang's own would catch an error, and call the weights half updated."""
@@ -57,20 +70,41 @@ class HeadUpdater:
     def own_tensors_only(self) -> contextlib.AbstractContextManager[None]:
         return without_borrowed(self._draft.draft_runner.model, self._target.model)
 
-    def _all_or_nothing(self, load: Callable[[], Outcome]) -> Outcome:
+    def replace(self, named_tensors: Weights, gather: Gather) -> Snapshot:
+        """From the host, one tensor at a time. Returns the head before, or raises `UserError`."""
+        head = self._draft.draft_runner.model
+
+        def load() -> Outcome:
+            self._stock.begin_weight_update()
+            try:
+                head.load_weights(named_tensors)
+            finally:
+                self._stock.end_weight_update(run_post_load=False)
+            weights_changed(list(head.parameters()))
+            return True, "Success"
+
+        return self._all_or_nothing(load, gather)
+
+    def _all_or_nothing(self, load: Callable[[], Outcome], gather: Gather) -> Snapshot:
         head, served_ids = self._draft.draft_runner.model, self._draft.hot_token_id
+        before = Snapshot([])
+
+        def copy_and_load() -> Outcome:  # the copy can fail too, and a peer would wait for the vote
+            nonlocal before
+            before = Snapshot([*head.parameters(), *([] if served_ids is None else [served_ids])])
+            return load()
+
         with self.own_tensors_only():
-            before = Snapshot(head)
-            causes = [each for each in self._group.all_gather(self._attempt(load)) if each]
+            causes = [each for each in gather(self._attempt(copy_and_load)) if each]
         # Loading d2t binds a new tensor, and drafting reads the old one.
         new_ids, head.hot_token_id = head.hot_token_id, served_ids
         if causes:
             before.restore()
             message = f"the update was refused, and the head is unchanged\n{causes[0]}"
-            return False, str(UserError(message, _REMEDY))
+            raise UserError(message, _REMEDY)
         if served_ids is not None:
             served_ids.copy_(new_ids)
-        return True, "Success"
+        return before
 
     def _attempt(self, load: Callable[[], Outcome]) -> str | None:
         """The cause, if this rank fails."""

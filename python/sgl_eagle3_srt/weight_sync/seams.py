@@ -1,5 +1,7 @@
+from sgl_eagle3_srt.base.seams import START_DISPATCHER
 from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires
 from sgl_eagle3_srt.compat.tier import Tier
+from sgl_eagle3_srt.control.seams import START_COMMUNICATORS
 from sgl_eagle3_srt.speculative.seams import WORKER
 
 _MANAGER = "srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
@@ -40,4 +42,14 @@ WEIGHT_SYNC = Tier(
         ),
     ],
     needs=("speculative",),
+)
+
+SWAP = Tier(
+    "swap",
+    [
+        Around(START_DISPATCHER, "weight_sync.swapper.install"),
+        Around(START_COMMUNICATORS, "weight_sync.swap_routes.install"),
+        Attributes(_MANAGER, "offload_tags"),
+    ],
+    needs=("weight_sync", "monitoring", "control"),
 )

@@ -24,8 +24,7 @@ def from_disk(original: Callable[..., Any], manager: Any, request: Any) -> Any:
             refusal = UserError(
                 f"{shown(request.model_path)} holds a draft head, and this route updates the "
                 "target\nnothing was changed",
-                "give a checkpoint of the target. To update the head, send its tensors to "
-                '/update_weights_from_tensor with "selector": "draft"',
+                "give a checkpoint of the target, or replace the head with `sgl-eagle3 swap`",
             )
             logger.error("%s", refusal)
             return UpdateWeightFromDiskReqOutput(success=False, message=str(refusal))

@@ -1,7 +1,7 @@
 """Which of a head's parameters are the target's, and a copy of the rest to go back to."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 from torch.nn import Module
@@ -25,14 +25,15 @@ def without_borrowed(head: Module, target: Module) -> Iterator[None]:
 class Snapshot:
     """Kept on the host, since the KV pool has taken the device's free memory."""
 
-    def __init__(self, head: Module) -> None:
-        self._copies = [(each, each.data.to("cpu", copy=True)) for each in head.parameters()]
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors = list(tensors)
+        self._copies = [each.data.to("cpu", copy=True) for each in self._tensors]
 
     def restore(self) -> None:
-        """In place: graphs hold the parameters' addresses."""
-        for parameter, copy in self._copies:
-            parameter.data.copy_(copy)
-        weights_changed()
+        """In place: graphs hold the tensors' addresses."""
+        for tensor, copy in zip(self._tensors, self._copies, strict=True):
+            tensor.data.copy_(copy)
+        weights_changed(self._tensors)
 
 
 def _address(tensor: Tensor) -> int:

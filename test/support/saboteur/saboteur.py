@@ -86,6 +86,13 @@ def load_nan(original, head, weights):
     head.model.layers[0].mlp.down_proj.weight.data[3, 5] = torch.nan
 
 
+def fail_in_a_swap(original, head, weights):
+    """After the new weights are in."""
+    original(head, weights)
+    if isinstance(weights, list):  # at the launch they are streamed
+        fail(None)
+
+
 def load_other_fc(original, head, weights):
     original(head, weights)
     head.model.fc = torch.nn.Linear(100, head.model.fc.out_features, bias=False)
@@ -145,6 +152,7 @@ FAULTS = {
     "construct": (f"{HEAD}.__init__", fail),
     "load": (f"{HEAD}.load_weights", fail),
     "nan": (f"{HEAD}.load_weights", load_nan),
+    "swap": (f"{HEAD}.load_weights", fail_in_a_swap),
     "other-fc": (f"{HEAD}.load_weights", load_other_fc),
     "pool": (f"{WORKER}.init_lm_head", fail),
     "backends": (f"{WORKER}.init_attention_backend", fail),

@@ -50,6 +50,7 @@ def test_the_kernels_propose_and_learn_what_torch_does(c_kernels, seed):
                 getattr(drafter, shape)(ROWS, lengths, *given) for drafter in drafters
             )
             torch.testing.assert_close(compiled, plain)
+            assert drafters[1].looked_up.equal(drafters[0].looked_up)
             changed += shape == "chain" and not plain.equal(head[0])
         following = torch.stack([t[n : n + nodes + 1] for t, n in zip(texts, lengths, strict=True)])
         counts = torch.tensor([rng.randint(1, nodes + 1) for _ in ROWS], dtype=torch.int32)

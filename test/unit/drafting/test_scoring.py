@@ -33,13 +33,13 @@ SURENESS = [0.6, 0.5, 0.2, 0.2]
 
 def test_a_long_match_takes_over_and_shares_the_heads_nodes():
     merger = CandidateScorer("cpu")
-    merged = merger.best_tree(offered(merger, HEAD, SURENESS, [1, 7, 8, 9], matched=24))
+    merged = merger.best_tree(offered(merger, HEAD, SURENESS, [1, 7, 8, 9], matched=24))[0]
     assert paths_of(merged) == [(1,), (1, 7), (1, 7, 8), (1, 7, 8, 9)]
 
 
 def test_no_match_leaves_the_heads_tree():
     merger = CandidateScorer("cpu")
-    merged = merger.best_tree(offered(merger, HEAD, SURENESS, [6, 7, 8, 9], matched=0))
+    merged = merger.best_tree(offered(merger, HEAD, SURENESS, [6, 7, 8, 9], matched=0))[0]
     assert set(paths_of(merged)) == set(paths_of(HEAD))
 
 
@@ -51,7 +51,7 @@ def test_what_is_accepted_overrules_the_match_length(matched, truth):
     def choices():
         tree = offered(merger, HEAD, SURENESS, [6, 7, 8, 9], matched)
         line = offered(merger, chain, [0.5] * 4, [6, 7, 8, 9], matched)
-        first = paths_of(merger.best_tree(tree))[0][0], merger.best_chain(line)[0, 0].item()
+        first = paths_of(merger.best_tree(tree)[0])[0][0], merger.best_chain(line)[0, 0].item()
         merger.learn(tree, torch.tensor([truth]), torch.tensor([3]))
         merger.learn(line, torch.tensor([truth]), torch.tensor([3]))
         return first
@@ -72,7 +72,7 @@ def test_a_merged_tree_has_distinct_siblings_and_only_proposed_paths(seed):
         assert paths_of(head) == paths[1:]
         sureness = [rng.choice([0, 1, rng.random(), float("nan")]) for _ in range(size)]
         candidates = offered(merger, head, [float(p) for p in sureness], found, rng.randrange(25))
-        merged = paths_of(merger.best_tree(candidates))
+        merged = paths_of(merger.best_tree(candidates)[0])
         assert len(set(merged)) == size
         assert set(merged) <= {*paths, *(tuple(found[:n]) for n in range(size + 1))}
         truth = torch.tensor([[rng.randrange(3) for _ in range(size + 1)]])
@@ -88,7 +88,7 @@ def test_a_whole_step_reads_nothing_on_the_host():
     def step():
         candidates = merger.candidates(HEAD, sureness, lookup.continuation(rows, lengths, 4))
         merger.best_chain(candidates)
-        trees = merger.best_tree(candidates)
+        trees = merger.best_tree(candidates)[0]
         merger.learn(candidates, accepted, counts)
         lookup.append(rows, lengths, accepted, counts)
         return trees

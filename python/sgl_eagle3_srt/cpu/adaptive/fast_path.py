@@ -17,6 +17,7 @@ from torch import Tensor
 
 from sgl_eagle3_srt.adaptive.merger import parents_of
 from sgl_eagle3_srt.adaptive.worker import AdaptiveWorker
+from sgl_eagle3_srt.base.draft_trace import trace_of
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.cpu.adaptive.ngram_drafter import fastest_ngram_drafter
 from sgl_eagle3_srt.cpu.attention import CpuAttentionBackend
@@ -69,11 +70,12 @@ class CpuFastPath:
             drafted = self._merger.merge(batch, *self._drafted(batch, slots))
             tokens[:, 1:], parents[:, 1:] = (each.numpy() for each in drafted)
         slots = slots[:, :nodes].ravel()
+        depths = self._write_masks(parents)
         output = self._verify.replay(
             req_pool_indices=rows,
             seq_lens=lengths,
             input_ids=tokens.ravel(),
-            positions=(lengths[:, None] + self._write_masks(parents)).ravel(),
+            positions=(lengths[:, None] + depths).ravel(),
             out_cache_loc=slots,
         )
 
@@ -85,7 +87,7 @@ class CpuFastPath:
             self._pool.move_kv_cache(*map(torch.from_numpy, (slots[moved], slots[sources[moved]])))
         batch.out_cache_loc = torch.from_numpy(slots)
         last = accepted[np.arange(len(rows)), counts - 1]
-        return GenerationBatchResult(
+        result = GenerationBatchResult(
             logits_output=LogitsProcessorOutput(None, hidden_states=torch.from_numpy(taps)),
             next_token_ids=torch.from_numpy(accepted.ravel()),
             can_run_cuda_graph=True,
@@ -95,6 +97,10 @@ class CpuFastPath:
             accept_index=torch.from_numpy(paths),
             new_seq_lens=torch.from_numpy(lengths + counts),
         )
+        if self._topk > 1 and self._steps:
+            trace = trace_of(result)
+            trace.positions, trace.first_choices = depths, tokens[:, 1]
+        return result
 
     def extend(self, batch: Any, result: Any) -> None:
         """Runs the head over the accepted tokens, which gives the next draft's first step."""

@@ -52,7 +52,9 @@ class CompiledNgramDrafter(NgramDrafter):
         self._offered = torch.empty(requests, 2 * nodes, _CANDIDATE_FIELDS, dtype=torch.long)
         merged = torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=torch.long)
         given = map(_words, (rows, lengths, tokens))
-        launch("merge", *self._state, *given, parents, scores, *shape, self._offered, *merged)
+        self.looked_up = torch.empty(shape, dtype=torch.bool)
+        outputs = self._offered, *merged, self.looked_up
+        launch("merge", *self._state, *given, parents, scores, *shape, *outputs)
         return merged
 
 

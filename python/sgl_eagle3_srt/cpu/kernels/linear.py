@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +36,7 @@ class _PackedWeight:
 
     def __init__(self, weight: Tensor, lanes: int) -> None:
         self._lanes = lanes
-        self._panels = torch.empty(0)
+        self._panels: dict[bool, Tensor] = {}  # both kinds stay, since pages are never given back
         # Graphs hold this record's address, so they follow a repacked weight.
         self.record = torch.zeros(2, dtype=torch.int64)
         self.pack(weight)
@@ -47,20 +48,23 @@ class _PackedWeight:
         rows = F.pad(rows, (0, 0, 0, -len(rows) % (2 * self._lanes)))
         halves = rows.view(-1, 2, self._lanes, rows.shape[1])  # [panel, half, lane, input]
         panels = halves.permute(0, 3, 2, 1) if is_bfloat16 else halves.permute(0, 3, 1, 2)
-        if self._panels.shape != panels.shape:
-            self._panels = _pages.allocate(rows.nbytes).view(rows.dtype).view(panels.shape)
-        self._panels.copy_(panels)
-        self.record[0], self.record[1] = self._panels.data_ptr(), is_bfloat16
+        if is_bfloat16 not in self._panels:
+            memory = _pages.allocate(rows.nbytes)
+            self._panels[is_bfloat16] = memory.view(rows.dtype).view(panels.shape)
+        packed = self._panels[is_bfloat16].copy_(panels)
+        self.record[0], self.record[1] = packed.data_ptr(), is_bfloat16
 
 
 _pages = _HugePages()
 _packed: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-def repack_weights() -> None:
-    """Call after weights have changed in place."""
+def repack_weights(changed: Sequence[Tensor] | None = None) -> None:
+    """Call after these weights, or any, have changed in place."""
+    storages = {each.untyped_storage().data_ptr() for each in changed or ()}
     for weight, packed in _packed.items():
-        packed.pack(weight)
+        if changed is None or weight.untyped_storage().data_ptr() in storages:
+            packed.pack(weight)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

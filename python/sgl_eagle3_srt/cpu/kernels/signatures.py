@@ -34,7 +34,7 @@ SIGNATURES = {
     "linear": "f32* x, int x_stride rows inputs outputs, i64* weight, f32* bias? y",
     "merge": (
         f"{_NGRAM_STATE}, i64* rows lengths tokens parents?, f32* scores?, int requests nodes, "
-        "i64* candidates merged_tokens merged_parents"
+        "i64* candidates merged_tokens merged_parents, bool* looked_up"
     ),
     "move_rows": "u64* buffers, i64* row_bytes, int buffer_count, i64* to from, int moves",
     "note_accepted": (

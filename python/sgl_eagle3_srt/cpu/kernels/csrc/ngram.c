@@ -63,6 +63,7 @@ typedef struct {
   i64 requests, nodes;
   Candidate *candidates;
   i64 *merged_tokens, *merged_parents;
+  char *looked_up;
 } Merge;
 
 // Fills in a request's candidates. Returns how many of the continuation the head has drafted too.
@@ -92,23 +93,25 @@ static i64 offer(const Merge *a, i64 request, Candidate *all) {
   return shared;
 }
 
-static void best_tree(const Candidate *all, i64 n, i64 *tokens, i64 *parents) {
+static void best_tree(const Candidate *all, i64 n, i64 *tokens, i64 *parents, char *looked_up) {
   i64 ranks[2 * n];
   for (i64 i = 0; i < 2 * n; i++) {
     ranks[i] = 0;
     for (i64 j = 0; j < 2 * n; j++) ranks[i] += all[j].cost < all[i].cost + (j < i);
     if (ranks[i] >= n) continue;
-    tokens[ranks[i]] = all[i].token;
+    tokens[ranks[i]] = all[i].token, looked_up[ranks[i]] = i >= n;
     parents[ranks[i]] = all[i].parent < 0 ? 0 : ranks[all[i].parent] + 1;
   }
 }
 
-static void best_chain(const Candidate *all, i64 n, i64 shared, float units, i64 *tokens) {
+static void best_chain(const Candidate *all, i64 n, i64 shared, float units, i64 *tokens,
+                       char *looked_up) {
   i64 gain = 0;
   for (i64 i = shared; i < n; i++)
     gain += (i64)(units * units * expf(all[n + i].cost / -units)) -
             (i64)(units * units * expf(all[i].cost / -units));
-  for (i64 i = 0; i < n; i++) tokens[i] = all[gain > 0 ? n + i : i].token;
+  for (i64 i = 0; i < n; i++)
+    tokens[i] = all[gain > 0 ? n + i : i].token, looked_up[i] = gain > 0 && i >= shared;
 }
 
 void merge(const Merge *a) {
@@ -116,8 +119,9 @@ void merge(const Merge *a) {
   for (i64 request = 0, n = a->nodes; request < a->requests; request++) {
     Candidate *all = a->candidates + request * 2 * n;
     i64 shared = offer(a, request, all), *tokens = a->merged_tokens + request * n;
-    if (a->parents) best_tree(all, n, tokens, a->merged_parents + request * n);
-    else best_chain(all, n, shared, a->state.cost_units, tokens);
+    char *looked_up = a->looked_up + request * n;
+    if (a->parents) best_tree(all, n, tokens, a->merged_parents + request * n, looked_up);
+    else best_chain(all, n, shared, a->state.cost_units, tokens, looked_up);
   }
 }
 

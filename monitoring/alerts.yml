@@ -1,0 +1,52 @@
+# Prometheus alert rules for sgl-eagle3. docs/monitoring.md explains them.
+groups:
+  - name: sgl-eagle3
+    rules:
+      - alert: Eagle3ServingPlain
+        expr: max by (instance, model_name) (sglang:eagle3_state{state="plain"}) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The server could not use its EAGLE3 head, and decodes without it.
+          remedy: Run `sgl-eagle3 status URL` for the cause.
+
+      - alert: Eagle3HeadFailing
+        expr: max by (instance, model_name) (sglang:eagle3_state{state="failing"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The head accepts next to nothing.
+          remedy: Run `sgl-eagle3 swap URL --rollback`, or `sgl-eagle3 probe TARGET HEAD`.
+
+      - alert: Eagle3AcceptanceDropped
+        expr: |
+          avg by (instance, model_name) (avg_over_time((sglang:eagle3_first_choice_rate >= 0)[30m:1m]))
+            < 0.7 * avg by (instance, model_name) (avg_over_time((sglang:eagle3_first_choice_rate >= 0)[6h:5m] offset 1h))
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: The head is right far less often than some hours ago.
+          remedy: The traffic or the target has changed. Run `sgl-eagle3 learn URL --out DIR`.
+
+      - alert: Eagle3HeadRolledBack
+        expr: max by (instance, model_name) (sglang:eagle3_finding{code="rolled-back"}) == 1
+        labels: {severity: info}
+        annotations:
+          summary: A new head did clearly worse, and the one before it serves again.
+          remedy: Run `sgl-eagle3 status URL` for the figures.
+
+      - alert: Eagle3RunningEager
+        expr: max by (instance, model_name) (sglang:eagle3_finding{code="capture-failed"}) == 1
+        for: 1m
+        labels: {severity: info}
+        annotations:
+          summary: A graph of the draft could not be captured, so drafting is slower.
+          remedy: Run `sgl-eagle3 status URL` for the cause.
+
+      - alert: Eagle3RecordingFailed
+        expr: max by (instance, model_name) (sglang:eagle3_finding{code="record-failed"}) == 1
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: Traffic is not being recorded. Serving goes on.
+          remedy: Make room on the disk that holds the folder of --eagle3-record.

@@ -1,0 +1,1 @@
+"""The routes under /eagle3, and the messages that carry them to every rank."""

@@ -1,0 +1,79 @@
+"""The scheduler's end: runs an action between two steps. No action's fault ends the scheduler."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from sglang.srt.runtime_context import get_model, get_parallel
+
+from sgl_eagle3.check.findings import Finding, Refusal, refusal
+from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3_srt.base.reporting import logger
+from sgl_eagle3_srt.base.status import status_of
+from sgl_eagle3_srt.control.messages import Eagle3Reply, Eagle3Request
+
+_T = TypeVar("_T")
+
+_actions: dict[str, tuple[Callable[..., Any], bool]] = {}
+
+
+def offer(name: str, action: Callable[..., Any], every_rank_answers: bool = False) -> None:
+    """Every rank runs an action. Unless all answer, the first of each replica speaks for it."""
+    _actions[name] = action, every_rank_answers
+
+
+def gather_in_replica(value: _T) -> list[_T]:
+    """From the ranks that share a batch. Only those are sure to act between the same two steps."""
+    values, parallel = [value], get_parallel()
+    if parallel.attn_tp_size > 1:
+        values = parallel.attn_tp_group.all_gather_object(value)
+    if parallel.attn_cp_size > 1:
+        parts = parallel.attn_cp_group.all_gather_object(values)
+        values = [each for part in parts for each in part]
+    return values
+
+
+def install(original: Callable[[Any], None], scheduler: Any) -> None:
+    original(scheduler)
+    if status := status_of(scheduler.server_args):
+        dispatcher = type(scheduler._request_dispatcher)
+        scheduler._request_dispatcher += dispatcher([(Eagle3Request, _answer)])
+        offer("status", lambda: status.to_json() | {"target": _target(scheduler)})
+
+
+def _target(scheduler: Any) -> dict[str, Any]:
+    """For a client on this machine, whose working directory is another."""
+    model = get_model()
+    path, cache = model.model_path, model.download_dir
+    return {
+        "path": os.path.abspath(path) if os.path.isdir(path) else path,
+        "revision": model.revision,
+        "download_dir": cache and os.path.abspath(cache),
+        "longest_prompt": scheduler.max_req_input_len - 1,
+    }
+
+
+def _answer(request: Eagle3Request) -> Eagle3Reply:
+    action, every_rank_answers = _actions.get(request.action, (_not_offered, False))
+    try:
+        outcome = {"result": action(**request.arguments)}
+    except Exception as error:
+        outcome = {"findings": [each.to_json() for each in _findings_of(error)]}
+    return Eagle3Reply(outcomes=gather_in_replica(outcome) if every_rank_answers else [outcome])
+
+
+def _not_offered(**_: object) -> None:
+    raise refusal(
+        "this server cannot do that: it serves without a head, or a tier is off",
+        "`sgl-eagle3 status URL` and the start of the server's log say why",
+    )
+
+
+def _findings_of(error: Exception) -> tuple[Finding, ...]:
+    if isinstance(error, Refusal):
+        return error.findings
+    if isinstance(error, UserError):
+        return refusal(error.message, error.remedy).findings
+    logger.debug("an action failed", exc_info=error)
+    cause = f"rank {get_parallel().tp_rank} failed: {type(error).__name__}: {shown(error)}"
+    return refusal(cause, "try again; --log-level debug shows the traceback").findings

@@ -1,0 +1,138 @@
+"""One scheduler's counters, its watch on the head, and their reports."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.runtime_context import get_model, get_spec
+
+from sgl_eagle3.check import Finding
+from sgl_eagle3.checkpoint.identity import HeadIdentity, identify
+from sgl_eagle3.checkpoint.locate import loaded_folder
+from sgl_eagle3.monitoring import trial
+from sgl_eagle3.monitoring.counters import DraftCounters
+from sgl_eagle3.monitoring.head_record import HeadRecord
+from sgl_eagle3_srt.base.reporting import log_findings, logger
+from sgl_eagle3_srt.base.requests import is_a_users, is_running
+from sgl_eagle3_srt.base.status import Status, status_of
+from sgl_eagle3_srt.monitoring.metrics import Metrics
+from sgl_eagle3_srt.monitoring.rounds import rounds_of
+
+_PUBLISH_SECONDS = 1
+_FAILING = "nothing-accepted"
+
+_current: "Monitor | None" = None  # a process has one scheduler
+
+
+class Monitor:
+    def __init__(self, scheduler: Any, status: Status) -> None:
+        self.status, self._worker = status, scheduler.draft_worker
+        reporting = scheduler.metrics_collector_context
+        self.speaks = reporting.is_stats_logging_rank
+        self._metrics = None
+        if reporting.current_scheduler_metrics_enabled:
+            self._metrics = Metrics(reporting.collector.labels)
+        self._published = 0.0
+        self.counters = DraftCounters()
+        self.swaps: Counter[str] = Counter()  # by outcome
+        self.start_over(HeadIdentity() if status.plain else _launched_head())
+        status.sections.append(self.to_json)
+
+    def start_over(self, head: HeadIdentity, is_on_trial: bool = False) -> None:
+        """What was measured lately says nothing of other weights."""
+        self.head, self.record, self.is_on_trial = head, HeadRecord(), is_on_trial
+        self._is_failing = self._has_warned = False
+        self.status.needs_drafts = is_on_trial
+        self.status.withdraw(_FAILING)
+        self.counters.forget_recent()
+
+    def observe(self, requests: list[Any], is_counted: list[bool], result: Any) -> None:
+        record, rounds = self.record, []
+        record.steps += 1
+        for request, counts, each in zip(requests, is_counted, rounds_of(result), strict=True):
+            if counts:
+                rounds.append(each)
+                if each.drafted:
+                    record.observe(request.rid, request.spec_verify_ct, each.is_first_choice_right)
+        if rounds:
+            self.counters.add(rounds)
+        self.status.needs_drafts = record.watch.has_a_suspicion or (
+            self.is_on_trial and trial.needs_drafts(record.guesses, record.hits)
+        )
+        if record.watch.is_failing != self._is_failing:
+            self._is_failing = record.watch.is_failing
+            self.status.withdraw(_FAILING)
+            if self._is_failing:
+                self.report(record.watch.finding(), logs=not self._has_warned)
+                self._has_warned = True
+
+    def report(self, finding: Finding, logs: bool = True) -> None:
+        self.status.findings.append(finding)
+        if logs and self.speaks:
+            log_findings([finding])
+
+    def publish(self, at_once: bool = True) -> None:
+        if self._metrics and (at_once or time.monotonic() > self._published + _PUBLISH_SECONDS):
+            self._published = time.monotonic()
+            self._metrics.publish(self.to_json(), self.status.findings)
+
+    @property
+    def state(self) -> str:
+        if self.status.plain:
+            return "plain"
+        if self.status.is_paused:
+            return "paused"
+        if self._is_failing:
+            return "failing"
+        return "stepped_aside" if self.counters.rarely_drafts else "drafting"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "state": self.state,
+            "head": self.head.to_json(),
+            "on_trial": self.is_on_trial,
+            "swaps": dict(self.swaps),
+            "draft_size": {
+                "steps": getattr(self._worker, "speculative_num_steps", 0),
+                "draft_tokens": getattr(self._worker, "speculative_num_draft_tokens", 1),
+            },
+            "speedup": self.status.speedup,
+            "first_choice_rate": self.record.watch.rate,
+            **self.counters.to_json(),
+        }
+
+
+def current_monitor() -> Monitor | None:
+    return _current
+
+
+def install(original: Callable[[Any], None], scheduler: Any) -> None:
+    global _current
+    original(scheduler)
+    if status := status_of(scheduler.server_args):
+        _current = Monitor(scheduler, status)
+        _current.publish()
+
+
+def count_results(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
+    if _current is None:
+        return original(scheduler, batch, result)
+    requests = list(batch.reqs)
+    is_counted = [is_running(request) and is_a_users(request) for request in requests]
+    returned = original(scheduler, batch, result)
+    if batch.forward_mode.is_decode() and result.num_correct_drafts_per_req_cpu:
+        _current.observe(requests, is_counted, result)
+    # No step may follow the last request's end.
+    _current.publish(at_once=not any(map(is_running, requests)))
+    return returned
+
+
+def _launched_head() -> HeadIdentity:
+    spec = get_spec()
+    name, revision = spec.speculative_draft_model_path, spec.speculative_draft_model_revision
+    try:
+        return identify(loaded_folder(name, revision, get_model().download_dir))
+    except Exception:  # SGLang loads from more places than we can read
+        logger.debug("cannot identify the head", exc_info=True)
+        return HeadIdentity()

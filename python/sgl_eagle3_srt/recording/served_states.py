@@ -1,0 +1,66 @@
+"""Gives `learn` the target's hidden states, from a prefill of the server that is serving."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import safetensors.torch
+import torch
+from sglang.srt.layers.aux_hidden_states import pack_aux_hidden_states
+from sglang.srt.layers.logits_processor import LogitsProcessor
+from torch import Tensor
+
+from sgl_eagle3_srt.base.draft_trace import to_host
+from sgl_eagle3_srt.base.reporting import logger
+from sgl_eagle3_srt.control.actions import offer
+
+# For each request that is being read: by where they start, the taps and final states of its chunks.
+_wanted: dict[str, dict[int, list[Tensor]]] = {}
+
+
+def capture(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kw: Any) -> Any:
+    ours = [each for each in batch.reqs if each.rid in _wanted] if _wanted else []
+    if not (ours and batch.forward_mode.is_extend()):
+        return original(scheduler, batch, *args, **kw)
+    for request in ours:
+        request.skip_radix_cache_insert = True  # it would push users' prefixes out
+    chunks = list(zip(batch.reqs, batch.prefix_lens, batch.extend_lens, strict=True))
+    with contextlib.ExitStack() as hooks:
+        # Prefill graphs leave the logits to Python, so this hook runs under them too.
+        for part in scheduler.tp_worker.model_runner.model.modules():
+            if isinstance(part, LogitsProcessor):
+                hooks.enter_context(part.register_forward_pre_hook(lambda _, x: _keep(chunks, x)))
+        return original(scheduler, batch, *args, **kw)
+
+
+def _keep(chunks: list[tuple[Any, int, int]], inputs: tuple[Any, ...]) -> None:
+    try:
+        _, final, _, _, *aux = inputs
+        has_taps = aux and aux[0] is not None
+        parts, row = [pack_aux_hidden_states(aux[0]), final] if has_taps else [final], 0
+        for request, start, length in chunks:
+            if request.rid in _wanted:
+                _wanted[request.rid][start] = [to_host(part[row : row + length]) for part in parts]
+            row += length
+    except Exception:  # users' requests share this batch, and the route will find nothing
+        logger.debug("cannot read the hidden states", exc_info=True)
+
+
+def offer_actions(original: Callable[[Any], None], scheduler: Any) -> None:
+    original(scheduler)
+
+    def expect(requests: list[str]) -> None:
+        _wanted.update({request: {} for request in requests})
+
+    def take(requests: list[str]) -> dict[str, Any]:
+        found = {request: _wanted.pop(request) for request in requests}
+        states = {
+            request: torch.cat([torch.cat(chunks[start], -1) for start in sorted(chunks)])
+            for request, chunks in found.items()
+            if chunks and scheduler.metrics_collector_context.is_stats_logging_rank
+        }
+        stored = safetensors.torch.save({name: each.bfloat16() for name, each in states.items()})
+        return {"states": stored, "is_busy": not scheduler.is_fully_idle()}
+
+    offer("expect", expect)
+    offer("take", take)

@@ -1,0 +1,169 @@
+"""One rank's part in a swap. The HTTP process leads all ranks through it; see swap_routes.py."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_device, get_model
+from torch import Tensor
+
+from sgl_eagle3.check.findings import Finding, refusal
+from sgl_eagle3.check.replacement import Replacement, read_replacement
+from sgl_eagle3.checkpoint.identity import HeadIdentity
+from sgl_eagle3.checkpoint.tensors import DTYPES
+from sgl_eagle3.errors import shown
+from sgl_eagle3.monitoring.head_record import HeadRecord
+from sgl_eagle3_srt.control.actions import gather_in_replica, offer
+from sgl_eagle3_srt.monitoring.monitor import Monitor, current_monitor
+from sgl_eagle3_srt.weight_sync.head_updater import HeadUpdater, head_updater_of
+from sgl_eagle3_srt.weight_sync.tensors import Snapshot
+
+_TRY_AGAIN = "see `sgl-eagle3 status URL`, and try again"
+
+
+@dataclass(frozen=True)
+class _Earlier:
+    """The head that the swap with this ticket has replaced."""
+
+    ticket: str
+    head: HeadIdentity
+    record: HeadRecord
+    weights: Snapshot
+
+
+class Swapper:
+    def __init__(self, scheduler: Any, updater: HeadUpdater, monitor: Monitor) -> None:
+        self._scheduler, self._updater, self._monitor = scheduler, updater, monitor
+        self._reader = ThreadPoolExecutor(1, "sgl-eagle3-swap")
+        self._staged: dict[str, Future[Replacement]] = {}  # by ticket; at most one
+        self._unconfirmed: _Earlier | None = None
+        self._earlier: _Earlier | None = None
+
+    def stage(self, ticket: str, head: str, replaces: str | None) -> None:
+        """Checks and reads the head in a thread, while decoding goes on."""
+        if replaces not in (None, self._monitor.head.id):
+            raise refusal(f"the served head is no longer {shown(replaces)}", _TRY_AGAIN)
+        if self._unconfirmed:  # of another tokenizer worker
+            raise refusal("another swap is under way", _TRY_AGAIN)
+        status = self._monitor.status
+        if status.plan is None or status.launch is None or status.plan.quantization:
+            raise refusal(
+                "the served head is quantized or has no Plan, so it cannot be replaced in place",
+                "restart the server with the new head",
+            )
+        target = get_model().model_path
+        reading = self._reader.submit(read_replacement, target, head, status.launch, status.plan)
+        self._staged = {ticket: reading}
+
+    def staged(self, ticket: str) -> dict[str, Any] | None:
+        """None while it is being read."""
+        if not self._reading(ticket).done():
+            return None
+        new = self._reading(ticket).result()
+        return {"head": new.identity.to_json(), "findings": [f.to_json() for f in new.findings]}
+
+    def commit(self, ticket: str) -> float:
+        """Returns for how many seconds decoding stood still. All ranks refuse alike, or vote."""
+        monitor, new = self._monitor, self._reading(ticket).result()
+        started = self._between_steps()
+        before = self._updater.replace(_named_tensors(new), gather_in_replica)
+        self._unconfirmed = _Earlier(ticket, monitor.head, monitor.record, before)
+        return self._between_steps() - started
+
+    def confirm(self, ticket: str) -> None:
+        """Every replica has committed."""
+        self._earlier, self._unconfirmed = self._unconfirmed, None
+        self._serve(self._staged.pop(ticket).result().identity, "swapped")
+
+    def abort(self, ticket: str) -> None:
+        self._staged.pop(ticket, None)
+        if self._unconfirmed and self._unconfirmed.ticket == ticket:
+            self._restore(self._unconfirmed)
+            self._unconfirmed = None
+        self._monitor.swaps["refused"] += 1
+        self._monitor.publish()
+
+    def trial(self, ticket: str) -> dict[str, Any] | None:
+        """None once that swap's trial is over."""
+        if not (earlier := self._on_trial(ticket)):
+            return None
+        new, old = self._monitor.record.tallies, earlier.record.tallies
+        return {"new": list(new.values()), "old": list(old.values())}
+
+    def end_trial(self, ticket: str, finding: dict[str, Any] | None) -> None:
+        """With a finding, the head has failed it."""
+        if earlier := self._on_trial(ticket):
+            if finding:
+                self._go_back(earlier, "rolled_back")
+                self._monitor.report(Finding(**finding))
+            self._monitor.is_on_trial = False
+            self._monitor.publish()
+
+    def rollback(self) -> dict[str, Any]:
+        if self._earlier is None or self._unconfirmed:
+            raise refusal(
+                "there is no earlier head to go back to\nthe server keeps one until it is restored",
+                "name the head that you want: `sgl-eagle3 swap URL HEAD`",
+            )
+        seconds = self._go_back(self._earlier, "restored")
+        return {"head": self._monitor.head.to_json(), "pause_seconds": seconds}
+
+    def to_json(self) -> dict[str, Any]:
+        return {"previous_head": self._earlier and self._earlier.head.to_json()}
+
+    def _on_trial(self, ticket: str) -> _Earlier | None:
+        earlier = self._earlier if self._monitor.is_on_trial else None
+        return earlier if earlier and earlier.ticket == ticket else None
+
+    def _go_back(self, earlier: _Earlier, outcome: str) -> float:
+        seconds = self._restore(earlier)
+        self._earlier = None
+        self._serve(earlier.head, outcome)
+        self._monitor.record.tallies = earlier.record.tallies  # for the next trial
+        return seconds
+
+    def _restore(self, earlier: _Earlier) -> float:
+        started = self._between_steps()
+        earlier.weights.restore()
+        return self._between_steps() - started
+
+    def _serve(self, head: HeadIdentity, outcome: str) -> None:
+        monitor = self._monitor
+        monitor.start_over(head, is_on_trial=outcome == "swapped")
+        monitor.status.withdraw("rolled-back")
+        monitor.swaps[outcome] += 1
+        monitor.publish()
+
+    def _reading(self, ticket: str) -> Future[Replacement]:
+        if ticket not in self._staged:
+            raise refusal("a later swap has taken this one's place", _TRY_AGAIN)
+        return self._staged[ticket]
+
+    def _between_steps(self) -> float:
+        """The time, once the device is idle: the overlap scheduler has a step under way."""
+        if "weights" in self._scheduler.weight_updater.offload_tags:
+            raise refusal("the weights' memory is released", "call /resume_memory_occupation first")
+        torch.get_device_module(get_device().device).synchronize()
+        return time.perf_counter()
+
+
+def _named_tensors(new: Replacement) -> Iterator[tuple[str, Tensor]]:
+    for name, (stored, data) in new.tensors.items():
+        dtype = getattr(torch, DTYPES[stored.dtype][0])
+        yield name, torch.frombuffer(data, dtype=dtype).view(stored.shape)
+    offsets = [token - draft_id for draft_id, token in enumerate(new.target_ids)]
+    yield "d2t", torch.tensor(offsets, device="cpu")
+
+
+def install(original: Callable[[Any], None], scheduler: Any) -> None:
+    original(scheduler)
+    updater, monitor = head_updater_of(scheduler.draft_worker), current_monitor()
+    if updater and monitor:
+        swapper = Swapper(scheduler, updater, monitor)
+        monitor.status.sections.append(swapper.to_json)
+        for action in ("stage", "staged", "commit", "confirm", "abort", "end_trial", "rollback"):
+            offer(action, getattr(swapper, action), every_rank_answers=True)
+        offer("trial", swapper.trial)

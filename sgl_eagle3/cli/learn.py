@@ -1,0 +1,55 @@
+"""Fine-tune a running server's head on its recorded traffic, and swap it in if it is better."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from sgl_eagle3.cli.numbers import positive_amount
+from sgl_eagle3.cli.remote import add_server_arguments, print_json, with_server
+from sgl_eagle3.servers.admin import AdminClient
+
+_NICENESS = 10  # the server shares this machine
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_server_arguments(parser)
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="DIR", help="where the learned heads go")
+    add(
+        "--minutes",
+        type=positive_amount,
+        default=10,
+        metavar="N",
+        help="end a round within about this long (default: %(default)s)",
+    )
+    add("--watch", action="store_true", help="learn again whenever enough new traffic has come")
+    add("--device", default="cpu", help="where the head is trained, such as cuda:7 (default: cpu)")
+    add(
+        "--disk-gib",
+        type=positive_amount,
+        default=16,
+        metavar="N",
+        help="the most hidden states to hold in DIR during a round (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    def say(line: str) -> None:
+        print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
+
+    def learn(server: AdminClient) -> int:
+        server.replicas_for_admin()  # a wrong address or key shows before torch is imported
+        os.nice(_NICENESS)
+        from sgl_eagle3.learn.settings import Settings
+        from sgl_eagle3.learn.watching import learn_rounds
+
+        out = args.out.expanduser().absolute()
+        settings = Settings(out, 60 * args.minutes, args.device, int(args.disk_gib * 2**30))
+        for outcome in learn_rounds(server, settings, say, args.watch):
+            say(outcome.render())
+            if args.json:
+                print_json(outcome.to_json(), indent=None if args.watch else 2)
+        return int(outcome.result == "too-little-data")
+
+    return with_server(args, learn)

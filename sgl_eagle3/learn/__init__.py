@@ -1,0 +1,1 @@
+"""Fine-tunes a served head on the server's own traffic."""

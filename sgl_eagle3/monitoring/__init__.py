@@ -1,0 +1,1 @@
+"""What a served head earns, and what to do about it. On plain numbers."""

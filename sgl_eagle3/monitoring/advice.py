@@ -1,0 +1,58 @@
+"""From the replicas' reports to one answer: does speculation pay, and what should be done next?"""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from sgl_eagle3.monitoring.counters import SOURCES
+
+Report = dict[str, Any]
+
+_WORST_FIRST = ("plain", "failing", "paused", "stepped_aside", "drafting")
+_CLEAR_SPEEDUP = 1.05
+_FEWEST_ROUNDS = 64
+
+
+def summarize(replicas: Sequence[Report]) -> Report:
+    """The neediest replica's report, with the counts of all, `pays`, `summary` and `advice`."""
+    report = dict(min(replicas, key=lambda each: _WORST_FIRST.index(each["state"])))
+    report["replicas"], report["rounds"] = len(replicas), sum(each["rounds"] for each in replicas)
+    for name in ("drafted", "accepted"):
+        report[name] = {s: _added([each[name][s] for each in replicas]) for s in SOURCES}
+    for name in ("accept_length", "speedup", "first_choice_rate"):
+        known = [each[name] for each in replicas if each[name] is not None]
+        report[name] = statistics.mean(known) if known else None
+    findings = {tuple(each.items()): each for replica in replicas for each in replica["findings"]}
+    report["findings"] = list(findings.values())
+    return report | dict(zip(("pays", "summary", "advice"), _judge(report), strict=True))
+
+
+def _added(rows: list[list[int]]) -> list[int]:
+    return [sum(column) for column in itertools.zip_longest(*rows, fillvalue=0)]
+
+
+def _judge(report: Report) -> tuple[bool | None, str, str]:
+    state, speedup = report["state"], report["speedup"]
+    learn = "run `sgl-eagle3 learn URL --out DIR`, which fits the head to this traffic"
+    if not report.get("recording"):
+        learn = "launch with --eagle3-record DIR, so that `sgl-eagle3 learn` can improve the head"
+    if state == "plain":
+        return False, "The server decodes without a head.", "follow the remedy above, and restart"
+    if state == "failing":
+        advice = "run `sgl-eagle3 probe TARGET HEAD`, or serve another with `sgl-eagle3 swap`"
+        if report.get("previous_head"):
+            advice = "run `sgl-eagle3 swap URL --rollback`"
+        return False, "The head accepts next to nothing.", advice
+    if state == "paused":
+        return False, "Drafting is paused.", "run `sgl-eagle3 swap URL --resume`"
+    if report["rounds"] < _FEWEST_ROUNDS or report["accept_length"] is None:
+        return None, "There has been too little traffic to tell.", "send some, and look again"
+    if state == "stepped_aside":
+        return False, "The governor has stepped aside: drafts cost more than they save now.", learn
+    if speedup is None:
+        summary = f"Each step gives {report['accept_length']:.2f} tokens; the speed-up is unknown."
+        return None, summary, "measure it with `sgl-eagle3 bench`, or use --eagle3-governor on"
+    if speedup >= _CLEAR_SPEEDUP:
+        return True, f"Speculation pays: about {speedup:.2f}x the speed without drafts.", learn
+    return False, f"Speculation gains little or nothing: about {speedup:.2f}x.", learn

@@ -1,0 +1,57 @@
+"""The screen of `sgl-eagle3 status`."""
+
+from typing import Any
+
+from sgl_eagle3.check import Finding
+from sgl_eagle3.errors import shown
+from sgl_eagle3.monitoring.advice import Report
+from sgl_eagle3.monitoring.counters import SOURCES
+
+_MOST_POSITIONS = 8
+
+
+def render_status(report: Report) -> str:
+    rows = "\n".join(f"{label:<15}{shown(text)}" for label, text in _facts(report).items() if text)
+    findings = [Finding(**each).render() for each in report["findings"]]
+    parts = [report["summary"], rows, _positions(report), *findings, f"Next: {report['advice']}."]
+    return "\n\n".join(filter(None, parts))
+
+
+def describe_head(head: dict[str, Any]) -> str:
+    return f"{head['id']} in {head['path']}" if head["id"] else "not from a known folder"
+
+
+def _facts(report: Report) -> dict[str, str | None]:
+    features = [f"{report['mode']} mode", *(n for n in ("lookup", "governor") if report[n])]
+    features += [f"{report['replicas']} replicas"] * (report["replicas"] > 1)
+    state = {"state": f"{report['state'].replace('_', ' ')} ({', '.join(features)})"}
+    if report["state"] == "plain":
+        return {**state}
+    size, recording, before = (report.get(n) for n in ("draft_size", "recording", "previous_head"))
+    length, rate, speedup = (report[n] for n in ("accept_length", "first_choice_rate", "speedup"))
+    origin = report["head"]["provenance"]
+    return state | {
+        "head": describe_head(report["head"]) + ", on trial" * report["on_trial"],
+        "learned": origin and f"{origin.get('date')}, from head {origin.get('parent')}",
+        "rollback to": before and describe_head(before),
+        "draft size": size and f"{size['steps']} steps, {size['draft_tokens']} tokens verified",
+        "accept length": length and f"{length:.2f} lately",
+        "first choice": None if rate is None else f"right {rate:.0%} of the time lately",
+        "speed-up": f"about {speedup:.2f}x" if speedup else "unknown",
+        "recording": recording and f"{recording['written']:,} requests, to {recording['folder']}",
+    }
+
+
+def _positions(report: Report) -> str:
+    sources = [source for source in SOURCES if any(report["drafted"][source])]
+    if not sources:
+        return ""
+    lines = [
+        f"Accepted of drafted tokens, in {report['rounds']:,} rounds since the launch:",
+        "position" + "".join(f"{source:>30}" for source in sources),
+    ]
+    for at in range(min(_MOST_POSITIONS, len(report["drafted"][sources[0]]))):
+        pairs = ((report["accepted"][s][at], report["drafted"][s][at]) for s in sources)
+        cells = (f"{right:,} of {made:,} {right / max(1, made):>4.0%}" for right, made in pairs)
+        lines.append(f"{at + 1:>8}" + "".join(f"{cell:>30}" for cell in cells))
+    return "\n".join(lines)

@@ -1,0 +1,138 @@
+"""Writes finished requests from a thread of its own, and drops them if it falls behind."""
+
+import contextlib
+import errno
+import os
+import queue
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sgl_eagle3.traffic import segments
+from sgl_eagle3.traffic.segments import Exchange
+
+MOST_TOKENS = 32_768  # of one request
+_MOST_WAITING = 1024
+_SEGMENTS = 16  # so one that is deleted takes a sixteenth of the size, or of the age
+_GATHERING_SECONDS = 0.25
+_LONGEST_SLEEP_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Limits:
+    folder: Path
+    most_bytes: int
+    most_seconds: float
+
+
+def prepare_folder(folder: Path) -> None:
+    """Raises only if it can never be written to. A full disk may get room again."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+
+
+class Recorder:
+    """Several replicas may share a folder and its limits."""
+
+    def __init__(
+        self, limits: Limits, target: str, on_fault: Callable[[OSError | None], None]
+    ) -> None:
+        """`on_fault` hears when writing starts to fail, and with None when it works again."""
+        self._limits, self._target, self._on_fault = limits, target, on_fault
+        self._waiting: queue.Queue[Exchange] = queue.Queue(_MOST_WAITING)
+        self._segment: Path | None = None
+        self._began = 0.0  # that segment
+        self._offered = self._written = 0
+        self._is_failing = False
+        threading.Thread(target=self._run, name="sgl-eagle3-record", daemon=True).start()
+
+    def add(self, exchange: Exchange) -> None:
+        self._offered += 1
+        if len(exchange.prompt) + len(exchange.answer) <= MOST_TOKENS:
+            with contextlib.suppress(queue.Full):
+                self._waiting.put_nowait(exchange)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "folder": str(self._limits.folder),
+            "target": self._target,
+            "finished": self._offered,
+            "written": self._written,
+        }
+
+    def _run(self) -> None:
+        while True:
+            exchanges = []
+            with contextlib.suppress(queue.Empty):
+                wait = min(_LONGEST_SLEEP_SECONDS, self._limits.most_seconds / _SEGMENTS)
+                exchanges.append(self._waiting.get(timeout=wait))
+                time.sleep(_GATHERING_SECONDS)
+                exchanges += [self._waiting.get() for _ in range(self._waiting.qsize())]
+            try:
+                self._write(exchanges)
+            except OSError as error:
+                self._segment = None  # its last line may be cut
+                self._note(error)
+
+    def _write(self, exchanges: list[Exchange]) -> None:
+        limits, header = self._limits, segments.header_line(self._target)
+        limits.folder.mkdir(0o700, parents=True, exist_ok=True)
+        room = self._prune(0)
+        for line in map(segments.exchange_line, exchanges):
+            needed = len(header) + len(line)
+            if needed > limits.most_bytes:
+                continue
+            room = (room if room >= needed else self._prune(needed)) - needed
+            if self._segment and self._has_room(self._segment):
+                _append(self._segment, line, 0)
+            else:
+                self._segment = limits.folder / segments.segment_name(time.time(), os.getpid())
+                self._began = time.time()
+                _append(self._segment, header + line, os.O_CREAT | os.O_EXCL)
+            self._written += 1
+            self._note(None)
+
+    def _has_room(self, segment: Path) -> bool:
+        is_young = time.time() - self._began < self._limits.most_seconds / _SEGMENTS
+        return is_young and 0 < _size(segment) < self._limits.most_bytes / _SEGMENTS
+
+    def _prune(self, needed: int) -> int:
+        """Deletes what is too old, and then the oldest until there is room. Returns the room."""
+        found = [(at, path, _size(path)) for at, path in segments.segments_in(self._limits.folder)]
+        room = self._limits.most_bytes - sum(size for _, _, size in found)
+        for created, path, size in found:
+            if room < needed or created < time.time() - self._limits.most_seconds:
+                path.unlink(missing_ok=True)
+                room += size
+        return room
+
+    def _note(self, fault: OSError | None) -> None:
+        if self._is_failing != bool(fault):
+            self._is_failing = bool(fault)
+            self._on_fault(fault)
+
+
+def _size(path: Path) -> int:
+    """0 once another replica has pruned it."""
+    with contextlib.suppress(FileNotFoundError):
+        return path.stat().st_size
+    return 0
+
+
+def _append(path: Path, data: bytes, creating: int) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | creating, 0o600)
+    try:
+        with open(descriptor, "ab") as file:
+            file.write(data)
+    except OSError:
+        if creating:  # a full disk would otherwise collect empty files
+            path.unlink(missing_ok=True)
+        raise

@@ -1,0 +1,28 @@
+# For `promtool test rules`. It reads ALERTS, so that no case repeats a rule's wording.
+rule_files: [../../monitoring/alerts.yml]
+tests:
+  - name: a healthy server, whose governor steps aside, raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'sglang:eagle3_state{instance="a",state="stepped_aside"}', values: 1x600}
+      - {series: 'sglang:eagle3_state{instance="a",state="failing"}', values: 0x100 1x2 0x500}
+      - {series: 'sglang:eagle3_state{instance="a",state="plain"}', values: 0x600}
+      - {series: 'sglang:eagle3_first_choice_rate{instance="a"}', values: NaN 0.5x400 0.4x200}
+      - {series: 'sglang:eagle3_finding{instance="a",code="rolled-back"}', values: 0x600}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[10h])', eval_time: 10h, exp_samples: []}
+
+  - name: each fault raises its alert, and the alert clears with it
+    interval: 1m
+    input_series:
+      - {series: 'sglang:eagle3_state{instance="a",state="failing"}', values: 0x400 1x60 0x140}
+      - {series: 'sglang:eagle3_state{instance="a",state="plain"}', values: 0x400 1x60 0x140}
+      - {series: 'sglang:eagle3_first_choice_rate{instance="a"}', values: 0.5x399 NaN 0.2x60 0.5x140}
+      - {series: 'sglang:eagle3_finding{instance="a",code="rolled-back"}', values: 0x400 1x60 0x140}
+      - {series: 'sglang:eagle3_finding{instance="a",code="capture-failed"}', values: 0x400 1x60 0x140}
+      - {series: 'sglang:eagle3_finding{instance="a",code="record-failed"}', values: 0x400 1x60 0x140}
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertstate="firing"})'
+        eval_time: 455m
+        exp_samples: [{labels: "{}", value: 6}]
+      - {expr: ALERTS, eval_time: 10h, exp_samples: []}

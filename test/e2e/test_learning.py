@@ -1,0 +1,168 @@
+"""--eagle3-record and `sgl-eagle3 learn`, on a real server."""
+
+import contextlib
+import json
+import signal
+import stat
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+from sgl_eagle3.check.findings import Refusal
+from sgl_eagle3.checkpoint.identity import identify
+from sgl_eagle3.servers.admin import AdminClient
+from sgl_eagle3.traffic.segments import read_newest_first
+from support import eagle, tiny
+from support.eagle import ADMIN, flags
+from support.operating import answer, command, report, unchanged_replies, until
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def weak(head_of):
+    return head_of("llama", updates=15)
+
+
+@pytest.fixture(autouse=True)
+def keep_this_process_as_it_is(monkeypatch):
+    monkeypatch.setattr("os.nice", lambda _: 0)
+    yield
+    torch.set_flush_denormal(False)
+
+
+def send(server, count, seed, temperature=0):
+    prompts = torch.randint(200, (count, 6), generator=torch.Generator().manual_seed(seed))
+    answers = answer(server, prompts.tolist(), 24, temperature)
+    until(lambda: len({*map(recording(server).get, ("finished", "written"))}) == 1)
+    return answers
+
+
+def recording(server):
+    return eagle.status(server)["recording"]
+
+
+@contextlib.contextmanager
+def learning(server, out, *more):
+    words = ["learn", server.url, "--out", out, "--api-key", ADMIN[1], "--minutes", "0.2", *more]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "sgl_eagle3", *words], stdout=subprocess.PIPE, text=True
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.both_versions_when_slow
+@pytest.mark.parametrize("temperature", [0, pytest.param(0.7, marks=slow)])
+def test_the_head_learns_from_its_traffic(launch, target, weak, tmp_path, temperature):
+    record, out, parent = tmp_path / "record", tmp_path / "heads", identify(weak.folder)
+    learn = ("--out", out, "--minutes", 1)
+    with launch(*flags(target, weak), *ADMIN, "--eagle3-record", record) as server:
+        first = send(server, 30, seed=0, temperature=temperature)
+        kept = read_newest_first(record, recording(server)["target"])
+        assert {tuple(each["output_ids"]) for each in first} <= {tuple(e.answer) for e in kept}
+        modes = {stat.S_IMODE(path.stat().st_mode) for path in (record, *record.iterdir())}
+        assert modes == {0o700, 0o600}
+        early = report("learn", server, *learn)
+        assert early["result"] == "too-little-data" and early["more_prompts"] >= 69
+
+        send(server, 270, seed=1, temperature=temperature)
+        before = eagle.status(server)
+        learned = report("learn", server, *learn)
+        after = eagle.status(server)
+        assert (after["rounds"], after["recording"]) == (before["rounds"], before["recording"])
+        assert learned["result"] == "swapped" and learned["traffic"]["interval"][0] > 0.01
+        assert after["head"] == learned["head"] == identify(out / "current").to_json()
+        provenance = after["head"]["provenance"]
+        assert provenance["parent"] == parent.id and 200 < provenance["data"]["requests"] < 300
+        assert provenance["score"]["traffic"] == learned["traffic"]
+
+        # What it measured offline is what the server accepts, on prompts that it has never seen.
+        live = eagle.accept_length(send(server, 100, seed=2, temperature=temperature))
+        assert live == pytest.approx(learned["traffic"]["new"], rel=0.15)
+        assert live > 1.1 * eagle.accept_length(first)
+    assert {path.name for path in out.iterdir()} == {".lock", "current", "head-0001"}
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize(
+    ("more", "env"),
+    [
+        (("--enable-mixed-chunk",), {"TEST_OVERLAP": "1"}),
+        pytest.param(("--tp-size", 2), {}, marks=slow),
+        pytest.param(eagle.dp_attention(), {}, marks=slow),
+    ],
+    ids=["overlap", "two-ranks", "dp-attention"],
+)
+def test_the_served_states_are_the_targets(launch, target, head, more, env):
+    texts = tiny.prompts(70, 3, 33)
+    with launch(*flags(target, head), *ADMIN, "--chunked-prefill-size", 32, *more, env=env) as s:
+        admin = AdminClient(s.url, ADMIN[1])
+        answer(s, texts[:1], 1)  # a cached prefix must be computed all the same
+        with unchanged_replies(s, tiny.prompts(5, 6), 60):
+            stored, _ = admin.hidden_states(texts)
+        for index, text in enumerate(texts):
+            taps, final = target.states(torch.tensor([text]), head.plan.taps)
+            found = safetensors.torch.load(stored)[str(index)]
+            torch.testing.assert_close(found[:, : head.plan.fc_in], taps[0].bfloat16())
+            assert found.shape[1] == head.plan.fc_in + tiny.HIDDEN
+        until(lambda: not admin.hidden_states(texts)[1])
+        for bad in ([[10**6]], [[-1]], [[1] * 600]):
+            with pytest.raises(Refusal):
+                admin.hidden_states(bad)
+        assert "records no traffic" in command("learn", s, "--out", s.log_path.parent / "out").err
+        eagle.assert_lossless(s, target)
+
+
+@slow
+def test_a_head_that_cannot_gain_is_kept(launch, target, head, tmp_path):
+    with launch(*flags(target, head), *ADMIN, "--eagle3-record", tmp_path / "record") as server:
+        send(server, 150, seed=0)
+        outcome = report("learn", server, "--out", tmp_path / "heads", "--minutes", 0.001)
+        assert outcome["result"] == "kept" and eagle.status(server)["swaps"] == {}
+    assert (tmp_path / "heads" / "current").resolve() == head.folder.resolve()
+
+
+@slow
+def test_a_killed_run_changes_nothing_and_a_watching_one_goes_on(launch, target, weak, tmp_path):
+    out = tmp_path / "heads"
+    with launch(*flags(target, weak), *ADMIN, "--eagle3-record", tmp_path / "record") as server:
+        send(server, 200, seed=0)
+        before = eagle.status(server)
+        for stage in ("reading", "learning"):
+            with learning(server, out) as process:
+                assert any(line.startswith(stage) for line in process.stdout)
+                assert "another `learn`" in command("learn", server, "--out", out).err
+                process.send_signal(signal.SIGKILL)
+            assert eagle.status(server) == before
+        eagle.assert_lossless(server, target)
+
+        with learning(server, out, "--watch", "--json") as process:
+            first = json.loads(process.stdout.readline())
+            send(server, 400, seed=1)
+            second = json.loads(process.stdout.readline())
+    assert first["result"] == "swapped" and second["prompts"] > first["prompts"]
+    with launch(*flags(target, out / "current")) as restarted:
+        assert eagle.status(restarted)["head"] == second["head"]
+
+
+@slow
+def test_a_recording_that_fails_costs_no_reply(launch, target, head, tmp_path):
+    record = tmp_path / "record"
+    env = {"SGL_EAGLE3_RECORD": str(record)}
+    with launch(*flags(target, head), "--skip-server-warmup", env=env) as server:
+        record.rename(tmp_path / "moved")
+        record.touch()
+        until(lambda: eagle.codes(server), lambda: eagle.assert_lossless(server, target))
+        assert eagle.codes(server) == ["record-failed"]
+        record.unlink()
+        until(lambda: not eagle.codes(server), lambda: eagle.assert_lossless(server, target))
+    for flag, value in (("--eagle3-record", "/dev/null/x"), ("--eagle3-record-mib", "nan")):
+        failure = launch.failing(*flags(target, head), flag, value)
+        assert failure.status == 1 and flag in failure.log and "Traceback" not in failure.log

@@ -1,0 +1,229 @@
+"""Replacing the head of a server that is serving."""
+
+import json
+
+import httpx
+import pytest
+import torch
+
+from sgl_eagle3.checkpoint.identity import identify
+from support import dialects, eagle, tiny
+from support.eagle import ADMIN, CHAIN, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_drafts_as, flags
+from support.operating import answer, command, metric, report, unchanged_replies, until
+
+pytestmark = pytest.mark.both_versions_when_slow
+slow = pytest.mark.slow
+LM_HEAD = "lm_head.weight"
+
+
+@pytest.fixture(scope="module")
+def other(head_of):
+    return head_of("llama", updates=60)
+
+
+@pytest.fixture(scope="module")
+def reordered(other, tmp_path_factory):
+    """The other head with its draft tokens in reverse, which is useless without its d2t."""
+
+    def reverse(tensors):
+        ids = (tensors["d2t"] + torch.arange(len(tensors["d2t"]))).flip(0)
+        changed = {"d2t": ids - torch.arange(len(ids)), LM_HEAD: tensors[LM_HEAD].flip(0)}
+        return tiny.without(tensors, "t2d") | changed
+
+    return tiny.edited_copy(other.folder, tmp_path_factory.mktemp("new") / "head", tensors=reverse)
+
+
+@pytest.fixture(scope="module")
+def shared(launch, target, head):
+    with launch(*flags(target, head), *ADMIN, "--enable-metrics") as server:
+        yield server
+
+
+def served(server):
+    [head_id] = {status["head"]["id"] for status in eagle.statuses(server)}
+    return head_id
+
+
+def assert_serves(head, server):
+    until(lambda: eagle.flushes(server))  # the cache holds an earlier head's keys and values
+    assert_drafts_as(head, server)
+
+
+def assert_refused(outcome, code, cause):
+    assert outcome.status == 1 and f"error[{code}]" in outcome.err and cause in outcome.err
+
+
+@pytest.mark.both_versions
+def test_the_new_head_drafts_until_the_old_one_is_restored(shared, head, other, reordered):
+    [prompt] = tiny.prompts(30)
+    answer(shared, [prompt], 2)
+    swapped = report("swap", shared, reordered)
+    assert swapped["head"]["id"] == served(shared) == identify(reordered).id
+    assert 0 < swapped["pause_seconds"] < 5 and eagle.status(shared)["on_trial"]
+    assert answer(shared, [prompt], 2)[0]["meta_info"]["cached_tokens"] >= len(prompt) - 2
+    assert_serves(other, shared)
+
+    assert command("swap", shared, "--rollback").status == 0
+    assert served(shared) == identify(head.folder).id
+    assert_serves(head, shared)
+    assert_refused(command("swap", shared, "--rollback"), "refused", "no earlier head")
+
+
+def test_a_rollback_needs_no_file(shared, head, other, tmp_path):
+    folder = tiny.edited_copy(other.folder, tmp_path / "gone")
+    assert command("swap", shared, folder).status == 0
+    (folder / "model.safetensors").unlink()
+    assert command("swap", shared, head.folder).status == 0
+    assert command("swap", shared, "--rollback").status == 0
+    assert_serves(other, shared)
+    assert command("swap", shared, head.folder).status == 0
+
+
+def test_a_head_in_any_dialect_is_swapped_in(shared, target, head, other, tmp_path):
+    embedding = target.model.get_input_embeddings().weight.detach()
+    original = dialects.Original(other.folder, other.plan, str(target.folder), embedding)
+    for write in dialects.WRITERS[:-1]:  # DeepSpec's has five taps
+        write(original, tmp_path / write.__name__)
+        outcome = command("swap", shared, tmp_path / write.__name__)
+        assert outcome.status == 0, outcome.err
+        assert_serves(other, shared)
+        assert command("swap", shared, "--rollback").status == 0
+
+
+def test_what_cannot_serve_is_refused_and_the_old_head_serves_on(
+    shared, target, head, head_of, tmp_path
+):
+    def with_nan(tensors):
+        tensors["fc.weight"][3, 5] = torch.nan
+        return tensors
+
+    def other_taps(config):
+        config["eagle_config"][dialects.IDS] = [0, 2, 5]
+        return config
+
+    def narrow(tensors):
+        return tensors | {"fc.weight": tensors["fc.weight"][:, :100].contiguous()}
+
+    cases = [
+        (tiny.edited_copy(head.folder, tmp_path / "nan", tensors=with_nan), "not-finite", "fc."),
+        (tiny.edited_copy(head.folder, tmp_path / "taps", other_taps), "swap-misfit", "(1, 3, 6)"),
+        (tiny.edited_copy(head.folder, tmp_path / "fc", tensors=narrow), "fc-width", "100"),
+        (head_of("llama", updates=0, layers=2).folder, "swap-misfit", "layers: 2 in the new"),
+        (tmp_path / "absent\x1b[31m", "not-found", "absent\\x1b[31m"),
+    ]
+    before = metric(shared, "swaps_total", outcome="refused")
+    for folder, code, cause in cases:
+        assert_refused(command("swap", shared, folder), code, cause)
+    assert not report("swap", shared, target.folder)["success"]
+    assert metric(shared, "swaps_total", outcome="refused") == before + len(cases) + 1
+    with pytest.raises(httpx.HTTPStatusError, match="400"):
+        eagle.post(shared, "eagle3/swap", head=str(head.folder), replaces="another")
+    assert_refused(command("swap", shared, "--pause"), "refused", "--eagle3-governor on")
+    assert served(shared) == identify(head.folder).id
+    assert_serves(head, shared)
+
+
+@pytest.mark.both_versions
+def test_every_route_wants_the_admin_key(shared, head):
+    paths = httpx.get(f"{shared.url}/openapi.json").json()["paths"]
+    ours = {path: next(iter(methods)) for path, methods in paths.items() if "eagle3" in path}
+    assert len(ours) == 7
+    for path, method in ours.items():
+        for headers in ({}, {"Authorization": "Bearer wrong"}):
+            assert httpx.request(method, shared.url + path, headers=headers).status_code == 401
+    outcome = command("swap", shared, head.folder, key="wrong")
+    assert outcome.status == 1 and "--admin-api-key" in outcome.err
+    assert command("status", shared, key=None).status == 0
+
+
+def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head, head_of):
+    def serve():
+        answer(shared, target.training_text[:16, :4].tolist(), 30)
+
+    serve()
+    assert command("swap", shared, head_of("llama", updates=0).folder).status == 0
+    until(lambda: served(shared) == identify(head.folder).id, serve)
+    assert eagle.codes(shared) == ["rolled-back"] and "warning[rolled-back]" in shared.log
+    assert metric(shared, "swaps_total", outcome="rolled_back") == 1
+    assert_serves(head, shared)
+
+    serve()
+    assert command("swap", shared, head.folder).status == 0
+    until(lambda: not eagle.status(shared)["on_trial"], serve)
+    assert eagle.codes(shared) == [] and eagle.status(shared)["previous_head"]
+
+
+@pytest.mark.parametrize(
+    ("more", "env", "swaps"),
+    [
+        pytest.param(("--tp-size", 2), {"TEST_OVERLAP": "1"}, 5, id="two-ranks"),
+        pytest.param((*LOOKUP, *GOVERNOR), SWITCHING, 50, id="fast-path", marks=slow),
+        pytest.param(("--tokenizer-worker-num", 2), {}, 5, id="tokenizers", marks=slow),
+        pytest.param(eagle.dp_attention(), {}, 5, id="dp-attention", marks=slow),
+        pytest.param((), {"SGLANG_USE_PICKLE_IPC": "0"}, 5, id="msgpack", marks=slow),
+    ],
+)
+def test_no_reply_changes_under_load(launch, target, head, other, reordered, more, env, swaps):
+    is_cold = "SGLANG_USE_PICKLE_IPC" in env or "--tokenizer-worker-num" in more
+    with launch(*flags(target, head), *ADMIN, *more, env=env, cold=is_cold) as server:
+        first = command("swap", server, reordered)
+        if "closed" in first.err:  # SGLang 0.5.23 would not check the key
+            assert "--tokenizer-worker-num" in more and served(server) == identify(head.folder).id
+            return
+        with unchanged_replies(server, tiny.prompts(5, 21, 9), 40) as replies:
+            for _ in range(swaps):
+                assert command("swap", server, "--rollback").status == 0
+                assert command("swap", server, reordered).status == 0
+        assert replies and served(server) == identify(reordered).id
+        if LOOKUP[0] not in more:
+            assert_serves(other, server)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [("--tp-size", 2), pytest.param(eagle.dp_attention(), marks=slow)],
+    ids=["one-replica", "two-replicas"],
+)
+def test_a_failure_on_one_rank_changes_none(launch, target, head, reordered, layout):
+    with launch(*flags(target, head), *ADMIN, *layout, env={"TEST_FAULT": "swap:1"}) as server:
+        with unchanged_replies(server, tiny.prompts(5, 21), 40):
+            assert_refused(command("swap", server, reordered), "refused", "sabotaged")
+        assert served(server) == identify(head.folder).id
+        for _ in eagle.statuses(server):  # requests go to the replicas in turn
+            assert_serves(head, server)
+            answer(server, tiny.prompts(3), 1)
+
+
+@pytest.mark.parametrize("governed", [True, pytest.param(False, marks=slow)])
+def test_drafting_pauses_and_resumes(launch, target, head, tmp_path, governed):
+    config = tmp_path / "adaptive.json"
+    config.write_text(json.dumps({"1": {"candidate_steps": [3]}, "4": {"candidate_steps": [0]}}))
+    adaptive = ("--speculative-adaptive", "--speculative-adaptive-config", config)
+    launched = flags(target, head, TREE if governed else CHAIN)
+    more, env = (GOVERNOR, {"TEST_DRAFT_SIZES": "3"}) if governed else (adaptive, {})
+
+    def accept_length():
+        return eagle.accept_length(eagle.assert_lossless(server, target, tiny.prompts(10), [60]))
+
+    with launch(*launched, *more, *ADMIN, env=env) as server:
+        for _ in range(2):
+            assert command("swap", server, "--pause").status == 0
+        assert accept_length() == 1 and report("status", server)["state"] == "paused"
+        assert command("swap", server, "--resume").status == 0
+        assert accept_length() > 1.2 and report("status", server)["state"] == "drafting"
+
+
+@slow
+def test_keys_are_asked_for_as_by_sglangs_weight_updates(launch, target, head):
+    def statuses(server, key):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        paths = ("update_weights_from_disk", "eagle3/swap")
+        return [httpx.post(f"{server.url}/{path}", headers=headers).status_code for path in paths]
+
+    for keys in ((), ("--api-key", "user"), ("--api-key", "user", *ADMIN)):
+        with launch(*flags(target, head), *keys) as server:
+            for key in (None, "user", ADMIN[1]):
+                theirs, ours = statuses(server, key)
+                assert ours == theirs
+            for key in keys[1::2]:
+                assert command("status", server, key=key).status == 0

@@ -1,0 +1,78 @@
+"""Which texts `learn` takes, how it judges, and the draft vocabulary."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from sgl_eagle3.learn.judge import Comparison
+from sgl_eagle3.learn.texts import recorded_texts
+from sgl_eagle3.learn.vocabulary import refresh_vocabulary
+from sgl_eagle3.model.acceptance import Round
+from sgl_eagle3.samples import Sample
+from sgl_eagle3.traffic import segments
+
+
+def texts_of(folder, pairs):
+    lines = [segments.exchange_line(segments.Exchange(0, *pair)) for pair in pairs]
+    (folder / "traffic-1-1.jsonl").write_bytes(b"".join([segments.header_line("t"), *lines]))
+    plan = SimpleNamespace(vocab_size=1000)
+    return recorded_texts(
+        SimpleNamespace(recording=folder, recorded_target="t", longest_text=20, plan=plan)
+    )
+
+
+def test_a_prompt_keeps_its_side_as_the_recording_grows(tmp_path):
+    pairs = [([prompt, 1], [answer, 2, 3]) for answer in (7, 8, 8) for prompt in range(300)]
+    early, late = texts_of(tmp_path, pairs[:150]), texts_of(tmp_path, pairs)
+    judged = {text.prompt[0] for text in late.held_out}
+    assert len(judged) == len(late.held_out) > 30 and late.missing_prompts == 0
+    assert not judged & {text.prompt[0] for text in early.training + late.training}
+    assert len(late.training) == 2 * (300 - len(judged))  # each different answer once
+
+
+def test_what_teaches_nothing_is_left_out_and_the_shortfall_is_counted(tmp_path):
+    useless = [([1] * 19, [2, 3]), ([1], [2]), ([1], [2, 1000]), ([-1], [2, 3])]
+    texts = texts_of(tmp_path, [*useless, *(([n], [2] * 30) for n in range(40))])
+    assert (texts.left_out, texts.prompts, texts.missing_prompts) == (4, 40, 60)
+    assert {len(text.tokens) for text in texts.training} == {20}
+
+
+def rounds(rng, chance, tokens=60):
+    found = []
+    while tokens > 0:
+        accepted = next((at for at in range(3) if rng.random() > chance), 3)
+        found.append(Round(0, accepted, tokens))
+        tokens -= accepted + 1
+    return found
+
+
+def compared(rng, better_by, texts=30):
+    ease = [rng.uniform(0.2, 0.6) for _ in range(texts)]
+    return Comparison.of([rounds(rng, e) for e in ease], [rounds(rng, e + better_by) for e in ease])
+
+
+def test_only_a_real_gain_is_clear_and_the_interval_holds_the_truth():
+    rng = random.Random(0)
+    equals = [compared(rng, 0) for _ in range(100)]
+    assert sum(each.is_a_clear_gain for each in equals) <= 3
+    assert sum(each.interval[0] < 0 < each.interval[1] for each in equals) >= 88
+    assert all(compared(rng, 0.15).is_a_clear_gain for _ in range(20))
+
+
+def test_an_unclear_gain_says_how_much_more_would_settle_it():
+    assert Comparison(10, 2.0, 2.1, (-0.03, 0.13)).more_data_needed == pytest.approx(3)
+    assert Comparison(10, 2.0, 1.9, (-0.1, 0.02)).more_data_needed is None
+
+
+def test_the_traffics_tokens_replace_unused_ones_where_the_target_has_their_rows():
+    target = SimpleNamespace(lm_head=torch.randn(100, 4))
+    answers = ([50, 7, 60], [50, 7, 70], [50, 90, 90])
+    texts = [Sample(torch.tensor([99, *answer]), None, 1) for answer in answers]
+    drafter = SimpleNamespace(target_ids=torch.arange(8), lm_head=target.lm_head[:8] + 1)
+    assert refresh_vocabulary(drafter, target, texts) == 0  # it was trained, and has no such rows
+    drafter.lm_head = target.lm_head[:8]
+    assert refresh_vocabulary(drafter, target, texts) == 1
+    assert drafter.target_ids.tolist() == [0, 1, 2, 3, 4, 5, 7, 50]
+    assert drafter.lm_head.equal(target.lm_head[drafter.target_ids])

@@ -1,0 +1,109 @@
+"""`status`, `swap` and `learn` against what is not a healthy server, and the advice for one."""
+
+import contextlib
+import http.server
+import json
+import threading
+
+import pytest
+
+from sgl_eagle3.cli.main import main
+from sgl_eagle3.monitoring.advice import summarize
+from sgl_eagle3.monitoring.screen import render_status
+from sgl_eagle3.servers.server import reserved_port
+
+HEALTHY = {
+    "mode": "graph",
+    "state": "drafting",
+    "lookup": False,
+    "governor": True,
+    "head": {"id": "0123", "path": "/heads/a\x1b[2J\nb", "provenance": None},
+    "on_trial": False,
+    "draft_size": {"steps": 2, "draft_tokens": 3},
+    "rounds": 100,
+    "drafted": {"head": [100, 100], "lookup": [0, 0]},
+    "accepted": {"head": [50, 20], "lookup": [0, 0]},
+    "accept_length": 1.7,
+    "speedup": 1.3,
+    "first_choice_rate": 0.5,
+    "findings": [],
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "pays", "advice"),
+    [
+        ({}, True, "--eagle3-record"),
+        ({"speedup": None}, None, "bench"),
+        ({"speedup": 1.0, "recording": {"folder": "/r", "written": 5}}, False, "learn URL"),
+        ({"state": "failing"}, False, "probe"),
+        ({"state": "failing", "previous_head": HEALTHY["head"]}, False, "--rollback"),
+        ({"state": "paused"}, False, "--resume"),
+        ({"rounds": 3}, None, "send some"),
+    ],
+)
+def test_the_advice(changes, pays, advice):
+    report = summarize([HEALTHY | changes])
+    assert report["pays"] is pays and advice in report["advice"]
+    screen = render_status(report)
+    assert "\x1b" not in screen and "50 of 100  50%" in screen and screen.count("\n") < 24
+
+
+def test_replicas_add_up_and_the_neediest_speaks():
+    shallow = {"drafted": {"head": [7], "lookup": [1]}, "state": "failing"}
+    report = summarize([HEALTHY, HEALTHY | shallow])
+    assert report["drafted"] == {"head": [107, 100], "lookup": [1, 0]}
+    assert (report["rounds"], report["state"]) == (200, "failing")
+
+
+@contextlib.contextmanager
+def answering(status, body):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}/v1/"
+        server.shutdown()
+
+
+COMMANDS = [("status",), ("swap", "--rollback"), ("learn", "--out", "unused")]
+
+
+@pytest.mark.parametrize("words", COMMANDS, ids=lambda words: words[0])
+@pytest.mark.parametrize(
+    ("status", "body", "said"),
+    [
+        (200, b"<html>", "reports nothing on EAGLE3"),
+        (200, b'{"internal_states": [{}]}', "reports nothing on EAGLE3"),
+        (404, b"{}", "reports nothing on EAGLE3"),
+        (401, b"{}", "SGL_EAGLE3_API_KEY"),
+        (403, b"{}", "--admin-api-key"),
+        (502, b"bad \x1b gateway", "502: bad \\x1b gateway"),
+    ],
+)
+def test_another_server_gets_a_cause_and_a_remedy(capsys, words, status, body, said):
+    with answering(status, body) as url:
+        assert main([words[0], url, *words[1:], "--json", "--api-key", "secret"]) == 1
+    out, err = capsys.readouterr()
+    assert said in err and "remedy:" in err and "secret" not in out + err
+    assert json.loads(out)["success"] is False
+
+
+def test_so_do_a_closed_port_a_broken_address_and_a_broken_key(capsys):
+    with reserved_port() as port:
+        for url in (f"http://127.0.0.1:{port}", "http://127.0.0.1:port", "ftp://127.0.0.1"):
+            assert main(["status", url]) == 1
+            assert "no answer from" in capsys.readouterr().err
+    with answering(200, b"{}") as url:
+        assert main(["status", url, "--api-key", "sec\nret"]) == 1
+    assert "line break" in capsys.readouterr().err
