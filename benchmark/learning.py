@@ -1,6 +1,6 @@
 """Serves a file of prompts, runs `sgl-eagle3 learn`, and compares both heads on the last 200 rows.
 
-Writes results/learning-CONFIGURATION.json. The run with the head alone also draws learning.png.
+Writes results/learning.json and learning.png. What WORK holds already is not done again.
 """
 
 import argparse
@@ -9,7 +9,6 @@ import json
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,11 +16,10 @@ from pathlib import Path
 from machine import RESULTS, save
 from matplotlib.figure import Figure
 
-from sgl_eagle3.bench.contenders import Lineup, started
+from sgl_eagle3.bench.contenders import Contender, Lineup, started
 from sgl_eagle3.bench.figures import accept_length
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.prompts import read_prompts
-from sgl_eagle3.servers.admin import AdminClient
 from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.server import wait_until_ready
 
@@ -31,8 +29,8 @@ CONFIGURATIONS = {
 }
 KEY = "benchmark"
 NEW_TOKENS, MEASURED_ROWS, ROUNDS = 128, 200, 5
-IN_FLIGHT, SECONDS_BETWEEN_REQUESTS = 8, 10  # before and after learning, and during it
-ROWS_AFTER, WINDOW = 96, 32
+IN_FLIGHT = 16  # while the recording is filled; all else goes one request at a time
+SECONDS_BETWEEN_REQUESTS, ROWS_AROUND, WINDOW = 15, 48, 16
 
 
 class Traffic:
@@ -45,12 +43,9 @@ class Traffic:
         return (time.monotonic() - self.start) / 60
 
     def send(self, count):
-        def one(prompt):
+        for prompt in itertools.islice(self.prompts, count):
             [answer] = self.server.complete([prompt], NEW_TOKENS)
             self.answers.append((self.minute, answer))
-
-        with ThreadPoolExecutor(IN_FLIGHT) as pool:
-            list(pool.map(one, itertools.islice(self.prompts, count)))
 
 
 def learn(traffic, out, minutes):
@@ -65,26 +60,29 @@ def learn(traffic, out, minutes):
                 traffic.send(1)
 
 
-def compare(server, heads, prompts):
-    """One request at a time. In each round, both heads answer the same fifth of the prompts."""
-    admin, answers = AdminClient(server.url, KEY), {name: [] for name in heads}
-    speeds = {name: [] for name in heads}
-    for number in range(ROUNDS):
-        for name in sorted(heads, reverse=number % 2):
-            admin.act("swap", head=str(heads[name]))
-            some = [server.answer(each, NEW_TOKENS, name) for each in prompts[number::ROUNDS]]
-            answers[name] += some
-            speeds[name].append(sum(len(a.token_ids) for a in some) / sum(a.seconds for a in some))
+def compare(servers, prompts):
+    """They take turns at each prompt, and a round is a fifth of the prompts."""
+    answers = {server.name: [] for server in servers}
+    for number, prompt in enumerate(prompts):
+        for server in servers[:: (-1) ** number]:
+            answers[server.name].append(server.answer(prompt, NEW_TOKENS, cache_salt="measured"))
+    speeds = {
+        name: [speed(all_of_them[number::ROUNDS]) for number in range(ROUNDS)]
+        for name, all_of_them in answers.items()
+    }
     pairs = zip(answers["old"], answers["new"], strict=True)
     return {
-        "accept_length": {name: accept_length(answers[name]) for name in heads},
+        "accept_length": {name: accept_length(answers[name]) for name in answers},
         "tokens_per_second": speeds,
         "speedup": statistics.median(
             new / old for new, old in zip(speeds["new"], speeds["old"], strict=True)
         ),
         "same_answers": sum(old.token_ids == new.token_ids for old, new in pairs),
-        "swaps": admin.replicas()[0]["swaps"],
     }
+
+
+def speed(answers):
+    return sum(len(each.token_ids) for each in answers) / sum(each.seconds for each in answers)
 
 
 def plot(answers, began, swapped):
@@ -103,34 +101,51 @@ def plot(answers, began, swapped):
     figure.savefig(RESULTS / "learning.png", dpi=120)
 
 
+def serve_and_learn(args, conversations, spawn):
+    record = args.work / "record"
+    flags, is_filled = ("--eagle3-record", str(record), "--admin-api-key", KEY), record.exists()
+    with started([Lineup.of(TARGET, str(HEAD), flags).ours], spawn) as [server]:
+        wait_until_ready(server)
+        prompts = list(map(server.tokenize, conversations))
+        with ThreadPoolExecutor(IN_FLIGHT) as pool:
+            first = [] if is_filled else prompts[: args.rows]
+            list(pool.map(lambda prompt: server.complete([prompt], NEW_TOKENS), first))
+        print("the recording is filled", flush=True)
+        traffic = Traffic(server, prompts[args.rows :])
+        traffic.send(ROWS_AROUND)
+        began = traffic.minute
+        report = learn(traffic, args.work / "heads", args.minutes)
+        swapped = traffic.minute
+        traffic.send(ROWS_AROUND)
+    plot(traffic.answers, began, swapped)
+    learned = {key: report[key] for key in ("result", "traffic", "general")}
+    return learned | {"minutes": swapped - began, "data": report["head"]["provenance"]["data"]}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts")
-    parser.add_argument("configuration", choices=CONFIGURATIONS)
-    parser.add_argument("--rows", type=int, default=800, help="to serve before learning")
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--rows", type=int, default=1100, help="to serve first")
+    parser.add_argument("--minutes", type=float, default=13)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, quickest_spawn() as spawn:
-        flags = (*CONFIGURATIONS[args.configuration], "--eagle3-record", f"{folder}/record")
-        lineup = Lineup.of(TARGET, str(HEAD), (*flags, "--admin-api-key", KEY))
-        with started([lineup.ours], spawn) as [server]:
-            wait_until_ready(server)
-            prompts = list(map(server.tokenize, read_prompts(args.prompts)))
-            traffic = Traffic(server, prompts[:-MEASURED_ROWS])
-            traffic.send(args.rows)
-            began = traffic.minute
-            report = learn(traffic, Path(folder, "heads"), args.minutes)
-            swapped = traffic.minute
-            if args.configuration == "head-alone":
-                traffic.send(ROWS_AFTER)
-                plot(traffic.answers, began, swapped)
-            heads = {"old": HEAD, "new": report["head"]["path"]}
-            measured = compare(server, heads, prompts[-MEASURED_ROWS:])
-    learned = {key: report[key] for key in ("result", "traffic", "general")}
-    learned |= {"minutes": swapped - began, "data": report["head"]["provenance"]["data"]}
-    results = {"prompts": Path(args.prompts).name, "rows": args.rows, "learn": learned, **measured}
-    save(f"learning-{args.configuration}", results)
-    print(json.dumps(results, indent=2))
+    conversations, done = read_prompts(args.prompts), args.work / "learned.json"
+    with quickest_spawn() as spawn:
+        if not done.exists():
+            learned = serve_and_learn(args, conversations[:-MEASURED_ROWS], spawn)
+            done.write_text(json.dumps(learned))
+        results = {"prompts": Path(args.prompts).name, "learn": json.loads(done.read_text())}
+        # On a server each, since a swap back to the old head would fail its trial.
+        heads = {"old": HEAD, "new": args.work / "heads" / "current"}
+        for configuration, flags in CONFIGURATIONS.items():
+            lineups = {name: Lineup.of(TARGET, str(head), flags) for name, head in heads.items()}
+            pair = [Contender(name, lineup.ours.flags) for name, lineup in lineups.items()]
+            with started(pair, spawn) as servers:
+                wait_until_ready(*servers)
+                prompts = list(map(servers[0].tokenize, conversations[-MEASURED_ROWS:]))
+                results[configuration] = compare(servers, prompts)
+            print(json.dumps(results), flush=True)
+    save("learning", results)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ Report = dict[str, Any]
 
 _WORST_FIRST = ("plain", "failing", "paused", "stepped_aside", "drafting")
 _CLEAR_SPEEDUP = 1.05
+_SUSPICIOUS_RATE = 0.2  # a head with taps one layer off still reaches a tenth
 _FEWEST_ROUNDS = 64
 
 
@@ -37,6 +38,8 @@ def _judge(report: Report) -> tuple[bool | None, str, str]:
     learn = "run `sgl-eagle3 learn URL --out DIR`, which fits the head to this traffic"
     if not report.get("recording"):
         learn = "launch with --eagle3-record DIR, so that `sgl-eagle3 learn` can improve the head"
+    if (report["first_choice_rate"] or 1) < _SUSPICIOUS_RATE:
+        learn = "the head is rarely right, so run `sgl-eagle3 probe TARGET HEAD`"
     if state == "plain":
         return False, "The server decodes without a head.", "follow the remedy above, and restart"
     if state == "failing":

@@ -109,3 +109,10 @@ def test_a_server_that_fell_back_says_so(launch, target, head):
         assert metric(server, "state", state="plain") == 1
     assert shown.status == 1 and "error[draft-failed]" in shown.out
     assert swapped.status == 1 and "serves without a head" in swapped.err
+
+
+@slow
+def test_a_fault_in_the_counters_costs_only_them(launch, target, head):
+    with launch(*flags(target, head), *REPORTING, env={"TEST_FAULT": "counters:all"}) as server:
+        eagle.assert_drafts_as(head, server)
+        assert eagle.codes(server) == ["not-counted"]

@@ -140,8 +140,10 @@ def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head,
     def serve():
         answer(shared, target.training_text[:16, :4].tolist(), 30)
 
-    serve()
-    assert command("swap", shared, head_of("llama", updates=0).folder).status == 0
+    until(lambda: not eagle.status(shared)["on_trial"], serve)
+    for _ in range(3):  # the good head outlasts swaps that come before any verdict
+        assert command("swap", shared, head_of("llama", updates=0).folder).status == 0
+    assert command("swap", shared, "--rollback").status == 0
     until(lambda: served(shared) == identify(head.folder).id, serve)
     assert eagle.codes(shared) == ["rolled-back"] and "warning[rolled-back]" in shared.log
     assert metric(shared, "swaps_total", outcome="rolled_back") == 1

@@ -6,7 +6,6 @@ from typing import Any
 
 from sgl_eagle3.check.findings import refusal
 from sgl_eagle3_srt.control.actions import offer
-from sgl_eagle3_srt.control.routes import control_of
 from sgl_eagle3_srt.monitoring.monitor import Monitor, current_monitor
 
 
@@ -51,22 +50,3 @@ def offer_action(original: Callable[[Any], None], scheduler: Any) -> None:
         worker = scheduler.draft_worker
         offer("set_paused", functools.partial(_set_paused, worker, monitor))
         monitor.status.sections.append(lambda: {"can_pause": _can_pause(worker, monitor)})
-
-
-def add_routes(original: Callable[[Any], None], manager: Any) -> None:
-    original(manager)
-    if (control := control_of(manager)) is None:
-        return
-
-    async def pause() -> dict[str, Any]:
-        """Decode without drafts."""
-        await control.ask("set_paused", is_paused=True)
-        return {"success": True, "findings": []}
-
-    async def resume() -> dict[str, Any]:
-        """Draft again."""
-        await control.ask("set_paused", is_paused=False)
-        return {"success": True, "findings": []}
-
-    control.route("POST", "pause", pause)
-    control.route("POST", "resume", resume)

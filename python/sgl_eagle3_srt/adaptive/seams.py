@@ -52,7 +52,7 @@ PAUSE = Tier(
     "pause",
     [
         Around(START_DISPATCHER, "adaptive.pause.offer_action"),
-        Around(START_COMMUNICATORS, "adaptive.pause.add_routes"),
+        Around(START_COMMUNICATORS, "adaptive.pause_routes.add_routes"),
         Attributes(f"{WORKER}.EAGLEWorkerV2", "adaptive_controller"),
         Attributes(
             "srt.speculative.adaptive_runtime_state.AdaptiveController",

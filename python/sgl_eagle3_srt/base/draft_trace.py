@@ -11,7 +11,7 @@ from torch import Tensor
 
 @dataclass
 class DraftTrace:
-    """Each is a tensor or an array with a row for each request. A chain of the head's has none."""
+    """Each is a tensor or an array in the order of the requests. A chain of the head's has none."""
 
     positions: Any = None  # of each node, the root first
     first_choices: Any = None  # the head's likeliest first token

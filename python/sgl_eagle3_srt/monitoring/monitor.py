@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_model, get_spec
 from sgl_eagle3.check import Finding
 from sgl_eagle3.checkpoint.identity import HeadIdentity, identify
 from sgl_eagle3.checkpoint.locate import loaded_folder
+from sgl_eagle3.errors import shown
 from sgl_eagle3.monitoring import trial
 from sgl_eagle3.monitoring.counters import DraftCounters
 from sgl_eagle3.monitoring.head_record import HeadRecord
@@ -36,7 +37,9 @@ class Monitor:
         self._published = 0.0
         self.counters = DraftCounters()
         self.swaps: Counter[str] = Counter()  # by outcome
-        self.start_over(HeadIdentity() if status.plain else _launched_head())
+        self.is_counting = True
+        # Without a Plan, the draft's folder may be the whole target's.
+        self.start_over(_launched_head() if status.plan else HeadIdentity())
         status.sections.append(self.to_json)
 
     def start_over(self, head: HeadIdentity, is_on_trial: bool = False) -> None:
@@ -116,15 +119,22 @@ def install(original: Callable[[Any], None], scheduler: Any) -> None:
 
 
 def count_results(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
-    if _current is None:
+    if _current is None or not (_current.is_counting and batch.reqs):
         return original(scheduler, batch, result)
     requests = list(batch.reqs)
     is_counted = [is_running(request) and is_a_users(request) for request in requests]
     returned = original(scheduler, batch, result)
-    if batch.forward_mode.is_decode() and result.num_correct_drafts_per_req_cpu:
-        _current.observe(requests, is_counted, result)
-    # No step may follow the last request's end.
-    _current.publish(at_once=not any(map(is_running, requests)))
+    try:
+        if batch.forward_mode.is_decode() and result.num_correct_drafts_per_req_cpu:
+            _current.observe(requests, is_counted, result)
+        # No step may follow the last request's end.
+        _current.publish(at_once=not any(map(is_running, requests)))
+    except Exception as error:  # no counter is worth a server
+        logger.debug("counting failed", exc_info=True)
+        _current.is_counting = _current.status.needs_drafts = False
+        message = f"drafts are no longer counted or watched\n{type(error).__name__}: {shown(error)}"
+        remedy = "please report this, with your flags; serving goes on"
+        _current.report(Finding("not-counted", "warning", message, remedy))
     return returned
 
 

@@ -15,8 +15,8 @@ def trace_tree(original: Callable[..., Any], worker: Any, batch: Any, *args: Any
     tree = batch.spec_info
     positions, tokens = to_host(tree.positions), to_host(tree.draft_token)
     result = original(worker, batch, *args, **kw)
-    trace, shape = trace_of(result), (len(batch.reqs), -1)
-    trace.positions, trace.first_choices = positions.view(shape), tokens.view(shape)[:, 1]
+    trace = trace_of(result)
+    trace.positions, trace.first_choices = positions, tokens[1 :: tree.draft_token_num]
     return result
 
 
@@ -27,7 +27,9 @@ def rounds_of(result: Any) -> list[Round]:
         return [_round_of_a_chain(nodes - 1, count) for count in counts]
 
     def rows(values: Any, otherwise: Any) -> Any:
-        return [otherwise] * len(counts) if values is None else values.tolist()
+        if values is None:
+            return [otherwise] * len(counts)
+        return values.reshape(len(counts), -1).tolist()
 
     rounds = []
     for count, token, first_choice, (root, *positions), looked_up, path in zip(

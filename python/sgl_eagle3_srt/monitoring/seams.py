@@ -19,7 +19,9 @@ MONITORING = Tier(
         Attributes(_WORKER, "topk speculative_num_steps speculative_num_draft_tokens"),
         Attributes("srt.managers.scheduler.Scheduler", "draft_worker metrics_collector_context"),
         Attributes("srt.managers.schedule_batch.ScheduleBatch", "reqs forward_mode spec_info"),
-        Attributes("srt.speculative.eagle_info.EagleVerifyInput", "positions draft_token"),
+        Attributes(
+            "srt.speculative.eagle_info.EagleVerifyInput", "positions draft_token draft_token_num"
+        ),
         Attributes(
             "srt.managers.utils.GenerationBatchResult",
             "next_token_ids num_correct_drafts_per_req_cpu speculative_num_draft_tokens",

@@ -1,1 +1,1 @@
-"""Records the target's hidden states, for training."""
+"""Records the target's hidden states and the server's traffic, for training."""

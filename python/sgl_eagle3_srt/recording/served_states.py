@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import safetensors.torch
-import torch
 from sglang.srt.layers.aux_hidden_states import pack_aux_hidden_states
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from torch import Tensor
@@ -25,6 +24,8 @@ def capture(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any
     for request in ours:
         request.skip_radix_cache_insert = True  # it would push users' prefixes out
     chunks = list(zip(batch.reqs, batch.prefix_lens, batch.extend_lens, strict=True))
+    if not scheduler.metrics_collector_context.is_stats_logging_rank:  # all have whole states
+        return original(scheduler, batch, *args, **kw)
     with contextlib.ExitStack() as hooks:
         # Prefill graphs leave the logits to Python, so this hook runs under them too.
         for part in scheduler.tp_worker.model_runner.model.modules():
@@ -40,7 +41,9 @@ def _keep(chunks: list[tuple[Any, int, int]], inputs: tuple[Any, ...]) -> None:
         parts, row = [pack_aux_hidden_states(aux[0]), final] if has_taps else [final], 0
         for request, start, length in chunks:
             if request.rid in _wanted:
-                _wanted[request.rid][start] = [to_host(part[row : row + length]) for part in parts]
+                _wanted[request.rid][start] = [
+                    to_host(part[row : row + length].contiguous()) for part in parts
+                ]
             row += length
     except Exception:  # users' requests share this batch, and the route will find nothing
         logger.debug("cannot read the hidden states", exc_info=True)
@@ -49,18 +52,18 @@ def _keep(chunks: list[tuple[Any, int, int]], inputs: tuple[Any, ...]) -> None:
 def offer_actions(original: Callable[[Any], None], scheduler: Any) -> None:
     original(scheduler)
 
-    def expect(requests: list[str]) -> None:
+    def capture_states(requests: list[str]) -> None:
         _wanted.update({request: {} for request in requests})
 
-    def take(requests: list[str]) -> dict[str, Any]:
-        found = {request: _wanted.pop(request) for request in requests}
-        states = {
-            request: torch.cat([torch.cat(chunks[start], -1) for start in sorted(chunks)])
-            for request, chunks in found.items()
-            if chunks and scheduler.metrics_collector_context.is_stats_logging_rank
+    def collect_states(requests: list[str]) -> dict[str, Any]:
+        """In pieces, which the HTTP process joins: decoding waits for all that happens here."""
+        pieces = {
+            f"{request} {start} {index}": part
+            for request in requests
+            for start, parts in _wanted.pop(request).items()
+            for index, part in enumerate(parts)
         }
-        stored = safetensors.torch.save({name: each.bfloat16() for name, each in states.items()})
-        return {"states": stored, "is_busy": not scheduler.is_fully_idle()}
+        return {"pieces": safetensors.torch.save(pieces), "is_busy": not scheduler.is_fully_idle()}
 
-    offer("expect", expect)
-    offer("take", take)
+    offer("capture_states", capture_states)
+    offer("collect_states", collect_states)

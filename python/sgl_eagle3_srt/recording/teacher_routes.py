@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import safetensors.torch
+import torch
 from fastapi import Response
 from pydantic import BaseModel, Field
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_disagg
+from torch import Tensor
 
 from sgl_eagle3.check.findings import refusal
 from sgl_eagle3.errors import shown
@@ -38,11 +40,11 @@ class TeacherRoutes:
     async def hidden_states(self, texts: Texts) -> Response:
         """The target's states at every token, as safetensors named 0, 1 and so on."""
         requests = [new_request_id() for _ in texts.input_ids]
-        await self._control.ask("expect", requests=requests)
+        await self._control.ask("capture_states", requests=requests)
         try:
             await self._generate(Texts(input_ids=texts.input_ids), requests)
         finally:
-            replicas = await self._control.ask("take", requests=requests)
+            replicas = await self._control.ask("collect_states", requests=requests)
         stored = await asyncio.to_thread(_in_order, replicas, requests, texts.input_ids)
         is_busy = any(replica["is_busy"] for replica in replicas)
         return Response(stored, headers={BUSY_HEADER: str(int(is_busy))})
@@ -69,9 +71,15 @@ class TeacherRoutes:
 
 
 def _in_order(replicas: list[dict[str, Any]], requests: list[str], texts: list[list[int]]) -> bytes:
-    found: dict[str, Any] = {}
+    chunks: dict[str, dict[int, list[Tensor]]] = {}
     for replica in replicas:
-        found |= safetensors.torch.load(replica["states"])
+        for name, piece in sorted(safetensors.torch.load(replica["pieces"]).items()):
+            request, start, _ = name.split()
+            chunks.setdefault(request, {}).setdefault(int(start), []).append(piece.bfloat16())
+    found = {
+        request: torch.cat([torch.cat(parts, -1) for _, parts in sorted(by_start.items())])
+        for request, by_start in chunks.items()
+    }
     if [len(found.get(request, ())) for request in requests] != list(map(len, texts)):
         remedy = "use `sgl-eagle3 train --from HEAD`; --log-level debug may show the cause"
         raise refusal("the server's prefill did not give all the hidden states", remedy)

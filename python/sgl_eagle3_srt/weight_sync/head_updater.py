@@ -53,6 +53,7 @@ class HeadUpdater:
             return False, str(error)
         if monitor := current_monitor():
             monitor.start_over(HeadIdentity())
+            monitor.publish()
         return True, "Success"
 
     def load_weights_from_distributed(self, named_tensors: Any) -> Outcome:

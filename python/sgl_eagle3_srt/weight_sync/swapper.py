@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_device, get_model
+from sglang.srt.runtime_context import get_device, get_disagg, get_model
 from torch import Tensor
 
 from sgl_eagle3.check.findings import Finding, refusal
@@ -21,6 +21,10 @@ from sgl_eagle3_srt.monitoring.monitor import Monitor, current_monitor
 from sgl_eagle3_srt.weight_sync.head_updater import HeadUpdater, head_updater_of
 from sgl_eagle3_srt.weight_sync.tensors import Snapshot
 
+_ANSWERED_BY_ALL = (
+    *("stage", "poll_staging", "require_head", "commit", "confirm", "abort"),
+    *("end_trial", "rollback"),
+)
 _TRY_AGAIN = "see `sgl-eagle3 status URL`, and try again"
 
 
@@ -40,12 +44,13 @@ class Swapper:
         self._reader = ThreadPoolExecutor(1, "sgl-eagle3-swap")
         self._staged: dict[str, Future[Replacement]] = {}  # by ticket; at most one
         self._unconfirmed: _Earlier | None = None
-        self._earlier: _Earlier | None = None
+        self._earlier: _Earlier | None = None  # for a rollback on request
+        # For the trial. After several swaps in a row, it is the head before the first.
+        self._proven: _Earlier | None = None
+        self._trial = ""  # its ticket
 
-    def stage(self, ticket: str, head: str, replaces: str | None) -> None:
+    def stage(self, ticket: str, head: str) -> None:
         """Checks and reads the head in a thread, while decoding goes on."""
-        if replaces not in (None, self._monitor.head.id):
-            raise refusal(f"the served head is no longer {shown(replaces)}", _TRY_AGAIN)
         if self._unconfirmed:  # of another tokenizer worker
             raise refusal("another swap is under way", _TRY_AGAIN)
         status = self._monitor.status
@@ -58,12 +63,16 @@ class Swapper:
         reading = self._reader.submit(read_replacement, target, head, status.launch, status.plan)
         self._staged = {ticket: reading}
 
-    def staged(self, ticket: str) -> dict[str, Any] | None:
+    def poll_staging(self, ticket: str) -> dict[str, Any] | None:
         """None while it is being read."""
         if not self._reading(ticket).done():
             return None
         new = self._reading(ticket).result()
         return {"head": new.identity.to_json(), "findings": [f.to_json() for f in new.findings]}
+
+    def require_head(self, head_id: str) -> None:
+        if head_id != self._monitor.head.id:
+            raise refusal(f"the served head is no longer {shown(head_id)}", _TRY_AGAIN)
 
     def commit(self, ticket: str) -> float:
         """Returns for how many seconds decoding stood still. All ranks refuse alike, or vote."""
@@ -76,7 +85,11 @@ class Swapper:
     def confirm(self, ticket: str) -> None:
         """Every replica has committed."""
         self._earlier, self._unconfirmed = self._unconfirmed, None
-        self._serve(self._staged.pop(ticket).result().identity, "swapped")
+        if not self._monitor.is_on_trial:
+            self._proven = self._earlier
+        self._trial = ticket
+        decodes = get_disagg().disaggregation_mode != "prefill"
+        self._serve(self._staged.pop(ticket).result().identity, "swapped", is_on_trial=decodes)
 
     def abort(self, ticket: str) -> None:
         self._staged.pop(ticket, None)
@@ -88,18 +101,18 @@ class Swapper:
 
     def trial(self, ticket: str) -> dict[str, Any] | None:
         """None once that swap's trial is over."""
-        if not (earlier := self._on_trial(ticket)):
+        if not (proven := self._baseline_of(ticket)):
             return None
-        new, old = self._monitor.record.tallies, earlier.record.tallies
-        return {"new": list(new.values()), "old": list(old.values())}
+        new, old = self._monitor.record.tallies, proven.record.tallies
+        return {"id": self._monitor.head.id, "new": [*new.values()], "old": [*old.values()]}
 
-    def end_trial(self, ticket: str, finding: dict[str, Any] | None) -> None:
+    def end_trial(self, ticket: str, head_id: str, finding: dict[str, Any] | None) -> None:
         """With a finding, the head has failed it."""
-        if earlier := self._on_trial(ticket):
+        if (proven := self._baseline_of(ticket)) and head_id == self._monitor.head.id:
             if finding:
-                self._go_back(earlier, "rolled_back")
+                self._go_back(proven, "rolled_back")
                 self._monitor.report(Finding(**finding))
-            self._monitor.is_on_trial = False
+            self._monitor.is_on_trial, self._proven = False, None
             self._monitor.publish()
 
     def rollback(self) -> dict[str, Any]:
@@ -114,15 +127,15 @@ class Swapper:
     def to_json(self) -> dict[str, Any]:
         return {"previous_head": self._earlier and self._earlier.head.to_json()}
 
-    def _on_trial(self, ticket: str) -> _Earlier | None:
-        earlier = self._earlier if self._monitor.is_on_trial else None
-        return earlier if earlier and earlier.ticket == ticket else None
+    def _baseline_of(self, ticket: str) -> _Earlier | None:
+        return self._proven if self._monitor.is_on_trial and ticket == self._trial else None
 
     def _go_back(self, earlier: _Earlier, outcome: str) -> float:
         seconds = self._restore(earlier)
-        self._earlier = None
-        self._serve(earlier.head, outcome)
-        self._monitor.record.tallies = earlier.record.tallies  # for the next trial
+        is_unproven = self._monitor.is_on_trial and earlier is not self._proven
+        self._earlier = self._proven = self._proven if is_unproven else None
+        self._serve(earlier.head, outcome, is_on_trial=is_unproven)
+        self._monitor.record.tallies = earlier.record.tallies
         return seconds
 
     def _restore(self, earlier: _Earlier) -> float:
@@ -130,9 +143,9 @@ class Swapper:
         earlier.weights.restore()
         return self._between_steps() - started
 
-    def _serve(self, head: HeadIdentity, outcome: str) -> None:
+    def _serve(self, head: HeadIdentity, outcome: str, is_on_trial: bool) -> None:
         monitor = self._monitor
-        monitor.start_over(head, is_on_trial=outcome == "swapped")
+        monitor.start_over(head, is_on_trial)
         monitor.status.withdraw("rolled-back")
         monitor.swaps[outcome] += 1
         monitor.publish()
@@ -164,6 +177,6 @@ def install(original: Callable[[Any], None], scheduler: Any) -> None:
     if updater and monitor:
         swapper = Swapper(scheduler, updater, monitor)
         monitor.status.sections.append(swapper.to_json)
-        for action in ("stage", "staged", "commit", "confirm", "abort", "end_trial", "rollback"):
+        for action in _ANSWERED_BY_ALL:
             offer(action, getattr(swapper, action), every_rank_answers=True)
         offer("trial", swapper.trial)

@@ -171,6 +171,7 @@ FAULTS = {
     "slow-peer": (f"{WORKER}.init_attention_backend", fail_while_a_peer_is_slow),
     "no-room-for-sizes": (BUILD_STATE, fill_the_device),
     "lookup-tables": ("sgl_eagle3.drafting.ngram.NgramProposer.__init__", run_out_of_memory),
+    "counters": ("sgl_eagle3.monitoring.counters.DraftCounters.add", fail),
     "death": (f"{WORKER}.draft_forward", die),
     "sticky": (f"{WORKER}.draft_forward", poison_device),
 }

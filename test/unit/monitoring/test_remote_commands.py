@@ -38,6 +38,7 @@ HEALTHY = {
         ({"speedup": 1.0, "recording": {"folder": "/r", "written": 5}}, False, "learn URL"),
         ({"state": "failing"}, False, "probe"),
         ({"state": "failing", "previous_head": HEALTHY["head"]}, False, "--rollback"),
+        ({"state": "stepped_aside", "first_choice_rate": 0.1}, False, "probe"),
         ({"state": "paused"}, False, "--resume"),
         ({"rounds": 3}, None, "send some"),
     ],
