@@ -1,6 +1,7 @@
 """The throughput that --enable-metrics and --eagle3-record cost. Writes monitoring_cost.json.
 
-The governor is off, so that both servers take the same steps. They take turns at each request.
+The governor is off, so that both servers take the same steps. A round is one short call to each.
+One process can be a little faster than its twin, so the pair is launched several times.
 """
 
 import json
@@ -16,32 +17,41 @@ from sgl_eagle3.prompts import builtin_prompts
 from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.server import wait_until_ready
 
-ROUNDS, PROMPTS, NEW_TOKENS = 7, 8, 64
+LAUNCHES, PROMPTS, NEW_TOKENS = 3, 8, 48
+ROUNDS = {1: 40, 8: 10}  # for each launch, by requests in flight
 
 
-def seconds_by_round(servers, batches):
-    seconds = {server.name: [0.0] * ROUNDS for server in servers}
-    for number in range(ROUNDS):
-        for index, batch in enumerate(batches):
-            for server in servers[:: (-1) ** (number + index)]:
-                start = time.perf_counter()
-                server.complete(batch, NEW_TOKENS)
-                seconds[server.name][number] += time.perf_counter() - start
-    return seconds
+def costs_by_round(servers, prompts, in_flight):
+    for number in range(ROUNDS[in_flight]):
+        batch, seconds = (2 * prompts)[number % PROMPTS :][:in_flight], {}
+        for server in servers[:: (-1) ** (number + number // PROMPTS)]:
+            start = time.perf_counter()
+            server.complete(batch, NEW_TOKENS)
+            seconds[server.name] = time.perf_counter() - start
+        yield 1 - seconds["off"] / seconds["on"]
+
+
+def summary(costs):
+    """The median, with its 95% interval from the order of the rounds."""
+    costs, reach = sorted(costs), round(0.98 * len(costs) ** 0.5)
+    interval = [costs[len(costs) // 2 - reach - 1], costs[len(costs) // 2 + reach]]
+    return {"rounds": len(costs), "cost": statistics.median(costs), "interval": interval}
 
 
 def main():
     flags = Lineup.of(TARGET, str(HEAD), ("--eagle3-governor", "off")).ours.flags
-    results = {}
+    costs = {in_flight: [] for in_flight in ROUNDS}
     with tempfile.TemporaryDirectory() as folder, quickest_spawn() as spawn:
         watched = Contender("on", (*flags, "--enable-metrics", "--eagle3-record", folder))
-        with started([Contender("off", flags), watched], spawn) as servers:
-            wait_until_ready(*servers)
-            prompts = list(map(servers[0].tokenize, builtin_prompts()[:PROMPTS]))
-            for name, batches in (("1", [[each] for each in prompts]), ("8", [prompts])):
-                seconds = seconds_by_round(servers, batches)
-                costs = [1 - off / on for off, on in zip(*seconds.values(), strict=True)]
-                results[name] = {"cost": statistics.median(costs), "cost_by_round": costs}
+        for _ in range(LAUNCHES):
+            with started([Contender("off", flags), watched], spawn) as servers:
+                wait_until_ready(*servers)
+                prompts = list(map(servers[0].tokenize, builtin_prompts()[:PROMPTS]))
+                for server in servers:
+                    server.complete(prompts, NEW_TOKENS)
+                for in_flight, found in costs.items():
+                    found += costs_by_round(servers, prompts, in_flight)
+    results = {in_flight: summary(found) for in_flight, found in costs.items()}
     save("monitoring_cost", {"by_requests_in_flight": results})
     print(json.dumps(results, indent=2))
 

@@ -100,8 +100,9 @@ def test_the_head_learns_from_its_traffic(launch, target, weak, tmp_path, temper
     ],
     ids=["overlap", "two-ranks", "dp-attention"],
 )
-def test_the_served_states_are_the_targets(launch, target, head, more, env):
-    texts = tiny.prompts(70, 3, 33)
+def test_the_served_states_are_the_targets(launch, head_of, more, env):
+    head = head_of("qwen3_moe" if "--attn-dp-size" in more else "llama")
+    target, texts = head.target, tiny.prompts(70, 3, 33)
     with launch(*flags(target, head), *ADMIN, "--chunked-prefill-size", 32, *more, env=env) as s:
         admin = AdminClient(s.url, ADMIN[1])
         answer(s, texts[:1], 1)  # a cached prefix must be computed all the same

@@ -13,6 +13,7 @@ from support.operating import answer, command, metric, report, unchanged_replies
 
 pytestmark = pytest.mark.both_versions_when_slow
 slow = pytest.mark.slow
+MOE = "qwen3_moe"  # SGLang's Llama has no DP attention
 LM_HEAD = "lm_head.weight"
 
 
@@ -161,7 +162,6 @@ def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head,
         pytest.param(("--tp-size", 2), {"TEST_OVERLAP": "1"}, 5, id="two-ranks"),
         pytest.param((*LOOKUP, *GOVERNOR), SWITCHING, 50, id="fast-path", marks=slow),
         pytest.param(("--tokenizer-worker-num", 2), {}, 5, id="tokenizers", marks=slow),
-        pytest.param(eagle.dp_attention(), {}, 5, id="dp-attention", marks=slow),
         pytest.param((), {"SGLANG_USE_PICKLE_IPC": "0"}, 5, id="msgpack", marks=slow),
     ],
 )
@@ -181,19 +181,28 @@ def test_no_reply_changes_under_load(launch, target, head, other, reordered, mor
             assert_serves(other, server)
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [("--tp-size", 2), pytest.param(eagle.dp_attention(), marks=slow)],
-    ids=["one-replica", "two-replicas"],
-)
-def test_a_failure_on_one_rank_changes_none(launch, target, head, reordered, layout):
-    with launch(*flags(target, head), *ADMIN, *layout, env={"TEST_FAULT": "swap:1"}) as server:
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=slow)])
+def test_a_failure_on_one_rank_changes_none(launch, head_of, replicas):
+    family, layout = ("llama", ("--tp-size", 2)) if replicas == 1 else (MOE, eagle.dp_attention())
+    head, random, env = head_of(family), head_of(family, updates=0), {"TEST_FAULT": "swap:1"}
+    with launch(*flags(head.target, head), *ADMIN, *layout, env=env) as server:
         with unchanged_replies(server, tiny.prompts(5, 21), 40):
-            assert_refused(command("swap", server, reordered), "refused", "sabotaged")
+            assert_refused(command("swap", server, random.folder), "refused", "sabotaged")
         assert served(server) == identify(head.folder).id
-        for _ in eagle.statuses(server):  # requests go to the replicas in turn
+        for _ in range(replicas):  # requests go to them in turn
             assert_serves(head, server)
             answer(server, tiny.prompts(3), 1)
+
+
+@slow
+def test_replicas_roll_back_together(launch, head_of):
+    head, random = head_of(MOE), head_of(MOE, updates=0)
+    with launch(*flags(head.target, head), *ADMIN, *eagle.dp_attention()) as server:
+        with unchanged_replies(server, tiny.prompts(5, 21, 9), 40):
+            assert command("swap", server, random.folder).status == 0
+            until(lambda: all(each["swaps"].get("rolled_back") for each in eagle.statuses(server)))
+        assert report("status", server)["replicas"] == 2
+        assert_serves(head, server)
 
 
 @pytest.mark.parametrize("governed", [True, pytest.param(False, marks=slow)])

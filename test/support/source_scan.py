@@ -22,7 +22,7 @@ def _our_own_names():
     for node in _nodes(ROOT.rglob("*.py")):
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             names.add(node.attr)
-        elif isinstance(node, ast.FunctionDef):
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             names.add(node.name)
     return names
 

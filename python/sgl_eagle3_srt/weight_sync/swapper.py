@@ -44,8 +44,8 @@ class Swapper:
         self._reader = ThreadPoolExecutor(1, "sgl-eagle3-swap")
         self._staged: dict[str, Future[Replacement]] = {}  # by ticket; at most one
         self._unconfirmed: _Earlier | None = None
-        self._earlier: _Earlier | None = None  # for a rollback on request
-        # For the trial. After several swaps in a row, it is the head before the first.
+        self._earlier: _Earlier | None = None
+        # During a trial, the last head that was not on one: after swaps in a row, an older one.
         self._proven: _Earlier | None = None
         self._trial = ""  # its ticket
 
@@ -101,18 +101,19 @@ class Swapper:
 
     def trial(self, ticket: str) -> dict[str, Any] | None:
         """None once that swap's trial is over."""
-        if not (proven := self._baseline_of(ticket)):
+        if not (self._is_on_trial(ticket) and self._earlier and self._proven):
             return None
-        new, old = self._monitor.record.tallies, proven.record.tallies
-        return {"id": self._monitor.head.id, "new": [*new.values()], "old": [*old.values()]}
+        records = self._monitor.record, self._earlier.record, self._proven.record
+        return {"id": self._monitor.head.id, "tallies": [[*r.tallies.values()] for r in records]}
 
     def end_trial(self, ticket: str, head_id: str, finding: dict[str, Any] | None) -> None:
         """With a finding, the head has failed it."""
-        if (proven := self._baseline_of(ticket)) and head_id == self._monitor.head.id:
+        if self._is_on_trial(ticket) and self._earlier and head_id == self._monitor.head.id:
             if finding:
-                self._go_back(proven, "rolled_back")
+                self._go_back(self._earlier, "rolled_back")
                 self._monitor.report(Finding(**finding))
-            self._monitor.is_on_trial, self._proven = False, None
+            else:
+                self._monitor.is_on_trial, self._proven = False, None
             self._monitor.publish()
 
     def rollback(self) -> dict[str, Any]:
@@ -127,8 +128,8 @@ class Swapper:
     def to_json(self) -> dict[str, Any]:
         return {"previous_head": self._earlier and self._earlier.head.to_json()}
 
-    def _baseline_of(self, ticket: str) -> _Earlier | None:
-        return self._proven if self._monitor.is_on_trial and ticket == self._trial else None
+    def _is_on_trial(self, ticket: str) -> bool:
+        return self._monitor.is_on_trial and ticket == self._trial
 
     def _go_back(self, earlier: _Earlier, outcome: str) -> float:
         seconds = self._restore(earlier)
