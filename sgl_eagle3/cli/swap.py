@@ -1,11 +1,12 @@
 """Replace a running server's head, restore the one before, or pause drafting."""
 
 import argparse
+import os
 from typing import Any
 
-from sgl_eagle3.check import Finding
+from sgl_eagle3.check.findings import Finding, Refusal, refusal
 from sgl_eagle3.cli.remote import add_server_arguments, print_json, with_server
-from sgl_eagle3.errors import printable
+from sgl_eagle3.errors import printable, shown
 from sgl_eagle3.monitoring.screen import describe_head
 from sgl_eagle3.servers.admin import AdminClient
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     def act(server: AdminClient) -> int:
-        reply = server.act(args.action) if args.action else server.act("swap", head=args.head)
+        reply = server.act(args.action) if args.action else _swap(server, args.head)
         if args.json:
             print_json(reply)
         else:
@@ -40,10 +41,25 @@ def run(args: argparse.Namespace) -> int:
     return with_server(args, act)
 
 
+def _swap(server: AdminClient, head: str) -> dict[str, Any]:
+    try:
+        return server.act("swap", head=head)
+    except Refusal as refused:
+        is_only_here = os.path.isdir(head) and refused.findings[0].code == "not-found"
+        if not is_only_here or os.path.isabs(head):
+            raise
+        raise refusal(
+            f"the server finds no {shown(head)} from its own working directory",
+            f"give the whole path; here it is {shown(os.path.abspath(head))}",
+        ) from None
+
+
 def _render(reply: dict[str, Any], action: str | None) -> str:
     if action in ("pause", "resume"):
         return f"Drafting has {action}d."
     lines = [Finding(**each).render() + "\n" for each in reply["findings"]]
+    if not reply["pause_seconds"]:
+        return printable(f"Head {describe_head(reply['head'])} is being served already.")
     lines += [
         printable(f"Serving head {describe_head(reply['head'])}."),
         f"Decoding stood still for {1000 * reply['pause_seconds']:.0f} ms.",

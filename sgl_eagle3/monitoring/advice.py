@@ -35,11 +35,7 @@ def _added(rows: list[list[int]]) -> list[int]:
 
 def _judge(report: Report) -> tuple[bool | None, str, str]:
     state, speedup = report["state"], report["speedup"]
-    learn = "run `sgl-eagle3 learn URL --out DIR`, which fits the head to this traffic"
-    if not report.get("recording"):
-        learn = "launch with --eagle3-record DIR, so that `sgl-eagle3 learn` can improve the head"
-    if (report["first_choice_rate"] or 1) < _SUSPICIOUS_RATE:
-        learn = "the head is rarely right, so run `sgl-eagle3 probe TARGET HEAD`"
+    learn = _way_to_a_better_head(report)
     if state == "plain":
         return False, "The server decodes without a head.", "follow the remedy above, and restart"
     if state == "failing":
@@ -50,12 +46,30 @@ def _judge(report: Report) -> tuple[bool | None, str, str]:
     if state == "paused":
         return False, "Drafting is paused.", "run `sgl-eagle3 swap URL --resume`"
     if report["rounds"] < _FEWEST_ROUNDS or report["accept_length"] is None:
-        return None, "There has been too little traffic to tell.", "send some, and look again"
+        return (
+            None,
+            "There has been too little traffic to tell, or none since a change.",
+            "send some, and look again",
+        )
     if state == "stepped_aside":
-        return False, "The governor has stepped aside: drafts cost more than they save now.", learn
+        return (
+            False,
+            "The governor has stepped aside: in the latest steps, drafts did not pay.",
+            learn,
+        )
     if speedup is None:
         summary = f"Each step gives {report['accept_length']:.2f} tokens; the speed-up is unknown."
         return None, summary, "measure it with `sgl-eagle3 bench`, or use --eagle3-governor on"
     if speedup >= _CLEAR_SPEEDUP:
         return True, f"Speculation pays: about {speedup:.2f}x the speed without drafts.", learn
     return False, f"Speculation gains little or nothing: about {speedup:.2f}x.", learn
+
+
+def _way_to_a_better_head(report: Report) -> str:
+    if report["on_trial"]:
+        return "let the traffic finish the new head's trial"
+    if (report["first_choice_rate"] or 1) < _SUSPICIOUS_RATE:
+        return "the head is rarely right, so run `sgl-eagle3 probe TARGET HEAD`"
+    if not report.get("recording"):
+        return "launch with --eagle3-record DIR, so that `sgl-eagle3 learn` can improve the head"
+    return "once some hundred new requests are recorded, run `sgl-eagle3 learn URL --out DIR`"

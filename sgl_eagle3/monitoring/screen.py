@@ -34,10 +34,10 @@ def _facts(report: Report) -> dict[str, str | None]:
         "head": describe_head(report["head"]) + ", on trial" * report["on_trial"],
         "learned": origin and f"{origin.get('date')}, from head {origin.get('parent')}",
         "rollback to": before and describe_head(before),
-        "draft size": size and f"{size['steps']} steps, {size['draft_tokens']} tokens verified",
+        "draft size": size and f"{size['steps']}/{size['draft_tokens']} (steps/tokens verified)",
         "accept length": length and f"{length:.2f} lately",
         "first choice": None if rate is None else f"right {rate:.0%} of the time lately",
-        "speed-up": f"about {speedup:.2f}x" if speedup else "unknown",
+        "speed-up": f"about {speedup:.2f}x in the last few hundred steps" if speedup else "unknown",
         "recording": recording and f"{recording['written']:,} requests, to {recording['folder']}",
     }
 
@@ -52,6 +52,8 @@ def _positions(report: Report) -> str:
     ]
     for at in range(min(_MOST_POSITIONS, len(report["drafted"][sources[0]]))):
         pairs = ((report["accepted"][s][at], report["drafted"][s][at]) for s in sources)
-        cells = (f"{right:,} of {made:,} {right / max(1, made):>4.0%}" for right, made in pairs)
+        cells = (
+            f"{right:,} of {made:,} {right / made:>4.0%}" if made else "" for right, made in pairs
+        )
         lines.append(f"{at + 1:>8}" + "".join(f"{cell:>30}" for cell in cells))
     return "\n".join(lines)

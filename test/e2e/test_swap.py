@@ -1,5 +1,6 @@
 """Replacing the head of a server that is serving."""
 
+import contextlib
 import json
 
 import httpx
@@ -63,6 +64,7 @@ def test_the_new_head_drafts_until_the_old_one_is_restored(shared, head, other, 
     assert 0 < swapped["pause_seconds"] < 5 and eagle.status(shared)["on_trial"]
     assert answer(shared, [prompt], 2)[0]["meta_info"]["cached_tokens"] >= len(prompt) - 2
     assert_serves(other, shared)
+    assert "already" in command("swap", shared, reordered).out
 
     assert command("swap", shared, "--rollback").status == 0
     assert served(shared) == identify(head.folder).id
@@ -115,8 +117,10 @@ def test_what_cannot_serve_is_refused_and_the_old_head_serves_on(
     before = metric(shared, "swaps_total", outcome="refused")
     for folder, code, cause in cases:
         assert_refused(command("swap", shared, folder), code, cause)
+    with contextlib.chdir(tmp_path):
+        assert_refused(command("swap", shared, "./nan"), "refused", str(tmp_path / "nan"))
     assert not report("swap", shared, target.folder)["success"]
-    assert metric(shared, "swaps_total", outcome="refused") == before + len(cases) + 1
+    assert metric(shared, "swaps_total", outcome="refused") == before + len(cases) + 2
     with pytest.raises(httpx.HTTPStatusError, match="400"):
         eagle.post(shared, "eagle3/swap", head=str(head.folder), replaces="another")
     assert_refused(command("swap", shared, "--pause"), "refused", "--eagle3-governor on")
@@ -137,17 +141,17 @@ def test_every_route_wants_the_admin_key(shared, head):
     assert command("status", shared, key=None).status == 0
 
 
-def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head, head_of):
+def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head, head_of, tmp_path):
     def serve():
         answer(shared, target.training_text[:16, :4].tolist(), 30)
 
     until(lambda: not eagle.status(shared)["on_trial"], serve)
-    for _ in range(3):  # the good head outlasts swaps that come before any verdict
-        assert command("swap", shared, head_of("llama", updates=0).folder).status == 0
-    assert command("swap", shared, "--rollback").status == 0
+    for name in "abc":  # the good head outlasts swaps that come before any verdict
+        random = tiny.edited_copy(head_of("llama", updates=0).folder, tmp_path / name)
+        assert command("swap", shared, random).status == 0
     until(lambda: served(shared) == identify(head.folder).id, serve)
     assert eagle.codes(shared) == ["rolled-back"] and "warning[rolled-back]" in shared.log
-    assert metric(shared, "swaps_total", outcome="rolled_back") == 1
+    assert metric(shared, "swaps_total", outcome="rolled_back") == 2
     assert_serves(head, shared)
 
     serve()

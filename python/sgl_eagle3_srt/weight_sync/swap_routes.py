@@ -41,6 +41,9 @@ class SwapRoutes:
         async with self._swapping, contextlib.AsyncExitStack() as held:
             try:
                 new = await self._stage(ticket, request.head)
+                if new.pop("is_a_repeat"):  # a retry must not cost the way back
+                    await self._ask("discard", ticket=ticket)
+                    return {"success": True, **new, "pause_seconds": 0.0}
                 await held.enter_async_context(self._changing)
                 if request.replaces:
                     await self._ask("require_head", head_id=request.replaces)

@@ -23,7 +23,7 @@ from sgl_eagle3_srt.weight_sync.tensors import Snapshot
 
 _ANSWERED_BY_ALL = (
     *("stage", "poll_staging", "require_head", "commit", "confirm", "abort"),
-    *("end_trial", "rollback"),
+    *("discard", "end_trial", "rollback"),
 )
 _TRY_AGAIN = "see `sgl-eagle3 status URL`, and try again"
 
@@ -68,7 +68,14 @@ class Swapper:
         if not self._reading(ticket).done():
             return None
         new = self._reading(ticket).result()
-        return {"head": new.identity.to_json(), "findings": [f.to_json() for f in new.findings]}
+        return {
+            "head": new.identity.to_json(),
+            "findings": [each.to_json() for each in new.findings],
+            "is_a_repeat": new.identity == self._monitor.head and self._earlier is not None,
+        }
+
+    def discard(self, ticket: str) -> None:
+        self._staged.pop(ticket, None)
 
     def require_head(self, head_id: str) -> None:
         if head_id != self._monitor.head.id:
@@ -92,7 +99,7 @@ class Swapper:
         self._serve(self._staged.pop(ticket).result().identity, "swapped", is_on_trial=decodes)
 
     def abort(self, ticket: str) -> None:
-        self._staged.pop(ticket, None)
+        self.discard(ticket)
         if self._unconfirmed and self._unconfirmed.ticket == ticket:
             self._restore(self._unconfirmed)
             self._unconfirmed = None

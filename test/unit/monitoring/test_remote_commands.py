@@ -39,6 +39,7 @@ HEALTHY = {
         ({"state": "failing"}, False, "probe"),
         ({"state": "failing", "previous_head": HEALTHY["head"]}, False, "--rollback"),
         ({"state": "stepped_aside", "first_choice_rate": 0.1}, False, "probe"),
+        ({"on_trial": True}, True, "trial"),
         ({"state": "paused"}, False, "--resume"),
         ({"rounds": 3}, None, "send some"),
     ],
