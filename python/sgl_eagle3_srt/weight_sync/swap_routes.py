@@ -41,7 +41,8 @@ class SwapRoutes:
         async with self._swapping, contextlib.AsyncExitStack() as held:
             try:
                 new = await self._stage(ticket, request.head)
-                if new.pop("is_a_repeat"):  # a retry must not cost the way back
+                # A retry must not cost the way back.
+                if new.pop("is_a_repeat") and request.replaces in (None, new["head"]["id"]):
                     await self._ask("discard", ticket=ticket)
                     return {"success": True, **new, "pause_seconds": 0.0}
                 await held.enter_async_context(self._changing)
