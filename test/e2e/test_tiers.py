@@ -7,6 +7,13 @@ from support.eagle import GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, fl
 
 # Without these the others have nothing to run on; each has a test of its own.
 FOUNDATIONS = ("cpu", "cpu_speculation", "launch", "speculative", "flags", "server_info")
+# Each of these stands down with the tiers beside it.
+BUILT_ON = {
+    "cpu_adaptive": {"adaptive"},
+    "swap": {"weight_sync", "monitoring", "control"},
+    "pause": {"monitoring", "control"},
+    "served_states": {"control", "recording"},
+}
 
 
 def broken(*names):
@@ -30,10 +37,10 @@ def leaves(launch, target, head):
 
 
 def test_the_guarded_head_serves_without_any_other_tier(launch, target, head, leaves):
-    others = [name for name in leaves if name not in ("flag_values", "cpu_adaptive")]
+    others = [name for name in leaves if name not in ("flag_values", *BUILT_ON)]
     with launch(*flags(target, head), *LOOKUP, env=broken(*others)) as server:
         eagle.assert_drafts_as(head, server)
-        assert tiers_off(server) == {*others, "cpu_adaptive"}
+        assert tiers_off(server) == {*others, *BUILT_ON}
         assert eagle.status(server)["mode"] == "graph" and "not-steered" in eagle.codes(server)
         assert_said_once(server.log, *others)
 
@@ -44,7 +51,8 @@ def test_each_tier_in_turn(launch, target, head, leaves):
         adaptive = (*flags(target, head, TREE), *LOOKUP, *GOVERNOR)
         with launch(*adaptive, env=broken(name) | SWITCHING) as server:
             eagle.assert_head_drafts(server, target)
-            assert tiers_off(server) - {"cpu_adaptive"} == {name} - {"cpu_adaptive"}
+            above = {tier for tier, needs in BUILT_ON.items() if name in needs}
+            assert tiers_off(server) == {name, *above}
             assert_said_once(server.log, name)
 
 

@@ -63,7 +63,7 @@ typedef struct {
   i64 requests, nodes;
   Candidate *candidates;
   i64 *merged_tokens, *merged_parents;
-  char *looked_up;
+  uint8_t *looked_up;
 } Merge;
 
 // Fills in a request's candidates. Returns how many of the continuation the head has drafted too.
@@ -93,7 +93,7 @@ static i64 offer(const Merge *a, i64 request, Candidate *all) {
   return shared;
 }
 
-static void best_tree(const Candidate *all, i64 n, i64 *tokens, i64 *parents, char *looked_up) {
+static void best_tree(const Candidate *all, i64 n, i64 *tokens, i64 *parents, uint8_t *looked_up) {
   i64 ranks[2 * n];
   for (i64 i = 0; i < 2 * n; i++) {
     ranks[i] = 0;
@@ -105,7 +105,7 @@ static void best_tree(const Candidate *all, i64 n, i64 *tokens, i64 *parents, ch
 }
 
 static void best_chain(const Candidate *all, i64 n, i64 shared, float units, i64 *tokens,
-                       char *looked_up) {
+                       uint8_t *looked_up) {
   i64 gain = 0;
   for (i64 i = shared; i < n; i++)
     gain += (i64)(units * units * expf(all[n + i].cost / -units)) -
@@ -119,7 +119,7 @@ void merge(const Merge *a) {
   for (i64 request = 0, n = a->nodes; request < a->requests; request++) {
     Candidate *all = a->candidates + request * 2 * n;
     i64 shared = offer(a, request, all), *tokens = a->merged_tokens + request * n;
-    char *looked_up = a->looked_up + request * n;
+    uint8_t *looked_up = a->looked_up + request * n;
     if (a->parents) best_tree(all, n, tokens, a->merged_parents + request * n, looked_up);
     else best_chain(all, n, shared, a->state.cost_units, tokens, looked_up);
   }
