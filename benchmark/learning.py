@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 
 from sgl_eagle3.bench.contenders import Contender, Lineup, started
 from sgl_eagle3.bench.figures import accept_length
+from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.servers.fork_server import quickest_spawn
@@ -104,7 +105,7 @@ def plot(answers, began, swapped):
 def serve_and_learn(args, conversations, spawn):
     record = args.work / "record"
     flags, is_filled = ("--eagle3-record", str(record), "--admin-api-key", KEY), record.exists()
-    with started([Lineup.of(TARGET, str(HEAD), flags).ours], spawn) as [server]:
+    with started([Lineup.of(str(local_folder(TARGET)), str(HEAD), flags).ours], spawn) as [server]:
         wait_until_ready(server)
         prompts = list(map(server.tokenize, conversations))
         with ThreadPoolExecutor(IN_FLIGHT) as pool:
@@ -138,7 +139,10 @@ def main():
         # On a server each, since a swap back to the old head would fail its trial.
         heads = {"old": HEAD, "new": args.work / "heads" / "current"}
         for configuration, flags in CONFIGURATIONS.items():
-            lineups = {name: Lineup.of(TARGET, str(head), flags) for name, head in heads.items()}
+            lineups = {
+                name: Lineup.of(str(local_folder(TARGET)), str(head), flags)
+                for name, head in heads.items()
+            }
             pair = [Contender(name, lineup.ours.flags) for name, lineup in lineups.items()]
             with started(pair, spawn) as servers:
                 wait_until_ready(*servers)

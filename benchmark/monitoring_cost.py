@@ -12,6 +12,7 @@ import time
 from machine import save
 
 from sgl_eagle3.bench.contenders import Contender, Lineup, started
+from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.prompts import builtin_prompts
 from sgl_eagle3.servers.fork_server import quickest_spawn
@@ -39,7 +40,8 @@ def summary(costs):
 
 
 def main():
-    flags = Lineup.of(TARGET, str(HEAD), ("--eagle3-governor", "off")).ours.flags
+    target = str(local_folder(TARGET))
+    flags = Lineup.of(target, str(HEAD), ("--eagle3-governor", "off")).ours.flags
     costs = {in_flight: [] for in_flight in ROUNDS}
     with tempfile.TemporaryDirectory() as folder, quickest_spawn() as spawn:
         watched = Contender("on", (*flags, "--enable-metrics", "--eagle3-record", folder))

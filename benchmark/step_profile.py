@@ -33,11 +33,11 @@ PHASES = {
     f"{WORKERS}:EAGLEWorkerV2.verify": "target",
     f"{WORKERS}:EagleDraftWorker.draft": "draft",
     f"{WORKERS}:EagleDraftWorker._draft_extend_for_decode": "extend",
-    f"{OURS}.cpu.direct_step:CpuFastPath.draft_and_verify": "target",
-    f"{OURS}.cpu.direct_step:CpuFastPath._drafted": "draft",
-    f"{OURS}.cpu.direct_step:CpuFastPath.extend": "extend",
-    f"{OURS}.speculative.grafting:DraftMerger.merge": "lookup",
-    f"{OURS}.speculative.grafting:DraftMerger.note_accepted": "lookup",
+    f"{OURS}.cpu.adaptive.fast_path:CpuFastPath.draft_and_verify": "target",
+    f"{OURS}.cpu.adaptive.fast_path:CpuFastPath._drafted": "draft",
+    f"{OURS}.cpu.adaptive.fast_path:CpuFastPath.extend": "extend",
+    f"{OURS}.adaptive.merger:DraftMerger.merge": "lookup",
+    f"{OURS}.adaptive.merger:DraftMerger.note_accepted": "lookup",
     f"{OURS}.cpu.kernels.graph:Graph.replay": "{} graph",
 }
 

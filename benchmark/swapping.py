@@ -67,7 +67,7 @@ def main():
     results = {}
     with tempfile.TemporaryDirectory() as folder, quickest_spawn() as spawn:
         pair = write_miniatures(local_folder(TARGET), HEAD, Path(folder, "tiny"))
-        launches = {"SmolLM2, TP 1": (TARGET, HEAD, 1), "miniature, TP 2": (*pair, 2)}
+        launches = {"SmolLM2, TP 1": (local_folder(TARGET), HEAD, 1), "miniature, TP 2": (*pair, 2)}
         for name, (target, head, ranks) in launches.items():
             flags = ("--tp-size", str(ranks), "--admin-api-key", KEY)
             ours = Lineup.of(str(target), str(head), flags).ours
