@@ -42,9 +42,13 @@ def test_it_gives_the_targets_tokens_and_kv(launch, target_of, head_of, family, 
         reusing = assert_lossless(server, target, longer, [4] * len(longer))
         assert reusing[0]["meta_info"]["cached_tokens"] > 30
         assert tokens(assert_lossless(server, target, BATCH, LENGTHS)) == tokens(direct)
-        for more in ({"temperature": 1}, {"frequency_penalty": 1}, {"logit_bias": {"7": 1}}):
+        for more in ({"frequency_penalty": 1}, {"logit_bias": {"7": 1}}):
             greedy(server, BATCH[:1], [8], more)
         assert direct_steps(server) == taken
+        mixed = [{"temperature": each, "max_new_tokens": 9, "ignore_eos": True} for each in (2, 0)]
+        answers = server.generate(input_ids=[BATCH[0]] * 2, sampling_params=mixed)
+        assert tokens(answers)[0] != tokens(answers)[1] == tokens(direct)[0][:9]
+        assert direct_steps(server) > taken
 
 
 @pytest.mark.parametrize(

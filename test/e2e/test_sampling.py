@@ -28,12 +28,16 @@ def exact_distribution(target, prompt, top_p=1.0, min_p=0.0):
     return sequences
 
 
-def p_value(server, target, repeats=False, **filters):
+def p_value(server, target, repeats=False, return_logprob=False, **filters):
     prompt = target.training_text[0, :10].tolist()  # where the head's drafts are worth verifying
     if repeats:  # lookup then finds the likeliest continuation, which the head drafts too
         prompt = target.training_text[0, :16].tolist() + prompt
     settings = {"temperature": TEMPERATURE, "top_k": TOP_K, "max_new_tokens": LENGTH}
-    answers = server.generate(input_ids=[prompt] * SAMPLES, sampling_params=settings | filters)
+    answers = server.generate(
+        input_ids=[prompt] * SAMPLES,
+        sampling_params=settings | filters,
+        return_logprob=return_logprob,
+    )
     assert eagle.accept_length(answers) > 1.1
     counts = collections.Counter(tuple(answer["output_ids"]) for answer in answers)
     exact = exact_distribution(target, prompt, **filters)
@@ -64,7 +68,11 @@ def test_sampling_is_exact_and_a_biased_verifier_is_caught(launch, target, head,
 )
 def test_so_it_is_with_lookup_and_the_governor(launch, target, head, tree):
     with launch(*flags(target, head, tree), *LOOKUP, *GOVERNOR, env=SWITCHING) as server:
-        assert p_value(server, target, repeats=True) > 1e-5
+        assert p_value(server, target, repeats=True, top_p=0.9, min_p=0.05) > 1e-5
+        assert eagle.status(server)["direct_steps"] > SAMPLES / 10
+        taken = eagle.status(server)["direct_steps"]
+        assert p_value(server, target, repeats=True, return_logprob=True) > 1e-5
+        assert eagle.status(server)["direct_steps"] == taken
 
 
 @pytest.mark.both_versions

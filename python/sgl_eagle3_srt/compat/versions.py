@@ -77,13 +77,13 @@ def is_tested() -> bool:
     return version("sglang") in TESTED
 
 
-def is_plain_argmax(sampling_info: Any) -> bool:
-    """Whether all requests are greedy, on logits that nothing edits. 1.0.1 keeps these facts."""
+def samples_plainly(sampling_info: Any) -> bool:
+    """Whether no request has a seed, and nothing edits the logits. 1.0.1 keeps these facts."""
     if facts := getattr(sampling_info, "facts", None):
-        return bool(facts.all_greedy and not facts.edits_logits)
-    edits = ("acc_additive_penalties", "acc_scaling_penalties", "logit_bias")
-    is_edited = any(getattr(sampling_info, name) is not None for name in edits)
-    return sampling_info.is_all_greedy and not (is_edited or sampling_info.has_watermark_candidates)
+        return not (facts.edits_logits or facts.seeded)
+    extras = ("acc_additive_penalties", "acc_scaling_penalties", "logit_bias", "sampling_seed")
+    has_extras = any(getattr(sampling_info, name) is not None for name in extras)
+    return not (has_extras or sampling_info.has_watermark_candidates)
 
 
 def was_given(

@@ -26,7 +26,7 @@ def choose_dtype(server_args: Any, step: Callable[[Any], None]) -> None:
     step(server_args)
     require_cpu(resolving_view(server_args).device)
     if resolving_view(server_args).dtype == "auto":
-        # These processors emulate 16-bit arithmetic. The weights are still read as 16 bits.
+        # Exact, and as fast where memory is the limit: the weights are still read as 16 bits.
         declare_resolution(server_args, NAME, dtype="float32")
 
 

@@ -21,6 +21,11 @@ logger = logging.getLogger(__name__)
 Array: TypeAlias = np.ndarray[Any, Any]
 
 
+def as_array(tensor: torch.Tensor) -> Array:
+    """The same memory. NumPy has no bfloat16, and moves its bits as integers."""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
 class CpuGraphBackend(versions.graph_backend_base()):  # type: ignore[misc]
     def __init__(self, runner: Any, *, enable_memory_saver: bool = False) -> None:
         self.graphs: dict[Any, tuple[Graph, Any]] = {}
@@ -70,7 +75,7 @@ class RunnerGraphs:
     def __init__(self, runner: Any) -> None:
         graphs = {key.size: graph for key, graph in runner.backend.graphs.items()}
         self._sizes, self._graphs = sorted(graphs), graphs
-        self._buffer = functools.cache(lambda name: getattr(runner.buffers, name).numpy())
+        self._buffer = functools.cache(lambda name: as_array(getattr(runner.buffers, name)))
         self.most_requests = self._sizes[-1]
 
     def replay(self, **inputs: Array) -> Any:

@@ -26,8 +26,8 @@ def apply_lm_head(
     original: Callable[..., Tensor], processor: Any, x: Tensor, head: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     is_plain = type(getattr(head, "quant_method", None)) is UnquantizedEmbeddingMethod
-    if is_plain and x.dtype == head.weight.dtype == torch.float32:
-        return linear(x, head.weight)
+    if is_plain and rowwise.accepts(x, head.weight):
+        return linear(x, head.weight, unrounded=True)
     return original(processor, x, head, *args, **kwargs)
 
 
@@ -51,7 +51,7 @@ def _rms_norm(
     if is_plain and x.shape[-1] == norm.hidden_size and rowwise.accepts(x, norm.weight):
         if residual is None:
             return rowwise.rms_norm(x, norm.weight, norm.variance_epsilon)
-        if residual.shape == x.shape and rowwise.accepts(residual):
+        if residual.shape == x.shape and rowwise.accepts(x, residual):
             return rowwise.add_rms_norm(x, residual, norm.weight, norm.variance_epsilon)
     return norm.forward_native(x, residual, post_residual_addition)
 

@@ -89,12 +89,17 @@ def _keep_from(probs: Tensor, ranked: Tensor, last_rank: Tensor) -> Tensor:
     return kept / kept.sum(1, keepdim=True)
 
 
+def _ranked(probs: Tensor) -> Tensor:
+    """NumPy's sort uses vector instructions, and torch's does not."""
+    return torch.from_numpy(np.sort(probs.numpy())).flip(1)
+
+
 def keep_top_k(probs: Tensor, top_ks: Tensor) -> Tensor:
-    return _keep_from(probs, probs.sort(descending=True).values, top_ks - 1)
+    return _keep_from(probs, _ranked(probs), top_ks - 1)
 
 
 def keep_top_p(probs: Tensor, top_ps: Tensor) -> Tensor:
-    ranked = probs.sort(descending=True).values
+    ranked = _ranked(probs)
     return _keep_from(probs, ranked, (ranked.cumsum(1) < top_ps.view(-1, 1)).sum(1))
 
 

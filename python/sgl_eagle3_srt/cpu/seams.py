@@ -97,6 +97,11 @@ CPU = Tier(
         Replace("srt.layers.rotary_embedding.factory.get_rope_cpu", "cpu.mla.any_rope", "device"),
         Around("srt.layers.sampler.Sampler.forward", "cpu.shortcuts.with_vector_argmax"),
         Around(
+            "srt.layers.sampler.top_k_top_p_min_p_sampling_from_probs_torch",
+            "cpu.shortcuts.sample_without_sorting",
+            "probs top_ks top_ps min_ps return_filtered_probs",
+        ),
+        Around(
             "srt.configs.hybrid_arch.mambaish_config",
             "cpu.shortcuts.once_for_each_model",
             "model_config",

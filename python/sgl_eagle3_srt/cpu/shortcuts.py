@@ -1,4 +1,4 @@
-"""Two small calls in SGLang's decode step that a CPU feels. Neither result changes."""
+"""Small calls in SGLang's decode step that a CPU feels. No result or distribution changes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.cpu.kernels.library import library
+from sgl_eagle3_srt.cpu.kernels.sampling import Filters, sample
 
 _torch_argmax = torch.argmax
 
@@ -21,6 +23,24 @@ def with_vector_argmax(original: Callable[..., Any], *args: Any, **kwargs: Any) 
     """NumPy's argmax uses vector instructions, and torch's does not."""
     with patched(torch, "argmax", _argmax):
         return original(*args, **kwargs)
+
+
+def sample_without_sorting(
+    original: Callable[..., Any],
+    probs: Tensor,
+    top_ks: Tensor,
+    top_ps: Tensor,
+    min_ps: Tensor,
+    need_min_p: bool,
+    seeds: Tensor | None,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    wants_more = seeds is not None or options.get("return_filtered_probs")
+    if wants_more or library() is None or probs.dtype != torch.float32:
+        return original(probs, top_ks, top_ps, min_ps, need_min_p, seeds, *more, **options)
+    filters = Filters(top_ks.int().contiguous(), top_ps.contiguous(), min_ps.contiguous())
+    return sample(probs, torch.arange(len(probs)), filters).int()
 
 
 def once_for_each_model(original: Callable[[Any], Any], model_config: Any) -> Any:

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from sgl_eagle3_srt.cpu.kernels.attention import Layer, Layout, attend
 
-SLOTS, CONTEXT = 400, 100
+SLOTS, CONTEXT = 2400, 600
 
 
 def random_tree(nodes, rng):
@@ -33,7 +33,7 @@ def one_query(q, keys, values, scale, sinks):
 def test_attention(kernels, mode, heads, kv_heads, dim):
     rng = random.Random(0)
     for window, has_sinks in itertools.product([-1, 0, 2, 11], [False, True]):
-        prefixes = [0, rng.randrange(1, 9), rng.randrange(30, 60)]
+        prefixes = [0, rng.randrange(1, 9), rng.randrange(251, 256)]  # a span ends in the last
         counts = {"prefill": [19, 1, 7], "decode": [1] * 3, "tree": [8] * 3}[mode]
         masks = [random_tree(n, rng) if mode == "tree" else torch.ones(n, n).tril() for n in counts]
         table, rows = torch.randperm(SLOTS).int().view(4, CONTEXT), [3, 0, 2]
@@ -63,6 +63,27 @@ def test_attention(kernels, mode, heads, kv_heads, dim):
                 query = q[len(expected)].view(heads, dim)
                 expected.append(one_query(query, k_cache[slots], v_cache[slots], 0.3, sinks))
         assert_close(found, torch.stack(expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("window", [-1, 300])
+def test_a_token_gives_the_same_bits_in_prefill_decode_and_a_chain(c_kernels, dtype, window):
+    """Threads share the keys of a few queries, and never those of a prefill."""
+    table, row = torch.randperm(CONTEXT).int()[None], torch.zeros(1, dtype=torch.long)
+    caches, q = torch.randn(2, CONTEXT, 3, 64).to(dtype), torch.randn(CONTEXT, 9 * 64).to(dtype)
+
+    def attended(first, last, mask=None, dtype=dtype):
+        queries, length = q[first:last].to(dtype), last if mask is None else first
+        layout = Layout(table, row, row + length, torch.tensor([0, last - first]), mask)
+        unused = queries[:, : 3 * 64]
+        return attend(queries, unused, unused, None, layout, Layer(*caches.to(dtype), 0.1, window))
+
+    prefill = attended(0, CONTEXT)
+    assert torch.equal(prefill, attended(0, CONTEXT, dtype=torch.float32).to(dtype))
+    for first, last in [(3, 4), (256, 257), (599, 600), (508, 516), (250, 266)]:
+        chain = torch.ones(1, last - first, last - first).tril().bool()
+        assert torch.equal(attended(first, last), prefill[first:last])
+        assert torch.equal(attended(first, last, chain), prefill[first:last])
 
 
 def test_keys_of_another_width_than_the_cache_are_refused(kernels):

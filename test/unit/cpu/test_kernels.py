@@ -18,8 +18,25 @@ def test_linear_matches_torch_at_any_size(kernels, stored_as):
             assert_close(linear(x, weight, bias), expected, atol=5e-4, rtol=1e-5)
 
 
-def test_a_row_gives_the_same_bits_alone_and_in_a_batch(c_kernels):
-    weight, x = torch.randn(96, 576).bfloat16().float(), torch.randn(13, 576)
+def test_float32_inputs_keep_all_their_bits(c_kernels):
+    x = torch.randn(23, 70) * torch.logspace(-20, 20, 70)
+    assert torch.equal(linear(x, torch.eye(70)), x)
+
+
+def test_in_bfloat16_only_the_result_is_rounded(c_kernels):
+    for inputs, outputs in [(1, 1), (64, 32), (71, 45), (2100, 100)]:
+        weight, bias = torch.randn(outputs, inputs).bfloat16(), torch.randn(outputs).bfloat16()
+        for rows in [*range(1, 11), 17, 33, 530]:
+            x = torch.randn(rows, inputs + 3).bfloat16()[:, 3:]
+            sums = linear(x, weight, bias, unrounded=True)
+            expected = F.linear(x.double(), weight.double(), bias.double()).float()
+            assert_close(sums, expected, atol=5e-4, rtol=1e-5)
+            assert torch.equal(linear(x, weight, bias), sums.bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_gives_the_same_bits_alone_and_in_a_batch(c_kernels, dtype):
+    weight, x = torch.randn(96, 576).bfloat16().to(dtype), torch.randn(300, 576).to(dtype)
     assert torch.equal(linear(x, weight), torch.cat([linear(row[None], weight) for row in x]))
 
 
@@ -68,6 +85,18 @@ def test_rotation_matches_complex_multiplication(c_kernels, rotary_dim):
     assert_close(qkv, expected)
 
 
+def test_the_small_operators_in_bfloat16_round_what_float32_gives(c_kernels):
+    def results(x, residual, weight, cos_sin):
+        q, k = x.clone().split([48, 22], 1)
+        rowwise.rotate_(q, k[:, :16], torch.arange(5), cos_sin, 16)
+        total = rowwise.add_rms_norm(x, residual, weight, 1e-5)[1]
+        return q, k, total, rowwise.rms_norm(x, weight, 1e-5), rowwise.silu_and_mul(x)
+
+    given = [torch.randn(shape).bfloat16() for shape in [(5, 70), (5, 70), (70,), (5, 16)]]
+    exact = results(*(each.float() for each in given))
+    assert_close(results(*given), [each.bfloat16() for each in exact])
+
+
 @pytest.fixture
 def fresh_library(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -82,6 +111,15 @@ def test_without_a_working_compiler_torch_serves(fresh_library, monkeypatch, cap
     monkeypatch.setenv("CC", compiler)
     assert fresh_library() is None
     assert "remedy: install gcc" in caplog.text
+
+
+@pytest.mark.skipif(len(library.runnable()) < 3, reason="this processor has only one set")
+def test_an_old_compiler_gets_the_sets_that_it_knows(fresh_library, monkeypatch, caplog):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    for name in library.runnable()[:-2]:
+        unknown = library.InstructionSet(16, ("-mno-such-instructions",))
+        monkeypatch.setitem(library.INSTRUCTION_SETS, name, unknown)
+    assert fresh_library().lanes == 8 and not caplog.text
 
 
 def test_another_processor_gets_torch_and_cannot_ask_for_more(fresh_library, monkeypatch):

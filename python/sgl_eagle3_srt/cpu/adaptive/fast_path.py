@@ -1,4 +1,4 @@
-"""A greedy decode step that fills the graphs' buffers itself.
+"""A decode step that fills the graphs' buffers itself.
 
 Streaming the weights empties the caches, so SGLang's general step, which builds three batches and
 checks for every feature, costs a CPU milliseconds. It is the reference, and takes other batches.
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.runtime_context import get_schedule, get_server_args
+from sglang.srt.runtime_context import get_schedule, get_server_args, get_spec
 from sglang.srt.speculative.eagle_info import EagleDraftInput
 from torch import Tensor
 
@@ -21,7 +21,9 @@ from sgl_eagle3_srt.base.draft_trace import trace_of
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.cpu.adaptive.ngram_drafter import fastest_ngram_drafter
 from sgl_eagle3_srt.cpu.attention import CpuAttentionBackend
-from sgl_eagle3_srt.cpu.graph_backend import Array, RunnerGraphs
+from sgl_eagle3_srt.cpu.graph_backend import Array, RunnerGraphs, as_array
+from sgl_eagle3_srt.cpu.kernels.library import library
+from sgl_eagle3_srt.cpu.kernels.sampling import Filters, sample
 
 
 def register() -> None:
@@ -44,7 +46,7 @@ class CpuFastPath:
         self._draft = RunnerGraphs(draft.cuda_graph_runner) if self._steps > 1 else None
         self._verify = RunnerGraphs(target.decode_cuda_graph_runner)
         self._extend = RunnerGraphs(draft.cuda_graph_runner_for_draft_extend)
-        self._pool = target.token_to_kv_pool
+        self._pool, self._dtype = target.token_to_kv_pool, target.dtype
         self._table = worker.req_to_token_pool.req_to_token.numpy()
         self._masks = target.attn_backend.verify_mask.buffer.numpy().reshape(-1, nodes, nodes)
         self._columns = np.arange(max(nodes, self._topk * self._steps))
@@ -55,7 +57,9 @@ class CpuFastPath:
         wants_more = batch.return_logprob or batch.return_hidden_states or batch.has_grammar
         return (
             0 < len(batch.reqs) <= self._most_requests
-            and versions.is_plain_argmax(batch.sampling_info)
+            and versions.samples_plainly(batch.sampling_info)
+            and get_spec().speculative_accept_threshold_single == 1
+            and get_spec().speculative_accept_threshold_acc == 1
             and not wants_more
             and not any(request.return_sampling_mask for request in batch.reqs)
         )
@@ -79,16 +83,16 @@ class CpuFastPath:
             out_cache_loc=slots,
         )
 
-        paths, accepted = _walk(tokens, parents, output.next_token_logits.numpy())
+        paths, accepted = _walk(tokens, parents, output.next_token_logits, batch.sampling_info)
         counts = (paths >= 0).sum(1, dtype=np.int32)
-        taps = output.hidden_states.numpy()[paths.ravel()]
+        taps = self._as_states(as_array(output.hidden_states)[paths.ravel()])
         sources = paths.ravel()
         if (moved := np.flatnonzero((sources >= 0) & (sources != np.arange(len(sources))))).size:
             self._pool.move_kv_cache(*map(torch.from_numpy, (slots[moved], slots[sources[moved]])))
         batch.out_cache_loc = torch.from_numpy(slots)
         last = accepted[np.arange(len(rows)), counts - 1]
         result = GenerationBatchResult(
-            logits_output=LogitsProcessorOutput(None, hidden_states=torch.from_numpy(taps)),
+            logits_output=LogitsProcessorOutput(None, hidden_states=taps),
             next_token_ids=torch.from_numpy(accepted.ravel()),
             can_run_cuda_graph=True,
             speculative_num_draft_tokens=nodes,
@@ -110,14 +114,14 @@ class CpuFastPath:
             req_pool_indices=batch.req_pool_indices.numpy(),
             seq_lens=lengths + nodes,
             input_ids=result.next_token_ids.numpy(),
-            hidden_states=result.logits_output.hidden_states.numpy(),
+            hidden_states=as_array(result.logits_output.hidden_states),
             positions=(lengths[:, None] + self._columns[:nodes]).ravel(),
             out_cache_loc=batch.out_cache_loc.numpy(),
             select_index=np.arange(requests) * nodes + result.accept_lens.numpy() - 1,
         )
         state, logits = result.next_draft_input, output.next_token_logits[:requests]
         state.topk_p, state.topk_index = logits.softmax(-1).topk(self._topk)
-        state.hidden_states = torch.from_numpy(output.hidden_states.numpy()[:requests].copy())
+        state.hidden_states = self._as_states(as_array(output.hidden_states)[:requests].copy())
 
     def _drafted(self, batch: Any, slots: Array) -> tuple[Tensor, Tensor, Tensor | None]:
         """The head's tokens, their parents and, in a tree, their scores."""
@@ -132,13 +136,16 @@ class CpuFastPath:
             seq_lens=lengths,
             topk_p=state.topk_p.numpy(),
             topk_index=state.topk_index.numpy(),
-            hidden_states=state.hidden_states.numpy(),
+            hidden_states=as_array(state.hidden_states),
             positions=lengths.repeat(topk),
             out_cache_loc=slots[:, : topk * self._steps].ravel(),
         )
         if topk == 1:
             return tokens[:requests], torch.arange(drafts), None
         return tokens[:requests], parents_of(expanded, kept, topk)[:requests], scores[:requests]
+
+    def _as_states(self, bits: Array) -> Tensor:
+        return torch.from_numpy(bits).view(self._dtype)
 
     def _write_masks(self, parents: Array) -> Array:
         """Lets each node see itself and its ancestors, and returns its depth."""
@@ -150,17 +157,27 @@ class CpuFastPath:
         return depths
 
 
-def _walk(tokens: Array, parents: Array, logits: Array) -> tuple[Array, Array]:
-    """Each request's accepted nodes, as rows of the batch or -1, and the target's token at each."""
+def _walk(tokens: Array, parents: Array, logits: Tensor, sampling: Any) -> tuple[Array, Array]:
+    """Each request's accepted nodes, as rows of the batch or -1, and the target's token at each.
+
+    Every token is drawn from the target alone. The draft only decides whether the next is at hand.
+    """
     nodes = tokens.shape[1]
     paths, accepted = np.full(tokens.shape, -1, np.int32), np.zeros(tokens.shape, np.int32)
-    for request, tree in enumerate(zip(parents.tolist(), tokens.tolist(), strict=True)):
-        children = {link: node for node, link in enumerate(zip(*tree, strict=True)) if node}
-        node, depth = 0, 0
-        while node >= 0:
-            row = paths[request, depth] = request * nodes + node
-            token = accepted[request, depth] = int(logits[row].argmax())
-            node, depth = children.get((node, token), -1), depth + 1
+    links = zip(parents.ravel().tolist(), tokens.ravel().tolist(), strict=True)
+    children = {
+        (row - row % nodes + parent, token): row
+        for row, (parent, token) in enumerate(links)
+        if row % nodes
+    }
+    filters = Filters(sampling.top_ks, sampling.top_ps, sampling.min_ps)
+    rows, depth = list(range(0, tokens.size, nodes)), 0
+    while rows:
+        drawn = sample(logits, torch.tensor(rows), filters, sampling.temperatures, nodes).tolist()
+        steps = list(zip(rows, drawn, strict=True))
+        for row, token in steps:
+            paths[row // nodes, depth], accepted[row // nodes, depth] = row, token
+        rows, depth = [children[step] for step in steps if step in children], depth + 1
     return paths, accepted
 
 
@@ -170,11 +187,12 @@ def _is_plain_launch(worker: Any) -> bool:
     backends = (target.attn_backend, worker.draft_worker.draft_extend_attn_backend)
     return (
         versions.is_tested()
+        and library() is not None
         and worker.status.plan is not None
         and get_schedule().disable_overlap_schedule
         and worker.adaptive_controller is None
         and all(type(backend) is CpuAttentionBackend for backend in backends)
-        and target.dtype == worker.draft_worker.draft_runner.dtype == torch.float32
+        and target.dtype == worker.draft_worker.draft_runner.dtype
         and args.tp_size == args.pp_size == target.page_size == 1
         and not (target.model_config.model_is_mrope or versions.translates_kv_slots(target))
         and not (args.enable_lora or args.lora_paths or args.enable_return_routed_experts)

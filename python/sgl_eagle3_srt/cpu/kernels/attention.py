@@ -50,7 +50,7 @@ def attend(
     if not (plain_cache and fits and accepts(q, k, v, k_cache)):
         return launch_python(attend_in_torch, q, k, v, write_slots, layout, layer)
     _, kv_heads, dim = k_cache.shape
-    out = new_output(*q.shape)
+    out = new_output(len(q), q.shape[1], q.dtype)
     launch(
         "attention",
         *(q, k, v, q.stride(0), k.stride(0), v.stride(0), out, k_cache, v_cache),

@@ -36,7 +36,7 @@ class Graph:
         self._program = bytearray()  # kernel calls since the last torch operator
         self._kept: list[object] = []  # owners of the addresses in programs
         self._blocks: set[int] = set()
-        self._free_blocks: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._free_blocks: defaultdict[int, list[Tensor]] = defaultdict(list)  # by bytes
 
     def record(self, function: Callable[[], _T]) -> _T:
         """Returns the function's result, whose tensors every replay fills anew."""
@@ -67,22 +67,23 @@ class Graph:
             self._steps.append(functools.partial(kernels.run, bytes(self._program)))
             self._program.clear()
 
-    def _allocate(self, rows: int, width: int) -> Tensor:
+    def _allocate(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """Reuses the memory of dead results, which keeps all layers in the processor's cache."""
-        free = self._free_blocks[rows * width]
+        size = rows * width * dtype.itemsize
+        free = self._free_blocks[size]
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            block = free.pop() if free else torch.empty(rows * width, dtype=torch.float32)
+            block = free.pop() if free else torch.empty(size, dtype=torch.uint8)
             self._kept.append(block)
             self._blocks.add(_address(block))
             loan: np.ndarray[Any, Any] = block.numpy()  # lives as long as any view of the result
             weakref.finalize(loan, free.append, block)
-            return torch.from_numpy(loan).view(rows, width)
+            return torch.from_numpy(loan).view(dtype).view(rows, width)
 
 
-def new_output(rows: int, width: int) -> Tensor:
+def new_output(rows: int, width: int, dtype: torch.dtype) -> Tensor:
     if _recording is None:
-        return torch.empty(rows, width, dtype=torch.float32)
-    return _recording._allocate(rows, width)
+        return torch.empty(rows, width, dtype=dtype)
+    return _recording._allocate(rows, width, dtype)
 
 
 def launch(kernel: str, *arguments: Argument) -> None:

@@ -11,8 +11,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sgl_eagle3_srt.cpu.kernels.graph import launch, new_output
 from sgl_eagle3_srt.cpu.kernels.library import library
+from sgl_eagle3_srt.cpu.kernels.signatures import real_of
 
 _CHUNK_BYTES = 64 << 20
+_INPUT_BLOCK = 32  # as in csrc/linear.h
 
 
 class _HugePages:
@@ -32,7 +34,7 @@ class _HugePages:
 
 
 class _PackedWeight:
-    """The panels of csrc/linear.c: in bfloat16 where that loses nothing, else in float32."""
+    """The panels of csrc/linear.h: in bfloat16 where that loses nothing, else in float32."""
 
     def __init__(self, weight: Tensor, lanes: int) -> None:
         self._lanes = lanes
@@ -43,14 +45,14 @@ class _PackedWeight:
 
     def pack(self, weight: Tensor) -> None:
         narrow = weight.detach().bfloat16()
-        is_bfloat16 = torch.equal(narrow.float(), weight)
+        is_bfloat16 = weight.dtype == torch.bfloat16 or torch.equal(narrow.float(), weight)
         rows = narrow if is_bfloat16 else weight.detach()
-        rows = F.pad(rows, (0, 0, 0, -len(rows) % (2 * self._lanes)))
-        halves = rows.view(-1, 2, self._lanes, rows.shape[1])  # [panel, half, lane, input]
-        panels = halves.permute(0, 3, 2, 1) if is_bfloat16 else halves.permute(0, 3, 1, 2)
+        rows = F.pad(rows, (0, -rows.shape[1] % _INPUT_BLOCK, 0, -len(rows) % (2 * self._lanes)))
+        words = rows.contiguous().view(torch.int32)
+        panels = words.view(-1, 2 * self._lanes, words.shape[1]).transpose(1, 2)
         if is_bfloat16 not in self._panels:
-            memory = _pages.allocate(rows.nbytes)
-            self._panels[is_bfloat16] = memory.view(rows.dtype).view(panels.shape)
+            memory = _pages.allocate(words.nbytes)
+            self._panels[is_bfloat16] = memory.view(torch.int32).view(panels.shape)
         packed = self._panels[is_bfloat16].copy_(panels)
         self.record[0], self.record[1] = packed.data_ptr(), is_bfloat16
 
@@ -67,16 +69,20 @@ def repack_weights(changed: Sequence[Tensor] | None = None) -> None:
             packed.pack(weight)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, unrounded: bool = False
+) -> Tensor:
+    """With `unrounded`, the result keeps the float32 of the sums."""
     kernels = library()
     fits = x.ndim == 2 and x.numel() > 0 and x.shape[1] == weight.shape[1] and x.stride(1) == 1
-    if kernels is None or not fits or not x.dtype == weight.dtype == torch.float32:
+    if kernels is None or not fits or not x.dtype == weight.dtype == real_of(x):
         return F.linear(x, weight, bias)  # which also words the error for a wrong width
     packed = _packed.get(weight)
     if packed is None:
         packed = _packed[weight] = _PackedWeight(weight, kernels.lanes)
     outputs, inputs = weight.shape
-    y = new_output(len(x), outputs)
+    y = new_output(len(x), outputs, torch.float32 if unrounded else x.dtype)
     bias = None if bias is None else bias.float()
-    launch("linear", x, x.stride(0), len(x), inputs, outputs, packed.record, bias, y)
+    results = (None, y) if unrounded else (y, None)
+    launch("linear", x, x.stride(0), len(x), inputs, outputs, packed.record, bias, *results)
     return y

@@ -1,23 +1,23 @@
 """The small fused operators. Their references are SGLang's own `forward_native` methods."""
 
-import torch
 from torch import Tensor
 
 from sgl_eagle3_srt.cpu.kernels.graph import launch, new_output
 from sgl_eagle3_srt.cpu.kernels.library import library
+from sgl_eagle3_srt.cpu.kernels.signatures import real_of
 
 
 def accepts(*tensors: Tensor) -> bool:
-    """Whether the kernels can take these: float32, with contiguous rows."""
+    """Whether the kernels can take these: all float32 or all bfloat16, with contiguous rows."""
+    real = real_of(tensors[0])
     return library() is not None and all(
-        tensor.dtype == torch.float32 and tensor.numel() > 0 and tensor.stride(-1) == 1
-        for tensor in tensors
+        tensor.dtype == real and tensor.numel() > 0 and tensor.stride(-1) == 1 for tensor in tensors
     )
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows, width = x.numel() // len(weight), len(weight)
-    y = new_output(rows, width)
+    y = new_output(rows, width, x.dtype)
     launch("rms_norm", x.contiguous(), None, weight, y, None, rows, width, float(eps))
     return y.view(x.shape)
 
@@ -25,7 +25,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Returns the normed sum, and the sum."""
     rows, width = x.numel() // len(weight), len(weight)
-    y, total = new_output(rows, width), new_output(rows, width)
+    y, total = new_output(rows, width, x.dtype), new_output(rows, width, x.dtype)
     x, residual = x.contiguous(), residual.contiguous()
     launch("rms_norm", x, residual, weight, y, total, rows, width, float(eps))
     return y.view(x.shape), total.view(x.shape)
@@ -34,7 +34,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
 def silu_and_mul(gate_up: Tensor) -> Tensor:
     width = gate_up.shape[-1] // 2
     rows = gate_up.numel() // (2 * width)
-    y = new_output(rows, width)
+    y = new_output(rows, width, gate_up.dtype)
     launch("silu_and_mul", gate_up.contiguous(), y, rows, width)
     return y.view(*gate_up.shape[:-1], width)
 

@@ -24,14 +24,18 @@ _NGRAM_STATE = (
     "f32* counts, int cells, i64* match_edges, int edges sureness_levels cost_units"
 )
 # The fields of each kernel's struct, in order. One that ends in "?" may be None.
+# A kernel that takes `real` is built for float32 and bfloat16; its first argument says which.
 SIGNATURES = {
     "attention": (
-        "f32* q k v, int q_stride k_stride v_stride, f32* out k_cache v_cache, "
+        "real* q k v, int q_stride k_stride v_stride, real* out k_cache v_cache, "
         "i64* write_slots? slot_map?, i32* table, int table_width, "
         "i64* table_rows lengths query_starts, int requests, "
         "bool* mask?, int mask_stride tail heads kv_heads dim window, f32* sinks?, float scale"
     ),
-    "linear": "f32* x, int x_stride rows inputs outputs, i64* weight, f32* bias? y",
+    "linear": (
+        "real* x, int x_stride rows inputs outputs, i64* weight, f32* bias?, "
+        "real* y?, f32* unrounded_y?"
+    ),
     "merge": (
         f"{_NGRAM_STATE}, i64* rows lengths tokens parents?, f32* scores?, int requests nodes, "
         "i64* candidates merged_tokens merged_parents, bool* looked_up"
@@ -41,12 +45,16 @@ SIGNATURES = {
         f"{_NGRAM_STATE}, i64* rows lengths tokens counts, int requests width, "
         "i64* candidates?, int candidates_each"
     ),
-    "rms_norm": "f32* x residual? weight y sum?, int rows width, float eps",
+    "rms_norm": "real* x residual? weight y sum?, int rows width, float eps",
     "rotate": (
-        "f32* q k, int q_stride k_stride q_width k_width rows head_dim, "
-        "i64* positions, f32* cos_sin, int table_rows rotary_dim"
+        "real* q k, int q_stride k_stride q_width k_width rows head_dim, "
+        "i64* positions, real* cos_sin, int table_rows rotary_dim"
     ),
-    "silu_and_mul": "f32* gate_up y, int rows width",
+    "sample": (
+        "f32* scores, int vocabulary, i64* rows, int count rows_per_request, "
+        "f32* temperatures? top_ps min_ps, i32* top_ks, int seed, i64* tokens"
+    ),
+    "silu_and_mul": "real* gate_up y, int rows width",
 }
 _PLAIN = frozenset({int, float, type(None)})
 
@@ -63,10 +71,14 @@ class _Packing(NamedTuple):
     absent: list[int]
 
 
-def parameters(kernel: str) -> list[Parameter]:
+def real_of(first: Argument) -> torch.dtype:
+    return torch.bfloat16 if getattr(first, "dtype", None) is torch.bfloat16 else torch.float32
+
+
+def parameters(kernel: str, real: torch.dtype = torch.float32) -> list[Parameter]:
     groups = (group.split() for group in SIGNATURES[kernel].split(","))
     return [
-        Parameter(name.removesuffix("?"), _KINDS[kind], name.endswith("?"))
+        Parameter(name.removesuffix("?"), _KINDS.get(kind, real), name.endswith("?"))
         for kind, *names in groups
         for name in names
     ]
@@ -78,7 +90,7 @@ def pack(kernel: str, arguments: tuple[Argument, ...]) -> bytes:
     kinds: list[Any] = [  # isinstance is slow for tensors, so it comes second
         t if (t := type(v)) in _PLAIN or not isinstance(v, Tensor) else v.dtype for v in words
     ]
-    packing = _checked(kernel, *kinds)
+    packing = _checked(kernel, real_of(arguments[0]), *kinds)
     for position in packing.tensors:
         words[position] = words[position].data_ptr()
     for position in packing.absent:
@@ -87,8 +99,8 @@ def pack(kernel: str, arguments: tuple[Argument, ...]) -> bytes:
 
 
 @functools.cache
-def _checked(kernel: str, *kinds: Kind) -> _Packing:
-    declared = parameters(kernel)
+def _checked(kernel: str, real: torch.dtype, *kinds: Kind) -> _Packing:
+    declared = parameters(kernel, real)
     if len(kinds) != len(declared):
         raise TypeError(f"the kernel {kernel} takes {len(declared)} arguments, not {len(kinds)}")
     for (name, wanted, optional), kind in zip(declared, kinds, strict=True):

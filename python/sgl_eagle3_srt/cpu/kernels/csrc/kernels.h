@@ -1,9 +1,13 @@
 // A kernel is `void name(const Args *)`. Every thread of one OpenMP team calls it, and it ends
 // with a barrier. Each field of Args is 8 bytes wide, and declared in signatures.py too.
+//
+// Activations and the KV cache are `real`: float, or bfloat16 in a library built with -DBFLOAT16.
+// Sums are float in both.
 #pragma once
 #include <math.h>
 #include <omp.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #ifdef __AVX512F__
@@ -27,6 +31,31 @@ INLINE vec where(ivec mask, vec yes, vec no) {
   return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 INLINE vec vmax(vec a, vec b) { return where(a > b, a, b); }
+
+typedef uint16_t hvec __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+#define CEIL(a, b) (((a) + (b) - 1) / (b))
+
+#ifdef BFLOAT16
+typedef uint16_t real;
+typedef union {
+  float value;
+  uint32_t bits;
+} Float;
+#define ROUNDED(bits) (((bits) + 0x7fff + ((bits) >> 16 & 1)) >> 16)  // to the nearest, ties to even
+INLINE float widen(real x) { return (Float){.bits = (uint32_t)x << 16}.value; }
+INLINE real narrow(float x) { return ROUNDED((Float){x}.bits); }
+INLINE vec load(const real *x) { return (vec)(__builtin_convertvector(*(const hvec *)x, uvec) << 16); }
+INLINE void store(real *y, vec x) { *(hvec *)y = __builtin_convertvector(ROUNDED((uvec)x), hvec); }
+#else
+typedef float real;
+INLINE float widen(real x) { return x; }
+INLINE real narrow(float x) { return x; }
+INLINE vec load(const real *x) { return *(const vec *)x; }
+INLINE void store(real *y, vec x) { *(vec *)y = x; }
+#endif
+
+// The calling thread's working memory, until it asks again.
+void *scratch(i64 bytes);
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2, where the Taylor series to r^7 is exact in float32.
 INLINE vec vexp(vec x) {
