@@ -7,6 +7,7 @@ from sgl_eagle3.variables import switch
 
 USUAL_KERNELS = frozenset({"flashinfer", "sgl_kernel", "triton", "aiter"})
 TREE_WINDOW = "SGL_EAGLE3_TREE_WINDOW"
+RECOMMENDED_WINDOW = "SGL_EAGLE3_RECOMMENDED_WINDOW"
 
 
 def tree_window_switch(device: str | None) -> bool:
@@ -73,6 +74,7 @@ class Launch:
     gpus: tuple[str, ...] = ()
     kernels: frozenset[str] = USUAL_KERNELS  # those that are installed, by import name
     corrects_tree_window: bool = False  # whether tree verification places the window by depth
+    takes_recommended_window: bool = True
     sglang_version: tuple[int, ...] = (0, 5, 23)  # the oldest that is tested has the most faults
 
     @classmethod

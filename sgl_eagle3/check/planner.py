@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 
 from sgl_eagle3.check.backends import Backends, choose_backends
 from sgl_eagle3.check.draft_backend import with_draft_backend
+from sgl_eagle3.check.draft_window import with_draft_window
 from sgl_eagle3.check.drafts import check_verification, choose_tree
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.geometry import check_geometry, check_sharding
@@ -71,6 +72,7 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     )
     if not plan.involves_mla:
         plan = with_draft_backend(plan, launch, found)
+    plan = with_draft_window(plan, launch, found)
     if target.vision and not plan.changed_backends:
         # SGLang tunes these per phase, in ways that the table does not follow.
         plan = replace(plan, **asdict(Backends()), draft_attention_backend=None)

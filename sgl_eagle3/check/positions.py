@@ -16,6 +16,7 @@ class Positions:
     rope_theta: float
     rope_scaling: dict[str, Any] | None
     sliding_window: int | None
+    recommended_window: int | None
     max_positions: int
 
 
@@ -34,10 +35,14 @@ def check_positions(
     if is_mla:
         _warn_of_no_window(head, launch, found)
     window = None if is_mla else _window(head, found)
+    recommended = None if is_mla else head.claims.recommended_window
     served = launch.context_length or target.context_length
     if rope.context < served:
-        windowed = window or launch.speculative_draft_window_size
-        offer = f"if long prompts are slow, add --speculative-draft-window-size {rope.context}"
+        windowed = window or recommended or launch.speculative_draft_window_size
+        offer = (
+            "if long prompts are slow, let `sgl-eagle3 probe` find a window, "
+            f"or add --speculative-draft-window-size {rope.context}"
+        )
         remedy = "none needed: the draft has a window" if windowed else offer
         found.repaired(
             "context",
@@ -45,7 +50,8 @@ def check_positions(
             "the output stays the target's, but fewer drafts may be accepted past that length",
             remedy="none needed" if is_mla else remedy,
         )
-    return Positions(rope.theta, _scaling(head, target, found), window, max(rope.positions, served))
+    scaling = _scaling(head, target, found)
+    return Positions(rope.theta, scaling, window, recommended, max(rope.positions, served))
 
 
 def _scaling(head: HeadSpec, target: TargetSpec, found: Findings) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from sgl_eagle3.check.findings import EXPORT_AGAIN, Finding, Refusal, refusal
+from sgl_eagle3.check.findings import EXPORT_AGAIN, Finding, Findings, Refusal, refusal
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.verdict import check
 from sgl_eagle3.check.vocabulary import EMBEDDING
@@ -24,6 +24,7 @@ _RESTART = "restart the server with it"
 _FREE_TO_DIFFER = (
     *("dialect", "taps_from", "token_map", "unused_tensors", "max_positions", "memory"),
     *("recommended", "tree", "changed_backends"),
+    *("recommended_window", "draft_window"),  # the served window stays
 )
 
 
@@ -60,7 +61,20 @@ def read_replacement(target: str, head: str, launch: Launch, served: Plan) -> Re
         elif _digest(tensors.pop(EMBEDDING)) != _digest(targets):
             _require_same_graphs(report.plan, served)
     ids = planned_ids(report.plan, stored) or list(range(served.draft_vocab_size))
-    return Replacement(identify(folder), report.findings, tensors, ids)
+    findings = (*report.findings, *_unused_window(report.plan, served))
+    return Replacement(identify(folder), findings, tensors, ids)
+
+
+def _unused_window(new: Plan, served: Plan) -> Findings:
+    found = Findings()
+    if new.recommended_window not in (None, served.recommended_window, served.window):
+        found.warning(
+            "window-unused",
+            f"serving without the window of {new.recommended_window} that this head recommends",
+            f"a swap keeps the server's window ({served.window or 'none'})",
+            remedy=f"if long prompts are slow, {_RESTART}",
+        )
+    return found
 
 
 def _require_same_graphs(new: Plan, served: Plan) -> None:

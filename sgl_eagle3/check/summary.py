@@ -38,7 +38,7 @@ def render_plan(plan: Plan) -> str:
         f"the {plan.embedding}'s embedding, the {plan.lm_head}'s lm_head",
         "numbers": f"{plan.dtype}, {plan.quantization or 'unquantized'}",
         "positions": f"{plan.max_positions}, RoPE base {plan.rope_theta:.0f}"
-        + (f", window {plan.sliding_window}" if plan.sliding_window else ""),
+        + (f", window {plan.window}" if plan.window else ""),
         "switches": ", ".join(plan.switches),
         "drafts": plan.tree and f"{plan.tree} (steps/topk/tokens)",
         "attention": _attention(plan),

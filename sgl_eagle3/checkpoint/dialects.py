@@ -53,6 +53,7 @@ class Claims:
     rope_interleave: bool  # of an MLA head
     sliding_window: int | None
     ignored_window: int | None  # stated, but not clearly meant for this head
+    recommended_window: int | None
     dtype: str | None
     recommended: Tree | None
     target_name: str | None
@@ -89,6 +90,7 @@ def read_claims(config: Config, is_mla: bool = False) -> Claims:
         rope_interleave=bool(layer.values.get("rope_interleave", True)),
         sliding_window=window if meant else None,
         ignored_window=None if meant else window,
+        recommended_window=_recommended_window(eagle),
         dtype=declared_dtype(config) or declared_dtype(layer),
         recommended=_recommended(config),
         target_name=verifier.text("name_or_path") or config.text("target_model_name_or_path"),
@@ -165,6 +167,13 @@ def _window(layer: Config) -> tuple[int | None, bool]:
         "efficient_lm_head_config" in layer or layer.text("model_type") == "mistral"
     )
     return window, bool(used) or windowed_by_design
+
+
+def _recommended_window(eagle: Config) -> int | None:
+    window = eagle.count("recommended_window")
+    if window == 1:  # SGLang's backends disagree on what no earlier key means
+        raise eagle.invalid("recommended_window", "a whole number above one")
+    return window
 
 
 def _recommended(config: Config) -> Tree | None:

@@ -83,6 +83,10 @@ class Plan:
     # As in transformers: `rope_type` and its parameters, without `rope_theta`.
     rope_scaling: dict[str, Any] | None = field(default=None, hash=False)
     sliding_window: int | None = None  # keys in view, the token's own included
+    # From the head's config: a window that helps after long prompts, and that a launch may lack.
+    recommended_window: int | None = field(default=None, repr=False)
+    # To serve in place of `sliding_window`: the flag's, else that one if the backend can apply it.
+    draft_window: int | None = field(default=None, repr=False)
     max_positions: int  # covers the served context
     switches: tuple[str, ...] = ()  # those of SWITCHES that are on
     fc_bias: bool = False
@@ -135,6 +139,11 @@ class Plan:
     def input_width(self) -> int:
         """Width of what the target hands the head for each token."""
         return self.fc_in or self.target_hidden_size
+
+    @property
+    def window(self) -> int | None:
+        """The keys that a draft sees, its own included."""
+        return self.draft_window or self.sliding_window
 
     @property
     def involves_mla(self) -> bool:

@@ -47,4 +47,7 @@ def run(args: argparse.Namespace) -> int:
     if args.to == "sglang" and plan.sliding_window:
         # SGLang's count leaves out the token's own key.
         print(f"launch it with --speculative-draft-window-size {plan.sliding_window - 1}")
+    if window := plan.recommended_window:
+        flag = f" (--speculative-draft-window-size {window - 1})" if args.to == "sglang" else ""
+        print(f"after long prompts it drafts best with a window of {window}{flag}")
     return 0

@@ -3,12 +3,25 @@
 import argparse
 import contextlib
 import math
+from collections.abc import Callable
 
 
 def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, found {text!r}")
     return int(text)
+
+
+def zero_or_from(least: int) -> Callable[[str], int]:
+    """For a size that 0 turns off."""
+
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or 0 < int(text) < least:
+            expected = f"0, or a whole number from {least} on"
+            raise argparse.ArgumentTypeError(f"expected {expected}, found {text!r}")
+        return int(text)
+
+    return parse
 
 
 def positives(text: str) -> list[int]:

@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 
-from sgl_eagle3.cli.numbers import positive
+from sgl_eagle3.cli.numbers import positive, zero_or_from
 from sgl_eagle3.errors import UserError, shown
 
 TAKES_LAUNCH_FLAGS = True
@@ -24,6 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what runs the target (default: sglang if it is quantized or has launch flags)",
     )
     add("--steps", type=positive, default=3, metavar="N", help="drafts in a row (default: 3)")
+    add(
+        "--long-context",
+        type=zero_or_from(2048),
+        default=8192,
+        metavar="N",
+        help="tokens of the chat that windows are tried on; 0 tries none (default: %(default)s)",
+    )
     add("--seed", type=int, default=0, help="picks the prompts, and the half that confirms")
     add("--json", action="store_true", help="print the report as JSON")
 
@@ -35,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
     from sgl_eagle3.devices import default_device
     from sgl_eagle3.probe import summary
     from sgl_eagle3.probe.diagnosis import diagnose
-    from sgl_eagle3.probe.run import recorded_texts
+    from sgl_eagle3.probe.long_chat import LongChat
+    from sgl_eagle3.probe.run import long_chat, recorded_texts
     from sgl_eagle3.probe.subject import Subject
     from sgl_eagle3.prompts import builtin_prompts, read_prompts
     from sgl_eagle3.servers.flags import local_head, local_target
@@ -58,10 +66,15 @@ def run(args: argparse.Namespace) -> int:
 
     with counting() as count:
         answered = count("The target answers", "prompts")
-        how = (engine, args.launch_flags, device, args.seed, answered)
-        with recorded_texts(subject, conversations, *how) as texts:
-            scorer = subject.scorer(device)
-            found = diagnose(subject, scorer, texts, args.steps, count("The head drafts", "trials"))
+        how = (engine, args.launch_flags, device)
+        with recorded_texts(subject, conversations, *how, args.seed, answered) as texts:
+
+            def read_long(taps: tuple[int, ...]) -> LongChat:
+                return long_chat(subject, conversations, texts, taps, args.long_context, *how)
+
+            scorer, tried = subject.scorer(device), count("The head drafts", "trials")
+            reader = read_long if args.long_context else None
+            found = diagnose(subject, scorer, texts, args.steps, tried, reader)
 
     report = dataclasses.asdict(found) | {"target": args.target, "head": args.head}
     print(json.dumps(report, indent=2) if args.json else summary.render(found, bool(out)))

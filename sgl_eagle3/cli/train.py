@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sgl_eagle3.check.options import options_of
-from sgl_eagle3.cli.numbers import amount, positive, positive_amount, positives
+from sgl_eagle3.cli.numbers import amount, positive, positive_amount, positives, zero_or_from
 from sgl_eagle3.errors import UserError
 
 if TYPE_CHECKING:
@@ -63,6 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positives,
         metavar="N,...",
         help="the layers whose inputs the head reads (default: 2, the middle, and 3 from the end)",
+    )
+    add(
+        "--window",
+        type=zero_or_from(2),
+        metavar="N",
+        help="tokens that the head looks back over; 0 for all (default: by the texts' lengths)",
     )
 
 

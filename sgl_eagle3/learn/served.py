@@ -1,6 +1,6 @@
 """What a server serves and records, found again on this machine's disk."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,13 @@ class Served:
             )
         target = local_folder(where["path"], where["revision"], where["download_dir"])
         tree = report["plan"]["tree"]
+        # A swap cannot change the window, so the new head learns and is judged with the served one.
+        window = report["plan"].get("draft_window")
         return cls(
             target=target,
             head=head,
             head_folder=folder,
-            plan=plan_fine_tuning(target, folder),
+            plan=replace(plan_fine_tuning(target, folder), draft_window=window),
             steps=min(_USUAL_STEPS, tree and tree["steps"] or _USUAL_STEPS),
             longest_text=where["longest_prompt"],
             recording=Path(recording["folder"]),

@@ -21,13 +21,13 @@ class Round:
 def rounds(drafter: Drafter, samples: Sequence[Sample], steps: int) -> list[list[Round]]:
     """Each sample's rounds, for chains of `steps` drafts. The answers must be the target's own."""
     return [
-        list(_walk(counts, sample.prompt_length + 1))
+        list(walk(counts, sample.prompt_length + 1))
         for some in passes(samples)
         for sample, counts in zip(some, drafter.accepted(some, steps), strict=True)
     ]
 
 
-def _walk(counts: list[int], context: int) -> Iterator[Round]:
+def walk(counts: Sequence[int], context: int) -> Iterator[Round]:
     at = 0
     while at < len(counts):
         yield Round(context + at, counts[at], len(counts) - at)

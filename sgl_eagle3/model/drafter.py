@@ -50,7 +50,7 @@ class Drafter(nn.Module):
         following = packed(s.answer[1:] for s in samples)
         taps = packed(states_of(s)[:-1, : plan.input_width] for s in samples)
 
-        attend = UnrolledAttention(lengths, drafted, plan.sliding_window)
+        attend = UnrolledAttention(lengths, drafted, plan.window)
         state = self.head.project(taps.float()).float()
         for step in range(steps):
             embedded = self.embedding[tokens].float()

@@ -7,19 +7,22 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sgl_eagle3.model.acceptance import Round, accept_length, by_position
+from sgl_eagle3.probe.long_chat import LongChat, NoLongChat
 from sgl_eagle3.probe.reading import Reading
 from sgl_eagle3.probe.scoring import Scorer
-from sgl_eagle3.probe.search import Search
+from sgl_eagle3.probe.search import LEAST_GAIN, Search
 from sgl_eagle3.probe.subject import Subject
 from sgl_eagle3.probe.texts import Text
+from sgl_eagle3.probe.window import LongContext, find_window, name_of
 
 WEAK = 0.3  # acceptance at the first position
+WINDOW = "recommended_window"
 
-_LEAST_GAIN = 1.02  # of the accept length; a weak head can gain less from a setting by luck
 _CONTEXT_EDGES = (0, 64, 128, 256, 512, 1024, 2048)
 _FEWEST_ROUNDS = 20  # in a range of contexts that is reported
 
 Verdict = Literal["ok", "corrected", "unrelated"]
+ReadLongChat = Callable[[tuple[int, ...]], LongChat]  # at these taps
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Diagnosis:
     accept_length: dict[str, float | None]
     acceptance_by_position: dict[str, list[float]]
     accept_length_by_context: dict[str, dict[int, float]]  # by each range's first length
+    long_context: LongContext | None = None
     changes: list[Change]
     reading: Reading = field(repr=False)
 
@@ -51,6 +55,7 @@ def diagnose(
     texts: Sequence[Text],
     steps: int,
     on_score: Callable[[], None] = lambda: None,
+    read_long_chat: ReadLongChat | None = None,
 ) -> Diagnosis:
     def length(reading: Reading) -> float:
         return accept_length(scorer.rounds(reading, texts, steps))
@@ -63,7 +68,7 @@ def diagnose(
     best = search.confirmed(found, start)
     first_acceptance = by_position(scorer.rounds(best, texts, steps), 1)[0]
     is_related = first_acceptance >= WEAK or search.uses_the_target(best)
-    if not is_related or length(best) < _LEAST_GAIN * length(start):
+    if not is_related or length(best) < LEAST_GAIN * length(start):
         best = start
 
     changes = [
@@ -73,6 +78,17 @@ def diagnose(
     ]
     if is_related and not subject.is_servable:
         changes.insert(0, Change("taps", None, best.taps, None))
+    long_context = None
+    if is_related and read_long_chat:
+        try:
+            chat = read_long_chat(best.taps)
+        except NoLongChat as reason:
+            long_context = LongContext(skipped=str(reason))
+        else:
+            window, long_context = find_window(scorer, best, chat, texts, steps, on_score)
+            was, best = best, best.but(recommended_window=window)
+            if best != was:
+                changes.append(_window_change(was, best, long_context, length))
     rounds = {
         "declared": scorer.rounds(declared, texts, steps) if subject.is_servable else [],
         "best": scorer.rounds(best, texts, steps),
@@ -84,9 +100,20 @@ def diagnose(
         accept_length={key: accept_length(r) if r else None for key, r in rounds.items()},
         acceptance_by_position={k: by_position(r, steps) if r else [] for k, r in rounds.items()},
         accept_length_by_context={key: _by_context(r) for key, r in rounds.items()},
+        long_context=long_context,
         changes=changes,
         reading=best,
     )
+
+
+def _window_change(
+    was: Reading, best: Reading, late: LongContext, early: Callable[[Reading], float]
+) -> Change:
+    """Its gain is in the long chat, or else on the prompts that the declared window harms."""
+    old, new = was.recommended_window, best.recommended_window
+    lengths = late.accept_length_by_window
+    gain = max(lengths[name_of(new)] - lengths[name_of(old)], early(best) - early(was))
+    return Change(WINDOW, old, new, gain)
 
 
 def _by_context(rounds: Sequence[Round]) -> dict[int, float]:

@@ -18,6 +18,7 @@ class Reading:
     rope_theta: float
     rope_scaling: dict[str, Any] | None = field(hash=False)
     sliding_window: int | None
+    recommended_window: int | None
 
     @classmethod
     def of(cls, plan: Plan) -> "Reading":
@@ -34,6 +35,6 @@ class Reading:
         return replace(self, **changes)
 
     def applied_to(self, plan: Plan) -> Plan:
-        values = dict(vars(self))
+        values = vars(self) | {"draft_window": self.recommended_window}
         switches = set(plan.switches) - set(_SWITCHES) | {s for s in _SWITCHES if values.pop(s)}
         return replace(plan, **values, switches=tuple(switches))

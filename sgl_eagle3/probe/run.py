@@ -1,4 +1,4 @@
-"""Runs the target once, for the texts that all readings are then scored on."""
+"""Runs the target: for the texts that all readings are scored on, and then for a long chat."""
 
 import contextlib
 import gc
@@ -11,16 +11,20 @@ from pathlib import Path
 
 import torch
 
+from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.probe.long_chat import LongChat, NoLongChat, read_long_chat
 from sgl_eagle3.probe.subject import Subject
 from sgl_eagle3.probe.texts import MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, Text, record, usable_prompts
+from sgl_eagle3.probe.window import SHORTEST_CHAT
 from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.servers.server import ServerFailed, Spawn, signals_unwind, spawn_sglang
-from sgl_eagle3.teacher.chat import Chat
+from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
 from sgl_eagle3.teacher.engines import Engine, TeacherSpec, open_teacher
 
 MOST_PROMPTS, _FEWEST_PROMPTS = 24, 6
+_FREE_POSITIONS = 8  # SGLang refuses a prompt that ends closer to the limit
 
 
 @contextlib.contextmanager
@@ -55,6 +59,39 @@ def recorded_texts(
         gc.collect()
         _require_enough(len(texts), "got an answer of two tokens or more")
         yield texts
+
+
+def long_chat(
+    subject: Subject,
+    conversations: Sequence[Conversation],
+    texts: Sequence[Text],
+    taps: tuple[int, ...],
+    tokens: int,
+    engine: Engine,
+    launch_flags: Sequence[str],
+    device: torch.device,
+    spawn: Spawn = spawn_sglang,
+) -> LongChat:
+    """The target loads a second time, since its states at every layer would be too many."""
+    context = parse_launch_flags(launch_flags).context_length or subject.target.context_length
+    if context < SHORTEST_CHAT:
+        raise NoLongChat(f"the target's context is only {context:,} tokens")
+    chat, length = Chat(subject.folder), min(tokens, context - _FREE_POSITIONS)
+    try:
+        with _scratch(0) as folder:
+            log = folder / "target.log"
+            spec = TeacherSpec(subject.folder, taps, chat.stops, engine, launch_flags, log, spawn)
+            with open_teacher(spec, TrainGroup(device=device)) as teacher:
+                found = read_long_chat(teacher, chat, conversations, texts, length)
+        del teacher
+        gc.collect()
+    except torch.OutOfMemoryError:
+        raise NoLongChat(f"{length:,} tokens do not fit in memory; lower --long-context") from None
+    except TemplateRefusal as refusal:
+        raise NoLongChat(f"the chat template refuses it: {refusal}") from None
+    except UserError as error:  # of a server, whose cache may be too small
+        raise NoLongChat(error.message) from None
+    return found
 
 
 def _require_enough(count: int, what: str) -> None:

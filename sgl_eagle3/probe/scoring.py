@@ -56,6 +56,10 @@ class Scorer:
             for each in text
         ]
 
+    def accepted(self, reading: Reading, sample: Sample, steps: int) -> list[int]:
+        """`sample` holds the states at the reading's taps."""
+        return self._drafter(reading).accepted([sample], steps)[0]
+
     @torch.no_grad()
     def score(
         self, reading: Reading, texts: Sequence[Text], steps: int, scrambled: bool = False

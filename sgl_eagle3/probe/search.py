@@ -11,9 +11,11 @@ from sgl_eagle3.probe.scoring import Score, Scorer
 from sgl_eagle3.probe.texts import Text
 
 USUAL_THETAS = (1e4, 1e5, 5e5, 1e6, 1e7)
+CONFIRMED = 3.0  # standard errors
+LEAST_GAIN = 1.02  # of the accept length; a weak head can gain less from a setting by luck
 
 _QUICK_TOKENS = 400  # enough to tell the layers apart
-_WORTH_A_MOVE, _CONFIRMED = 2.0, 3.0  # standard errors
+_WORTH_A_MOVE = 2.0  # standard errors
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,14 @@ class Search:
         """Takes back each change that does not prove itself on the texts that did not choose it."""
         for name in (field.name for field in fields(Reading)):
             without = found.but(**{name: getattr(declared, name)})
-            if self._confirm(found).lead_over(self._confirm(without)) < _CONFIRMED:
+            if self._confirm(found).lead_over(self._confirm(without)) < CONFIRMED:
                 found = without
         return found
 
     def uses_the_target(self, reading: Reading) -> bool:
         """A head for another model can still guess from the tokens, but not from these states."""
         blind = self._scorer.score(reading, self._confirming, self._steps, scrambled=True)
-        return self._confirm(reading).lead_over(blind) >= 2 * _CONFIRMED
+        return self._confirm(reading).lead_over(blind) >= 2 * CONFIRMED
 
     def _coarse(self, reading: Reading) -> Reading:
         while True:

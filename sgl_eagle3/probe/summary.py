@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sgl_eagle3.check.findings import USE_ANOTHER_HEAD
 from sgl_eagle3.errors import shown
-from sgl_eagle3.probe.diagnosis import WEAK, Change, Diagnosis
+from sgl_eagle3.probe.diagnosis import WEAK, WINDOW, Change, Diagnosis
 
 
 def render(diagnosis: Diagnosis, is_written: bool) -> str:
@@ -26,6 +26,12 @@ def _figures(found: Diagnosis) -> Iterator[str]:
     rates = dict(enumerate(found.acceptance_by_position["declared"]))
     for position, rate in enumerate(found.acceptance_by_position["best"]):
         yield row(f"acceptance at position {position + 1}", rates.get(position), rate)
+    if (long := found.long_context) and long.skipped:
+        yield f"no window was tried on a long chat: {shown(long.skipped)}"
+    elif long:
+        yield f"accept length late in a chat of {long.tokens:,} tokens"
+        for window, length in long.accept_length_by_window.items():
+            yield f"{f'  with window {window}':<38}{length:>10.2f}"
 
 
 def _conclusion(found: Diagnosis, is_written: bool) -> Iterator[str]:
@@ -34,8 +40,14 @@ def _conclusion(found: Diagnosis, is_written: bool) -> Iterator[str]:
         yield "  under every setting, it drafts as well from scrambled hidden states"
         yield f"  remedy: {USE_ANOTHER_HEAD}"
         return
-    yield "the config got these wrong:" if found.changes else "no other setting does better"
-    yield from map(_describe, found.changes)
+    if wrong := [change for change in found.changes if change.setting != WINDOW]:
+        yield "the config got these wrong:"
+        yield from map(_describe, wrong)
+    for change in found.changes[len(wrong) :]:
+        yield "another window does better:"
+        yield _describe(change)
+    if not found.changes:
+        yield "no other setting does better"
     if found.changes and not is_written:
         yield "  remedy: add --out DIR, and serve the head that it writes"
     if found.acceptance_by_position["best"][0] < WEAK:

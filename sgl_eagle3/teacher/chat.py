@@ -13,6 +13,8 @@ from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.samples import Sample, TokenIds
 
+_MARK = "sgl-eagle3-earlier-answer"
+
 
 class TemplateRefusal(Exception):
     """The chat template does not take a conversation; the text is its reason."""
@@ -33,8 +35,16 @@ class Chat:
 
     def prompt(self, conversation: Conversation) -> TokenIds:
         """The chat up to the user's first message, ready to be answered."""
-        first = next(i for i, message in enumerate(conversation) if message["role"] == "user")
-        return self._encode(self._render(conversation[: first + 1], to_answer=True))
+        return self._encode(self._render(_opening(conversation), to_answer=True))
+
+    def follow_up(self, conversation: Conversation) -> TokenIds:
+        """The user's first message as a later turn: from an answer's end to the next's start."""
+        asked = _opening(conversation)[-1]
+        chat = [asked, {"role": "assistant", "content": _MARK}, asked]
+        _, found, turn = self._render(chat, to_answer=True).partition(_MARK)
+        if not found:
+            raise TemplateRefusal("it leaves out earlier answers")
+        return self._encode(turn)
 
     def given_answers(self, conversation: Conversation) -> Iterator[Sample]:
         """A sample for each of the assistant's turns.
@@ -65,6 +75,11 @@ class Chat:
     def _encode(self, text: str) -> TokenIds:
         ids: TokenIds = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids
+
+
+def _opening(conversation: Conversation) -> Conversation:
+    first = next(i for i, message in enumerate(conversation) if message["role"] == "user")
+    return conversation[: first + 1]
 
 
 def _stop_tokens(folder: Path) -> set[int]:

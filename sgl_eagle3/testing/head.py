@@ -43,7 +43,7 @@ class TinyHead:
         """Logits [steps, sequences, length, draft vocabulary], each step fed the true token."""
         sequences, length = tokens.shape
         lengths = [length] * sequences
-        attend = UnrolledAttention(lengths, lengths, self.plan.sliding_window)
+        attend = UnrolledAttention(lengths, lengths, self.plan.window)
         state, logits = self.head.project(states.flatten(0, 1)), []
         for step in range(steps):
             embedded = self.embedding[tokens.roll(-1 - step, 1).flatten()]

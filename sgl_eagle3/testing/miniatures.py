@@ -54,6 +54,8 @@ def _small_plan(plan: Plan) -> Plan:
         draft_vocab_size=VOCAB if plan.token_map == "none" else VOCAB * 7 // 8,
         target_hidden_size=HIDDEN,
         sliding_window=plan.sliding_window and WINDOW,
+        recommended_window=plan.recommended_window and WINDOW,
+        draft_window=plan.draft_window and WINDOW,
         token_map="none" if plan.token_map == "none" else "d2t",
         unused_tensors=(),
         dtype="float32",

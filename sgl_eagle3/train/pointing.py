@@ -18,7 +18,9 @@ _COPIED_LOGIT = 8.0
 _RIDGE = 1e-2  # of the mean variance; real embeddings have directions with almost none
 
 
-def pointing_loss(samples: Sequence[Sample], queries: Tensor, keys: Tensor) -> Tensor:
+def pointing_loss(
+    samples: Sequence[Sample], queries: Tensor, keys: Tensor, window: int | None
+) -> Tensor:
     """For the first head of each group, from the first draft step's queries and keys."""
     queries = queries.unflatten(1, (keys.shape[1], -1))[:, :, 0] * keys.shape[-1] ** -0.5
     drafts = queries.split([len(sample.answer) - 1 for sample in samples])
@@ -26,17 +28,20 @@ def pointing_loss(samples: Sequence[Sample], queries: Tensor, keys: Tensor) -> T
     tokens = (sample.tokens.to(keys.device) for sample in samples)
     # A text's last drafts have the most to point at, and keep the scores linear in its length.
     last = (each[-QUERY_BLOCK:] for each in drafts)
-    return torch.stack(list(map(_text_loss, tokens, last, texts))).sum()
+    parts = zip(tokens, last, texts, strict=True)
+    return torch.stack([_text_loss(*part, window) for part in parts]).sum()
 
 
-def _text_loss(tokens: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+def _text_loss(tokens: Tensor, queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     positions = torch.arange(len(keys), device=keys.device)
     own = positions[-len(queries) :, None]
-    visible = positions <= own
+    visible = (positions <= own) & (positions > own - (window or len(keys)))
     gives_next = visible & (tokens[positions + 1] == tokens[own + 2])
     repeats = gives_next & (tokens[positions] == tokens[own + 1])
     # With nothing to repeat, the first key is a harmless place to rest.
     right = torch.where(repeats.any(-1, keepdim=True), repeats, gives_next | (positions == 0))
+    right &= visible
+    right = torch.where(right.any(-1, keepdim=True), right, visible)  # no loss if that is gone too
     scores = torch.einsum("qhd,khd->hqk", queries, keys).float()
     everywhere, there = (scores.where(mask, -torch.inf).logsumexp(-1) for mask in (visible, right))
     return (everywhere - there).mean(0).sum()

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -33,6 +34,7 @@ from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.settings import Settings
 from sgl_eagle3.train.storage import read_manifest, write_manifest
 from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
+from sgl_eagle3.train.window import covering_window, usual_window
 from sgl_eagle3.train.workspace import digest, fingerprint, open_work_folder, publish_head
 
 Say = Callable[[str], None]
@@ -106,7 +108,9 @@ class _Run:
             running_target.close()  # its memory is now the head's
             gc.collect()
         budget.require_memory(free_memory(ranks))
-        self._export(self._learn(samples, held_out, streamed_from))
+        window, checkpoint = self._window_and_checkpoint(samples)
+        self.plan = replace(self.plan, recommended_window=window, draft_window=window)
+        self._export(self._learn(samples, held_out, streamed_from, checkpoint))
 
     def _budget(self) -> Budget:
         sampled = self.conversations[:_SAMPLED_CHATS]
@@ -147,8 +151,26 @@ class _Run:
             self.say(line)
         return samples, held_out
 
+    def _window_and_checkpoint(self, samples: list[Sample]) -> tuple[int | None, Path]:
+        """A window names the checkpoint only if it hides something in these texts."""
+        start = self.first_head and fingerprint(self.first_head)
+        run = (self.plan, self.recipe, start, self.settings.minutes, len(samples))
+        unwindowed = self.work / f"fit-{digest(*run)}.pt"
+        lengths = [len(sample.tokens) for sample in samples]
+        if self.settings.window is not None:
+            window = self.settings.window or None
+        elif self.first_head:
+            window = self.plan.recommended_window
+        elif self.ranks.broadcast(unwindowed.exists()):  # a run ends as it began
+            window = covering_window(max(lengths))
+        else:
+            window = usual_window(lengths)
+        if window is None or (window >= max(lengths) and not self.plan.sliding_window):
+            return window, unwindowed
+        return window, self.work / f"fit-{digest(*run, window)}.pt"
+
     def _learn(
-        self, samples: list[Sample], held_out: list[Sample], teacher: Teacher | None
+        self, samples: list[Sample], held_out: list[Sample], teacher: Teacher | None, saved: Path
     ) -> Drafter:
         torch.manual_seed(0)
         plan, recipe, weights = self.plan, self.recipe, TargetWeights.load(self.folder)
@@ -167,13 +189,11 @@ class _Run:
         self.say(f"learning from {len(samples):,} answers; {len(held_out)} are held out")
         if self.first_head:
             self.say(f"at the start      {self._measure(drafter, held_out, teacher)}")
-        start = self.first_head and fingerprint(self.first_head)
-        name = digest(plan, recipe, start, self.settings.minutes, len(samples))
         fit(
             Learner(student, self.ranks, teacher),
             samples,
             seconds=max(1, self.started + self.seconds - time.monotonic()),
-            checkpoint=self.work / f"fit-{name}.pt",
+            checkpoint=saved,
             report=report,
         )
         self.say(f"at the end        {self._measure(drafter, held_out, teacher)}")
@@ -201,6 +221,8 @@ class _Run:
             if kept := publish_head(self.work / "head", out):
                 self.say(f"the head that was there before is now in {shown(kept)}")
         self.say(f"the head is in {shown(out)}; serving it does not need {shown(self.work.parent)}")
+        if window := plan.recommended_window:
+            self.say(f"it recommends a window of {window:,} tokens, for long prompts")
         if gaps := stock_gaps(plan):
             self.say(f"serving it needs this plugin, since it has {'; '.join(gaps)}")
 

@@ -30,6 +30,7 @@ class Settings:
     epochs: int
     steps: int
     learning_rate: float | None
+    window: int | None = None  # 0 for none
 
     @property
     def longest_text(self) -> int:

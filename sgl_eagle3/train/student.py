@@ -56,8 +56,8 @@ class Student(nn.Module):
 
     def forward(self, samples: Sequence[Sample], steps: int) -> Tensor:
         """The loss, summed over the answers' tokens. Prompts only give keys and values."""
-        fc_in = self.drafter.head.plan.fc_in
-        final = torch.cat([states_of(s)[s.prompt_length :, fc_in:] for s in samples])
+        plan = self.drafter.head.plan
+        final = torch.cat([states_of(s)[s.prompt_length :, plan.fc_in :] for s in samples])
         final = final.to(self.device)
         rows = teacher_rows(final, self.objective)
         weights = [self.recipe.later_step_weight**step for step in range(steps)]
@@ -69,7 +69,7 @@ class Student(nn.Module):
                 wanted = final[index:], rows[index:]
                 loss = loss + fused_loss(step.output[:count], *wanted, counted, self.objective)
             if self.recipe.pointing_loss:
-                pointing = pointing_loss(samples, *step.attention.first)
+                pointing = pointing_loss(samples, *step.attention.first, plan.window)
                 loss = loss + self.recipe.pointing_loss * pointing
         return loss
 

@@ -39,6 +39,7 @@ ON_POLICY, DRAFT_WINDOW = ("--rl-on-policy-target", "fsdp"), "--speculative-draf
 ADAPTIVE = "--speculative-adaptive"
 BOTH_ON = ("--eagle3-lookup", "on", "--eagle3-governor", "on")
 TREE = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
+PATHS = {"model_path", "tokenizer_path", "served_model_name", "speculative_draft_model_path"}
 USER_FLAGS = [
     (),
     *((SHARED, name) for name in ("triton", "fa3", "fa4", "trtllm_mha", "flashinfer", "aiter")),
@@ -332,6 +333,29 @@ def test_a_recommended_tree_changes_nothing_but_the_tree(resolve):
     for case, ours in resolve(cases, plugin=True).items():
         assert differences(ours, stock[case]).keys() == set(TREE)
         assert Tree(*(ours[name] for name in TREE)) == Tree(4, 2, 6)
+
+
+@sampled_and_whole
+def test_a_recommended_window_changes_no_argument_and_its_backends_build(
+    host, root, resolve, cases
+):
+    names = ("triton", "fa3", "trtllm_mha", "flashinfer")
+    flags = [(), *((SHARED, name) for name in names), (DRAFT, "triton"), (DECODE, "flashinfer")]
+    launches = cases(gpus=("9.0", "10.0"), topk=(1, 4), flags=flags, head=["long"])
+    without = resolve([replace(case, head="sound") for case in launches], plugin=True)
+    windowed = {}
+    for case, ours in resolve(launches, plugin=True).items():
+        usual = without[replace(case, head="sound")]
+        assert (ours.refusal, usual.refusal) == (None, None), case
+        assert differences(ours, usual).keys() <= PATHS, case
+        is_windowed = ours.status.plan.window == WINDOW
+        assert ours.findings == usual.findings + ["warning[window-unused]"] * (not is_windowed)
+        if is_windowed:
+            windowed.setdefault(case.gpus, []).append(case.command(root))
+    assert 0 < sum(map(len, windowed.values())) < len(launches)
+    for gpus, commands in windowed.items():
+        built = host.run(gpus, real_backends.build_all, commands, plugin=True)
+        assert [error for _, error in built if error] == []
 
 
 def test_the_ranks_gpus_count_and_so_does_the_first(resolve):

@@ -28,7 +28,7 @@ class Case:
     topk: int | None = 1  # None gives none of the tree's three flags
     page_size: int | None = None
     flags: tuple = ()
-    head: str = "sound"  # or "96 wide", "windowed", "recommending" or "misfit"
+    head: str = "sound"  # or "96 wide", "windowed", "recommending", "long" or "misfit"
     gpus: str = "9.0"  # one rank for each
 
     def given(self, flag):
@@ -56,6 +56,8 @@ def _checkpoints(root, target, head):
         pair.config |= {"sliding_window": WINDOW, "use_sliding_window": True}
     if head == "recommending":
         pair.config["eagle_config"] = {"recommended": {"steps": 4, "topk": 2, "draft_tokens": 6}}
+    if head == "long":
+        pair.config["eagle_config"] = {"recommended_window": WINDOW}
     architecture, family, head_dim = TARGETS[target]
     text = TARGET | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": head_dim}
     text |= {"model_type": family, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

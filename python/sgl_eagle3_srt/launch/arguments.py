@@ -24,6 +24,7 @@ def launch_of(server_args: Any) -> Launch:
         gpus=local_gpus(args),
         kernels=frozenset(name for name in USUAL_KERNELS if find_spec(name)),
         corrects_tree_window=is_live("tree_window") and tree_window_switch(args.device),
+        takes_recommended_window=False,  # until resolved.py has seen the final backends
         sglang_version=_SGLANG_VERSION,
         # As typed: by now SGLang has copied --quantization over it.
         speculative_draft_model_quantization=server_args.speculative_draft_model_quantization,

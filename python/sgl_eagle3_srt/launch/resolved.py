@@ -9,9 +9,13 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sgl_eagle3.check import Plan
 from sgl_eagle3.check.backends import DECODE, DRAFT, PREFILL, SHARED
 from sgl_eagle3.check.draft_backend import with_draft_backend
+from sgl_eagle3.check.draft_window import with_draft_window
 from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.launch import RECOMMENDED_WINDOW
+from sgl_eagle3.variables import is_off
 from sgl_eagle3_srt.base.reporting import log_findings
 from sgl_eagle3_srt.base.status import plan_of, status_of
+from sgl_eagle3_srt.compat.tier import is_live
 from sgl_eagle3_srt.launch.adaptive_drafting import can_run
 from sgl_eagle3_srt.launch.arguments import declare, launch_of
 from sgl_eagle3_srt.launch.check import own_fault
@@ -40,6 +44,7 @@ def finish(original: Callable[[Any], None], server_args: Any) -> None:
     found = Findings()
     try:
         status.plan = status.plan and _with_resolved_backends(status.plan, server_args, found)
+        status.plan = status.plan and _with_recommended_window(status.plan, server_args, found)
         status.lookup = status.lookup and can_run("lookup", server_args, found)
         status.governor = status.governor and can_run("governor", server_args, found)
     except Exception as error:
@@ -47,6 +52,16 @@ def finish(original: Callable[[Any], None], server_args: Any) -> None:
         found.append(own_fault("going on without lookup and the governor", error))
     status.findings += found
     log_findings(found)
+
+
+def _with_recommended_window(plan: Plan, server_args: Any, found: Findings) -> Plan:
+    """Only our own class of head applies it. No argument changes, so SGLang decides as without."""
+    if not plan.recommended_window or is_off(RECOMMENDED_WINDOW) or not is_live("speculative"):
+        return plan
+    args = resolving_view(server_args)
+    launch = replace(launch_of(server_args), takes_recommended_window=True)
+    final = replace(plan, **{name: getattr(args, name) for name in (SHARED, PREFILL, DECODE)})
+    return replace(plan, draft_window=with_draft_window(final, launch, found).draft_window)
 
 
 def _with_resolved_backends(plan: Plan, server_args: Any, found: Findings) -> Plan:

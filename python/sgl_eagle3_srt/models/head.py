@@ -62,8 +62,8 @@ class Eagle3Head(PlannedHead, LlamaForCausalLMEagle3):
 
 
 def window_of(plan: Plan, flag: int | None) -> int | None:
-    """The earlier keys that a token sees: --speculative-draft-window-size, else the head's own."""
-    return plan.sliding_window - 1 if flag is None and plan.sliding_window else flag
+    """The earlier keys that a token sees: --speculative-draft-window-size, else the Plan's."""
+    return plan.window - 1 if flag is None and plan.window else flag
 
 
 def _adapt_layer(layer: Any, plan: Plan, quant_config: Any, prefix: str) -> None:

@@ -29,6 +29,7 @@ def test_the_head_passes_the_check_without_a_finding(train, target, tmp_path, ca
     report = check(str(target.folder), str(tmp_path / "head"))
     assert report.findings == ()
     assert (report.plan.taps, report.plan.draft_vocab_size) == ((1, 8), 200)
+    assert report.plan.recommended_window == 512
     assert re.match(r"expect up to .* of memory.* of disk and roughly", capsys.readouterr().out)
 
 
