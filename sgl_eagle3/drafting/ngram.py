@@ -13,7 +13,7 @@ from torch import Tensor
 
 LONGEST_MATCH = 24
 
-_GRAMS = (1, 2, 4, 8)
+GRAMS = (1, 2, 4, 8)
 _SLOTS_PER_TOKEN = 4
 _MOST_BYTES = 128 << 20
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 8, 1 << 17
@@ -35,8 +35,8 @@ class NgramProposer:
         self.text = torch.zeros(rows, self.capacity, dtype=torch.int32, device=device)
         self.after = self.text.new_zeros(rows, _SLOTS_PER_TOKEN * self.capacity)
         self._back = torch.arange(1, LONGEST_MATCH + 1, device=device)
-        odd = torch.randint(1 << 40, (max(_GRAMS),), generator=torch.Generator().manual_seed(0)) | 1
-        in_gram = torch.arange(max(_GRAMS)) < torch.tensor(_GRAMS)[:, None]
+        odd = torch.randint(1 << 40, (max(GRAMS),), generator=torch.Generator().manual_seed(0)) | 1
+        in_gram = torch.arange(max(GRAMS)) < torch.tensor(GRAMS)[:, None]
         self.factors = (odd * in_gram).to(device)  # [grams, tokens back]
 
     def start(self, row: int, tokens: Sequence[int]) -> None:
@@ -54,7 +54,7 @@ class NgramProposer:
         rows, steps = rows[:, None], torch.arange(tokens.shape[1], device=tokens.device)
         positions = lengths[:, None] + steps
         self.text[rows, positions & self.capacity - 1] = tokens.int()
-        slots = self._slots(self._before(rows, positions, max(_GRAMS)))
+        slots = self._slots(self._before(rows, positions, max(GRAMS)))
         slots += rows[..., None] * self.after.shape[1]
         added = (positions * (steps < counts[:, None])).int()[..., None].expand_as(slots)
         # Of equal slots the latest must win on every rank, which plain assignment does not promise.
@@ -63,7 +63,7 @@ class NgramProposer:
     def continuation(self, rows: Tensor, lengths: Tensor, count: int) -> Continuation:
         rows, lengths = rows[:, None], lengths[:, None]
         last = self._before(rows, lengths, LONGEST_MATCH)  # [requests, 1, tokens back]
-        starts = self.after[rows, self._slots(last[:, 0, : max(_GRAMS)])]  # [requests, grams]
+        starts = self.after[rows, self._slots(last[:, 0, : max(GRAMS)])]  # [requests, grams]
         matches = (self._before(rows, starts, LONGEST_MATCH) == last).cumprod(-1).sum(-1)
         matched, best = matches.max(-1, keepdim=True)
         start = starts.gather(1, best)

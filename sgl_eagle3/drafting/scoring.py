@@ -16,9 +16,10 @@ from sgl_eagle3.drafting.tree import Trees
 
 # A head's token off the continuation's path, beside its token, or the same; then the
 # continuation's own tokens, where it leaves the head's tree and further on.
-_ELSEWHERE, _RIVAL, _SHARED, _FIRST_OWN, _LATER_OWN = range(5)
-_MATCH_EDGES = (0, 1, 2, 3, 5, 8, 14, 23)
+ELSEWHERE, RIVAL, SHARED, FIRST_OWN, LATER_OWN = range(5)
+MATCH_EDGES = (0, 1, 2, 3, 5, 8, 14, 23)
 SURENESS_LEVELS = 12  # even in the square root of the head's probability
+CELLS = (LATER_OWN + 1) * (len(MATCH_EDGES) + 1) * SURENESS_LEVELS
 
 _PRIOR_TRIES = 8
 _HALF_LIFE_STEPS = 1024
@@ -40,7 +41,7 @@ class CandidateScorer:
         chances = _prior()
         self._prior = _PRIOR_TRIES * torch.stack([chances, torch.ones_like(chances)]).to(device)
         self.counts = self._prior.clone()  # [hits and tries, cells]
-        self.match_edges = torch.tensor(_MATCH_EDGES, device=device)
+        self.match_edges = torch.tensor(MATCH_EDGES, device=device)
         self._steps = 0
 
     def candidates(self, head: Trees, probabilities: Tensor, found: Continuation) -> Candidates:
@@ -59,11 +60,11 @@ class CandidateScorer:
         trees = Trees(torch.cat([head.tokens, found.tokens], 1), lineage)
 
         depths = torch.cat([head_depths, own_depths], 1)
-        kinds = [(strays == differs).long() + is_shared, (past_shared > 0) + _FIRST_OWN]
+        kinds = [(strays == differs).long() + is_shared, (past_shared > 0) + FIRST_OWN]
         kind = torch.cat(kinds, 1)
-        match = torch.bucketize((found.matched + depths) * (kind > _ELSEWHERE), self.match_edges)
+        match = torch.bucketize((found.matched + depths) * (kind > ELSEWHERE), self.match_edges)
         sureness = (probabilities.sqrt() * SURENESS_LEVELS).long().clamp(0, SURENESS_LEVELS - 1)
-        cells = (kind * (len(_MATCH_EDGES) + 1) + match) * SURENESS_LEVELS
+        cells = (kind * (len(MATCH_EDGES) + 1) + match) * SURENESS_LEVELS
         cells[:, :count] += sureness
         return Candidates(trees, depths, cells, F.pad(past_shared < 0, (count, 0)))
 
@@ -77,8 +78,7 @@ class CandidateScorer:
     def best_chain(self, candidates: Candidates) -> Tensor:
         """The head's chain or the continuation, whichever promises more tokens after they part."""
         head, found = candidates.trees.tokens.chunk(2, 1)
-        chances = (COST_UNITS**2 * (self._costs(candidates) / -COST_UNITS).exp()).long()
-        of_head, of_found = chances.chunk(2, 1)
+        of_head, of_found = chances_of(self._costs(candidates)).chunk(2, 1)
         gain = (of_found - of_head).masked_fill_(head.eq(found).cumprod(1).bool(), 0)
         return torch.where(gain.sum(1, keepdim=True) > 0, found, head)
 
@@ -88,7 +88,11 @@ class CandidateScorer:
         wrong = trees.tokens != tokens.gather(1, depths)
         tried = (trees.along(wrong) == wrong) & (depths < counts[:, None]) & ~repeats
         outcomes = torch.stack([tried & ~wrong, tried]).flatten(1).float()
-        self.counts.index_add_(1, cells.flatten(), outcomes)
+        self.add(torch.zeros_like(self.counts).index_add_(1, cells.flatten(), outcomes))
+
+    def add(self, tally: Tensor) -> None:
+        """A step's hits and tries. Summed apart from the counts, they round alike on every rank."""
+        self.counts += tally
         self.fade()
 
     def fade(self) -> None:
@@ -103,16 +107,21 @@ class CandidateScorer:
         return candidates.trees.along(costs).masked_fill_(candidates.repeats, _NEVER)
 
 
+def chances_of(costs: Tensor) -> Tensor:
+    """In whole numbers, where certainty is the square of `COST_UNITS`."""
+    return (COST_UNITS**2 * (costs / -COST_UNITS).exp()).long()
+
+
 def _prior() -> Tensor:
     """Where the counts start: as if head and lookup were independent, and the head calibrated."""
     head = ((torch.arange(SURENESS_LEVELS) + 0.5) / SURENESS_LEVELS).square()
-    matched = torch.tensor([*_MATCH_EDGES, 2 * _MATCH_EDGES[-1]])[:, None]
+    matched = torch.tensor([*MATCH_EDGES, 2 * MATCH_EDGES[-1]])[:, None]
     found = (matched + 0.02) / (matched + 4)
     chances = {
-        _ELSEWHERE: head,
-        _RIVAL: head * (1 - found),
-        _SHARED: 1 - (1 - head) * (1 - found),
-        _FIRST_OWN: found.square(),
-        _LATER_OWN: found,
+        ELSEWHERE: head,
+        RIVAL: head * (1 - found),
+        SHARED: 1 - (1 - head) * (1 - found),
+        FIRST_OWN: found.square(),
+        LATER_OWN: found,
     }
     return torch.stack(torch.broadcast_tensors(*chances.values())).flatten()
