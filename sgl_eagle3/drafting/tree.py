@@ -1,9 +1,36 @@
-"""A batch of draft trees, in the form that makes them easy to score and to prune."""
+"""A batch of draft trees: as the head's beam search gives them, and as they are easy to prune."""
 
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+
+class Beam(NamedTuple):
+    """Candidate c is a child of candidate expanded[c // topk], where -1 is the root."""
+
+    expanded: Tensor  # [requests, 1 + topk x (steps - 1)]
+    kept: Tensor  # [requests, nodes]: the candidate that each node is
+    topk: int
+
+    @classmethod
+    def with_parents(cls, parents: Tensor) -> "Beam":
+        """With a topk and as many steps as it has nodes, a search can make any tree."""
+        nodes = parents.shape[1]
+        kept = torch.arange(nodes, device=parents.device).add(parents, alpha=nodes)
+        return cls(F.pad(kept, (1, cls.width(nodes) - 1 - nodes), value=-1), kept, nodes)
+
+    @staticmethod
+    def width(nodes: int) -> int:
+        """Of `expanded`, in such a search."""
+        return 1 + nodes * max(1, nodes - 1)
+
+    def parents(self) -> Tensor:
+        """[requests, nodes], counting the root as 0 and the nodes from 1."""
+        expanded, kept, topk = self
+        is_parent = expanded.gather(1, kept // topk)[:, :, None] == kept[:, None]
+        return (is_parent * torch.arange(1, kept.shape[1] + 1, device=kept.device)).sum(-1)
 
 
 class Trees(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from sglang.srt.speculative import eagle_worker_v2 as stock
 from torch import Tensor
 
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
+from sgl_eagle3.drafting.tree import Beam
 from sgl_eagle3_srt.base.draft_trace import to_host, trace_of
 from sgl_eagle3_srt.compat.patching import patched
 
@@ -35,9 +35,8 @@ def draft_ranked(draft_forward: Callable[[], Drafted]) -> Drafted:
 
 
 def parents_of(expanded: Tensor, kept: Tensor, topk: int) -> Tensor:
-    """By node, where 0 is the root. To SGLang, candidate c is a child of expanded[c // topk]."""
-    is_parent = expanded.gather(1, kept // topk)[:, :, None] == kept[:, None]
-    return (is_parent * torch.arange(1, kept.shape[1] + 1, device=kept.device)).sum(-1)
+    """By node, where 0 is the root."""
+    return Beam(expanded, kept, topk).parents()
 
 
 class DraftMerger:
@@ -54,8 +53,8 @@ class DraftMerger:
             is_last_chunk = request.extend_end >= len(request.full_untruncated_fill_ids)
             if is_last_chunk and request not in decoding:
                 self._drafter.proposer.start(request.kv.req_pool_idx, request.get_fill_ids())
-        ones = torch.ones_like(batch.seq_lens)
-        self._drafter.accept(batch.req_pool_indices, batch.seq_lens, first_tokens[:, None], ones)
+        rows, lengths = batch.req_pool_indices, batch.seq_lens
+        self._drafter.accept(rows, lengths - 1, first_tokens[:, None], torch.ones_like(lengths))
 
     def merge(
         self, batch: Any, tokens: Tensor, parents: Tensor, scores: Tensor | None
@@ -63,7 +62,7 @@ class DraftMerger:
         """The draft with lookup's nodes merged in. A chain has no scores, and keeps its shape."""
         if self._drafter is None:
             return tokens, parents
-        self._first_choices = to_host(tokens[:, 0])
+        self._keep_first_choices(tokens)
         if scores is None:
             return self._drafter.chain(*_texts(batch), tokens), parents
         return self._drafter.tree(*_texts(batch), tokens, parents, scores)
@@ -79,17 +78,19 @@ class DraftMerger:
         scores: Tensor | None,
         **options: Any,
     ) -> Any:
-        topk, drafts = options["topk"], tokens.shape[1]
+        topk = options["topk"]
         if topk == 1:
             tokens, _ = self.merge(batch, tokens, kept, None)
             return build(batch, draft_input, expanded, kept, tokens, None, **options)
 
-        tokens, parents = self.merge(batch, tokens, parents_of(expanded, kept, topk), scores)
-        # With a topk and a depth as large as the tree, SGLang's builder can make any shape.
-        kept = torch.arange(drafts, device=kept.device).add(parents, alpha=drafts)
-        expanded = F.pad(kept, (1, drafts * (drafts - 2) if drafts > 1 else 0), value=-1)
-        any_shape = options | {"topk": drafts, "num_steps": drafts}
-        verify_input = build(batch, draft_input, expanded, kept, tokens, None, **any_shape)
+        beam = Beam(expanded, kept, topk)
+        if self._drafter is None:
+            beam = Beam.with_parents(beam.parents())
+        else:
+            self._keep_first_choices(tokens)
+            tokens, beam = self._drafter.beam(*_texts(batch), tokens, beam, scores)
+        options |= {"topk": beam.topk, "num_steps": beam.topk}
+        verify_input = build(batch, draft_input, beam.expanded, beam.kept, tokens, None, **options)
         verify_input.topk = topk
         return verify_input
 
@@ -103,7 +104,11 @@ class DraftMerger:
                 trace.looked_up = to_host(self._drafter.looked_up)
                 trace.paths = to_host(result.accept_index)
 
+    def _keep_first_choices(self, tokens: Tensor) -> None:
+        # To copy a column alone, a GPU would first launch a kernel that packs it.
+        self._first_choices = to_host(tokens)[:, 0]
+
 
 def _texts(batch: Any) -> tuple[Tensor, Tensor]:
-    """A text is one token longer than its KV cache."""
-    return batch.req_pool_indices, batch.seq_lens + 1
+    """A text's last token comes right after its KV cache."""
+    return batch.req_pool_indices, batch.seq_lens

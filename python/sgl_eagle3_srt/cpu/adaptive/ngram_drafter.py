@@ -25,16 +25,16 @@ class CompiledNgramDrafter(NgramDrafter):
         self._offered: Tensor | None = None
 
     def tree(
-        self, rows: Tensor, lengths: Tensor, tokens: Tensor, parents: Tensor, scores: Tensor
+        self, rows: Tensor, roots: Tensor, tokens: Tensor, parents: Tensor, scores: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return self._merge(rows, lengths, tokens, _words(parents), scores.float().contiguous())
+        return self._merge(rows, roots, tokens, _words(parents), scores.float().contiguous())
 
-    def chain(self, rows: Tensor, lengths: Tensor, tokens: Tensor) -> Tensor:
-        return self._merge(rows, lengths, tokens, None, None)[0]
+    def chain(self, rows: Tensor, roots: Tensor, tokens: Tensor) -> Tensor:
+        return self._merge(rows, roots, tokens, None, None)[0]
 
-    def accept(self, rows: Tensor, lengths: Tensor, tokens: Tensor, counts: Tensor) -> None:
+    def accept(self, rows: Tensor, roots: Tensor, tokens: Tensor, counts: Tensor) -> None:
         offered, self._offered = self._offered, None
-        given = map(_words, (rows, lengths, tokens, counts))
+        given = map(_words, (rows, roots + 1, tokens, counts))
         each = 0 if offered is None else offered.shape[1]
         launch("note_accepted", *self._state, *given, *tokens.shape, offered, each)
         if offered is not None:
@@ -43,7 +43,7 @@ class CompiledNgramDrafter(NgramDrafter):
     def _merge(
         self,
         rows: Tensor,
-        lengths: Tensor,
+        roots: Tensor,
         tokens: Tensor,
         parents: Tensor | None,
         scores: Tensor | None,
@@ -51,7 +51,7 @@ class CompiledNgramDrafter(NgramDrafter):
         requests, nodes = shape = tokens.shape
         self._offered = torch.empty(requests, 2 * nodes, _CANDIDATE_FIELDS, dtype=torch.long)
         merged = torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=torch.long)
-        given = map(_words, (rows, lengths, tokens))
+        given = map(_words, (rows, roots + 1, tokens))
         self.looked_up = torch.empty(shape, dtype=torch.bool)
         outputs = self._offered, *merged, self.looked_up
         launch("merge", *self._state, *given, parents, scores, *shape, *outputs)
