@@ -1,10 +1,9 @@
 """Servers that run SGLang's real Triton kernels on the CPU. The fork server imports this too."""
 
-import dataclasses
 import os
-from types import SimpleNamespace
 
 from sgl_eagle3.servers.fork_server import SGLANG_MODULES, ForkServer
+from support.quick_interpreter import skip_bookkeeping
 from support.servers import Launcher
 
 FLAGS = (
@@ -23,18 +22,6 @@ class InterpreterLauncher(Launcher):
         }
         super().__init__(log_folder, env)
         self._fork_server = ForkServer(self._env, preload=(*SGLANG_MODULES, __name__))
-
-
-def _skip_bookkeeping():
-    """No result changes: this drops overflow checks, and set-up that every nested call repeats."""
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    builder, set_up = interpreter.interpreter_builder, interpreter._patch_lang
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    sees_everything = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
-    interpreter._patch_lang = lambda kernel: set_up(sees_everything)
-    interpreter.InterpretedFunction.__call__ = lambda self, *a, **kw: self.rewrite()(*a, **kw)
 
 
 def _record_kernels():
@@ -60,7 +47,7 @@ def _record_kernels():
 if os.environ.get("TRITON_INTERPRET"):
     from sglang.srt import batch_invariant_ops
 
-    _skip_bookkeeping()
+    skip_bookkeeping()
     _record_kernels()
     # Deterministic inference swaps in GPU matrix products. Its attention kernel is what we want.
     batch_invariant_ops.enable_batch_invariant_mode = lambda: None
