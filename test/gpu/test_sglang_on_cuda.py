@@ -30,7 +30,9 @@ def assert_speculates_losslessly(folder, flags, prompts_of, least_accept_length)
     flags = [*map(str, flags), "--speculative-algorithm=EAGLE3", "--eagle3-on-fault=error"]
     with start_server("EAGLE3", flags, folder / "server.log") as server:
         wait_until_ready(server, timeout=7200)
-        assert server.info()["internal_states"][0]["eagle3"]["mode"] == "graph"
+        status = server.info()["internal_states"][0]["eagle3"]
+        assert status["mode"] == "graph"
+        assert status["lookup"] or "--eagle3-lookup=on" not in flags  # its kernels compiled
         prompts = prompts_of(server)
         answers = server.complete(prompts, 64)
         for prompt, answer in zip(prompts, answers, strict=True):

@@ -13,6 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from sgl_eagle3.drafting.fused.ngram import Texts
+from sgl_eagle3.drafting.fused.scoring import Scorer
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = (ROOT / "sgl_eagle3", ROOT / "python/sgl_eagle3_srt")
 SHARED_MEMORY_BYTES = 227 << 10  # what a block may have, on both
@@ -24,6 +27,7 @@ class Case:
 
     arguments: dict[str, object]
     warps: int = 4
+    is_slow: bool = False
 
 
 def softmax_case(dtype, columns):
@@ -31,7 +35,36 @@ def softmax_case(dtype, columns):
     return Case(tensors | {"stride": "i32", "columns": columns, "block": 4096}, warps=8)
 
 
+def lookup_case(block, **others):
+    tables = {
+        "texts": Texts("*i32", "*i32", "*i64", "i32", "i32"),
+        "scorer": Scorer("*fp32", "*i64", "*i32"),
+    }
+    batch = {"rows": "*i64", "roots": "*i64", "tokens": "*i64", "tokens_stride": "i32"}
+    return Case(
+        tables | batch | {"count": "i32", "candidates": "*i64"} | others | {"block": block},
+        is_slow=block > 16,
+    )
+
+
+MERGED = {"merged": "*i64", "looked_up": "*u1"}
+BEAM = {
+    **dict.fromkeys(["expanded", "kept", "merged_expanded", "merged_kept"], "*i64"),
+    **dict.fromkeys(["expanded_stride", "kept_stride", "scores_stride", "topk", "width"], "i32"),
+    "scores": "*fp32",
+}
+LOOKUP = {
+    "merge_chain": MERGED | {"chances": "*i64", "highest_cost": "i32"},
+    "merge_beam": MERGED | BEAM,
+    "note_accepted": {"tokens": "*i32", "counts": "*i32", "learns": "i32"},
+}
 CASES = {
+    **{
+        f"sgl_eagle3.drafting.fused.kernels:{name}": [
+            lookup_case(n, **others) for n in (16, 32, 64)
+        ]
+        for name, others in LOOKUP.items()
+    },
     "sgl_eagle3.train.softmax_kernel:_softmax_rows": [
         softmax_case("bf16", 32000),
         softmax_case("fp16", 151936),
@@ -80,15 +113,23 @@ def test_kernels_are_found_however_they_are_decorated(tmp_path):
 
 @pytest.mark.parametrize("capability", [90, 100])
 @pytest.mark.parametrize(
-    ("name", "case"), [(name, case) for name, cases in CASES.items() for case in cases]
+    ("name", "case"),
+    [
+        pytest.param(name, case, marks=[pytest.mark.slow] * case.is_slow)
+        for name, cases in CASES.items()
+        for case in cases
+    ],
 )
 def test_it_compiles(name, case, capability):
     module, function = name.split(":")
     kernel = getattr(importlib.import_module(module), function)
     while not isinstance(kernel, triton.JITFunction):
         kernel = kernel.fn  # under autotune or heuristics
-    constants = {key: value for key, value in case.arguments.items() if not isinstance(value, str)}
-    source = ASTSource(kernel, case.arguments | dict.fromkeys(constants, "constexpr"), constants)
+    constants = {key: value for key, value in case.arguments.items() if isinstance(value, int)}
+    types = {
+        key: "constexpr" if key in constants else case.arguments[key] for key in kernel.arg_names
+    }
+    source = ASTSource(kernel, types, constants)
     target = GPUTarget("cuda", capability, 32)
     built = triton.compile(source, target=target, options={"num_warps": case.warps})
     assert f".target sm_{capability}" in built.asm["ptx"] and built.asm["cubin"]

@@ -1,0 +1,1 @@
+"""Lookup in Triton. `ngram`, `scoring` and `tree` follow the torch modules of the same names."""
