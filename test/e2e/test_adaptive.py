@@ -67,6 +67,20 @@ def test_the_head_misses_nothing_in_a_pause(launch, target, head_of, tmp_path, c
     torch.testing.assert_close(seen[-1]["logits"][0], logits, atol=1e-3, rtol=0)
 
 
+@slow
+def test_the_triton_kernels_draft_what_the_cpus_do(launch, target, head):
+    """Log-probabilities are asked for, so each step is SGLang's own, as on a GPU."""
+    adaptive = (*flags(target, head, TREE), *LOOKUP, *GOVERNOR, "--skip-server-warmup")
+    fused = {"TEST_FUSED_LOOKUP": "1", "TRITON_INTERPRET": "1"}
+    prompts, seen = [quoting(target, row) for row in range(3)], []
+    for env in ({}, fused):
+        with launch(*adaptive, env=SWITCHING | env, cold=bool(env)) as server:
+            seen.append([*map(rounds, assert_lossless(server, target, prompts, [40, 9, 30]))])
+            assert eagle.status(server)["lookup"] and len(eagle.sizes_used(server)) == 4
+    assert seen[0] == seen[1]
+    assert max(map(len, seen[1])) > TREE[0] + 1  # deeper than the head drafts
+
+
 def test_two_ranks_draft_and_switch_alike(launch, target_of, head_of):
     target = target_of("gpt_oss")
     adaptive = (*flags(target, head_of("gpt_oss"), TREE), *LOOKUP, *GOVERNOR, "--tp-size", 2)
@@ -82,6 +96,7 @@ def test_two_ranks_draft_and_switch_alike(launch, target_of, head_of):
         pytest.param("smaller-sizes", "governor", "sabotaged", marks=slow),
         ("no-room-for-sizes", "governor", "that was left for prefill"),
         ("lookup-tables", "lookup", "OutOfMemoryError"),
+        pytest.param("lookup-kernels", "lookup", "sabotaged", marks=slow),
     ],
 )
 def test_our_own_fault_costs_only_that_feature(launch, target, head, fault, lost, cause):

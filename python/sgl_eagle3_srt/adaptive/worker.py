@@ -7,6 +7,7 @@ from typing import Any
 from sglang.srt.speculative import eagle_worker_v2 as stock
 
 from sgl_eagle3.check import Finding
+from sgl_eagle3.drafting.dispatch import ngram_drafter_for
 from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
 from sgl_eagle3_srt.adaptive.deferred_extend import DeferredDraftExtend
@@ -59,7 +60,9 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
 class AdaptiveWorker(Eagle3Worker):
     draft_worker_cls = AdaptiveDraftWorker
     # A platform may put faster ones here.
-    new_ngram_drafter: Callable[[NgramProposer, str], NgramDrafter] = staticmethod(NgramDrafter)
+    new_ngram_drafter: Callable[[NgramProposer, str], NgramDrafter] = staticmethod(
+        ngram_drafter_for
+    )
     fast_path_cls: Any = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -80,7 +83,9 @@ class AdaptiveWorker(Eagle3Worker):
     def _allocate_lookup(self) -> NgramDrafter:
         config, rows = self.target_worker.model_config, len(self.req_to_token_pool.req_to_token)
         proposer = NgramProposer(rows, config.context_len, config.vocab_size, self.device)
-        return self.new_ngram_drafter(proposer, self.device)
+        drafter = self.new_ngram_drafter(proposer, self.device)
+        drafter.compile(self.speculative_num_draft_tokens - 1, is_tree=self.topk > 1)
+        return drafter
 
     def init_cuda_graphs(self) -> None:
         super().init_cuda_graphs()

@@ -5,6 +5,7 @@ TEST_SPY=FOLDER       each eager forward of the head is saved there
 TEST_OVERLAP=1        the overlap scheduler runs, as it does on CUDA
 TEST_DRAFT_SIZES=0,3,...    the governor chooses these sizes, by index, over and over
 TEST_TEXTS_STARTED=FILE  the length of each text that lookup hashes anew is noted there
+TEST_FUSED_LOOKUP=1   lookup takes its Triton kernels, which need TRITON_INTERPRET=1 here
 TEST_BREAK_TIERS=A,B  SGLang lacks a name that each of these tiers needs
 
 It always makes the CPU's operators refuse what CUDA's would; see cuda_contracts.py.
@@ -171,6 +172,7 @@ FAULTS = {
     "slow-peer": (f"{WORKER}.init_attention_backend", fail_while_a_peer_is_slow),
     "no-room-for-sizes": (BUILD_STATE, fill_the_device),
     "lookup-tables": ("sgl_eagle3.drafting.ngram.NgramProposer.__init__", run_out_of_memory),
+    "lookup-kernels": ("sgl_eagle3.drafting.ngram_drafter.NgramDrafter.compile", fail),
     "counters": ("sgl_eagle3.monitoring.counters.DraftCounters.add", fail),
     "death": (f"{WORKER}.draft_forward", die),
     "sticky": (f"{WORKER}.draft_forward", poison_device),
@@ -236,6 +238,20 @@ def note_started_texts(path):
     HookRegistry.register("sgl_eagle3.drafting.ngram.NgramProposer.start", start, HookType.AROUND)
 
 
+def fuse_lookup():
+    """The torch drafter is made to fail, so that it cannot stand in unseen."""
+
+    def allocate(original, worker):
+        from sgl_eagle3.drafting.fused.drafter import FusedNgramDrafter, NgramDrafter
+
+        NgramDrafter.tree = NgramDrafter.chain = NgramDrafter.accept = fail
+        worker.new_ngram_drafter = FusedNgramDrafter
+        return original(worker)
+
+    allocation = "sgl_eagle3_srt.adaptive.worker.AdaptiveWorker._allocate_lookup"
+    HookRegistry.register(allocation, allocate, HookType.AROUND)
+
+
 def break_tiers(names):
     """This plugin lies earlier on the path than ours, and so is loaded first."""
     for tier in tiers.wanted(on_cpu=True, is_enabled=True):
@@ -258,6 +274,8 @@ def install():
         break_tiers(names.split(","))
     if path := os.environ.get("TEST_TEXTS_STARTED"):
         note_started_texts(path)
+    if os.environ.get("TEST_FUSED_LOOKUP"):
+        fuse_lookup()
     if sizes := os.environ.get("TEST_DRAFT_SIZES"):
         switch_through(map(int, sizes.split(",")))
     if fault := os.environ.get("TEST_FAULT"):

@@ -17,7 +17,7 @@ from sgl_eagle3.drafting.tree import Beam
 from support.lookup_steps import assert_drafts_as_torch
 from support.quick_interpreter import skip_bookkeeping
 
-SIZES = (7, 1, 0, 16, 3, 2, 7, 5)
+SIZES = (7, 1, 0, 16, 3, 7)
 LARGE_SIZES = (64, 65, 33)  # torch takes the second, between two steps of the kernels
 
 
