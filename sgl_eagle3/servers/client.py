@@ -11,6 +11,7 @@ import httpx
 
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.prompts import Conversation
+from sgl_eagle3.servers.sampling import GREEDY, Sampling
 
 TokenIds = list[int]
 
@@ -72,6 +73,10 @@ class Client:
         """The conversation in the server's own chat template, ready to be answered."""
         return self._request("POST", "/tokenize", json={"messages": conversation}).json()["tokens"]
 
+    def tokenize_text(self, text: str) -> TokenIds:
+        body = {"prompt": text, "add_special_tokens": False}
+        return self._request("POST", "/tokenize", json=body).json()["tokens"]
+
     def detokenize(self, sequences: list[TokenIds]) -> list[str]:
         return self._request("POST", "/detokenize", json={"tokens": sequences}).json()["text"]
 
@@ -79,15 +84,20 @@ class Client:
         self, prompts: list[TokenIds], max_new_tokens: int, **more: Any
     ) -> list[Completion]:
         """Greedy answers to prompts that are all in flight at once."""
-        replies = self.generate(input_ids=prompts, sampling_params=_greedy(max_new_tokens), **more)
+        params = GREEDY.params(max_new_tokens)
+        replies = self.generate(input_ids=prompts, sampling_params=params, **more)
         for reply in replies:
             self._refuse_if_aborted(reply)
         return [Completion.from_reply(reply) for reply in replies]
 
-    def answer(self, prompt: TokenIds, max_new_tokens: int, cache_salt: str) -> Answer:
+    def answer(
+        self, prompt: TokenIds, max_new_tokens: int, cache_salt: str, sampling: Sampling = GREEDY
+    ) -> Answer:
         """Streams the first token and then the rest, so that the client takes no CPU in between."""
         start = time.perf_counter()
-        updates = self.stream(prompt, max_new_tokens, max_new_tokens + 1, cache_salt=cache_salt)
+        updates = self.stream(
+            prompt, max_new_tokens, max_new_tokens + 1, sampling, cache_salt=cache_salt
+        )
         arrivals = [(update, time.perf_counter() - start) for update in updates]
         if not arrivals:
             raise self._refusal("/generate", "its stream was empty")
@@ -95,11 +105,16 @@ class Client:
         return Answer(**vars(whole), first_token_seconds=first, seconds=seconds)
 
     def stream(
-        self, prompt: TokenIds, max_new_tokens: int, interval: int = 1, **more: Any
+        self,
+        prompt: TokenIds,
+        max_new_tokens: int,
+        interval: int = 1,
+        sampling: Sampling = GREEDY,
+        **more: Any,
     ) -> Iterator[Completion]:
-        """The greedy answer so far, each time that it has grown by `interval` tokens."""
-        sampling = _greedy(max_new_tokens) | {"stream_interval": interval}
-        body = {"input_ids": prompt, "sampling_params": sampling, "stream": True, **more}
+        """The answer so far, each time that it has grown by `interval` tokens."""
+        params = sampling.params(max_new_tokens) | {"stream_interval": interval}
+        body = {"input_ids": prompt, "sampling_params": params, "stream": True, **more}
         with self._open("POST", "/generate", json=body) as response:
             # Not iter_lines: it also breaks at U+2028, which may stand unescaped in the text.
             pending = b""
@@ -147,7 +162,3 @@ class Client:
         if "Unauthorized" in str(reason):
             remedy = "set SGL_EAGLE3_API_KEY to the server's key"
         return UserError(f"the {self.name} server refused {path}: {shown(reason)}", remedy)
-
-
-def _greedy(max_new_tokens: int) -> dict[str, int]:
-    return {"temperature": 0, "max_new_tokens": max_new_tokens}
