@@ -10,6 +10,12 @@ from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.errors import UserError
 
 SPECULATIVE_PREFIXES = ("--spec", "--eagle3-", "--enable-multi-layer-eagle")
+_SHAPE_FLAGS = (
+    "--speculative-num-steps",
+    "--speculative-eagle-topk",
+    "--speculative-num-draft-tokens",
+    "--speculative-adaptive",
+)
 _RESERVED = {
     "--model-path": "TARGET names the model",
     "--speculative-draft-model-path": "HEAD names the head",
@@ -37,6 +43,17 @@ def tree_flags(tree: Tree) -> list[str]:
         *("--speculative-eagle-topk", str(tree.topk)),
         *("--speculative-num-draft-tokens", str(tree.draft_tokens)),
     ]
+
+
+def without_shape(flags: Sequence[str]) -> list[str]:
+    kept, is_shape = [], False
+    for word in flags:
+        if word.startswith("--"):
+            flag = find_flag(word.partition("=")[0])
+            is_shape = flag is not None and flag.name in _SHAPE_FLAGS
+        if not is_shape:
+            kept.append(word)
+    return kept
 
 
 def target_flags(target: str, launch_flags: Sequence[str]) -> list[str]:

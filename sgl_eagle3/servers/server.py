@@ -67,10 +67,10 @@ class ServerFailed(UserError):
     def __init__(self, server: "Server", what_happened: str) -> None:
         self.status, self.log = server.process.poll(), server.log
         remedy = f"correct the cause above; the whole log is {server.log_path}"
-        cause = cause_of_exit(without_secrets(self.log, options_of(server.flags)))
-        if "memory" in cause.lower():
+        self.cause = cause_of_exit(without_secrets(self.log, options_of(server.flags)))
+        if "memory" in self.cause.lower():
             remedy = f"cap the KV cache with --max-total-tokens, or {remedy}"
-        super().__init__(f"the {server.name} server {what_happened}:\n{cause}", remedy)
+        super().__init__(f"the {server.name} server {what_happened}:\n{self.cause}", remedy)
 
 
 class Server(Client):
