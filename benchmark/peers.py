@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sgl_eagle3.servers.client import Answer, TokenIds, loopback
+from sgl_eagle3.servers.sampling import Sampling
 from sgl_eagle3.servers.server import kill_group, reserved_port, spawn_group
 
 # Its defaults wait for a match of 12 tokens and then draft 48, so a shorter kind runs too.
@@ -26,7 +27,10 @@ class Transformers:
         self.name, self._options = name, options
         self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
 
-    def answer(self, prompt: TokenIds, max_new_tokens: int, cache_salt: str) -> Answer:
+    def answer(
+        self, prompt: TokenIds, max_new_tokens: int, cache_salt: str, sampling: Sampling
+    ) -> Answer:
+        assert sampling.is_greedy
         clock, inputs = _Clock(), torch.tensor([prompt])
         [text] = self._model.generate(
             inputs,
@@ -56,7 +60,10 @@ class LlamaCpp:
     def __init__(self, name: str, http: httpx.Client) -> None:
         self.name, self._http = name, http
 
-    def answer(self, prompt: TokenIds, max_new_tokens: int, cache_salt: str) -> Answer:
+    def answer(
+        self, prompt: TokenIds, max_new_tokens: int, cache_salt: str, sampling: Sampling
+    ) -> Answer:
+        assert sampling.is_greedy
         body = {"prompt": prompt, "n_predict": max_new_tokens, "return_tokens": True}
         greedy = {"temperature": 0, "top_k": 1, "samplers": ["top_k"]}
         start = time.perf_counter()

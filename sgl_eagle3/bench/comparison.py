@@ -2,30 +2,40 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import mean
 
-from rich.console import Console
-from rich.progress import track
-
-from sgl_eagle3.bench.contenders import Contender, speculation, started
-from sgl_eagle3.bench.display import waiting_for
-from sgl_eagle3.bench.figures import summarize
+from sgl_eagle3.bench.contenders import OTHER, OURS, Contender, speculation, started
+from sgl_eagle3.bench.context import builtin_text, check_room, with_context
+from sgl_eagle3.bench.figures import Figures, summarize
+from sgl_eagle3.bench.heads import head_difference
 from sgl_eagle3.bench.looping import sort_by_answer
+from sgl_eagle3.bench.progress import announce, take_turns, waiting_for
 from sgl_eagle3.bench.report import Report
-from sgl_eagle3.bench.rounds import Engine, Load, Turn, alternate
+from sgl_eagle3.bench.rounds import Engine, Load, Request, Turn
 from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.servers.client import Client
-from sgl_eagle3.servers.launch_log import cause_of_exit
 from sgl_eagle3.servers.server import Server, ServerFailed, Spawn, wait_until_ready
+
+Cell = tuple[str, int]  # a kind of answer, and a concurrency
 
 
 class Comparison:
     def __init__(
-        self, conversations: Sequence[Conversation], concurrencies: Sequence[int], report: Report
+        self,
+        conversations: Sequence[Conversation],
+        concurrencies: Sequence[int],
+        report: Report,
+        context_text: str | None = None,
     ) -> None:
         self.report = report
-        self.loads: dict[tuple[str, int], Load] = {}  # by kind of answer and concurrency
+        self.loads: dict[Cell, Load] = {}
+        self.shapes: dict[str, str | None] = {}  # of the server that now has each name
         self._conversations, self._concurrencies = conversations, concurrencies
-        self._turns: defaultdict[tuple[str, int], dict[str, list[Turn]]] = defaultdict(dict)
+        self._context_text = context_text
+        self._longest_request = 0
+        self._turns: defaultdict[Cell, dict[str, list[Turn]]] = defaultdict(dict)
+        self._figures: defaultdict[Cell, dict[str, Figures]] = defaultdict(dict)
 
     def launch(self, contenders: Sequence[Contender], spawn: Spawn) -> None:
         """Side by side, or one at a time where each wants the whole device."""
@@ -34,7 +44,9 @@ class Comparison:
                 self.measure(self.ready(group, servers))
 
     def ready(self, contenders: Sequence[Contender], servers: Sequence[Server]) -> list[Server]:
+        self.shapes |= {contender.name: contender.shape for contender in contenders}
         needed = [s for c, s in zip(contenders, servers, strict=True) if not c.may_fail]
+        ready = []
         with waiting_for([server.name for server in servers]):
             wait_until_ready(*needed)
             for server in needed:
@@ -42,46 +54,64 @@ class Comparison:
             for server in servers:
                 try:
                     wait_until_ready(server)
+                    ready.append(server)
                 except ServerFailed as failure:
-                    self.report.not_started[server.name] = cause_of_exit(failure.log).strip()
-        return [server for server in servers if server.name not in self.report.not_started]
+                    self.report.not_started[server.name] = failure.cause.strip()
+        return ready
 
-    def measure(self, servers: Sequence[Client], peers: Sequence[Engine] = ()) -> None:
-        if not servers:
-            return
-        self.loads = self.loads or self._plan_loads(servers[0])
-        engines = [*servers, *peers]
-        for (kind, concurrency), load in self.loads.items():
-            turns = list(
-                track(
-                    alternate(engines, load),
-                    f"Measuring {kind} answers at concurrency {concurrency}",
-                    total=len(load.groups) * load.repeats * len(engines),
-                    console=Console(stderr=True),
-                    auto_refresh=False,  # drawing during a turn would take CPU time from it
-                    transient=True,
-                )
-            )
-            for engine in engines:
-                own = [turn for turn in turns if turn.engine == engine.name]
-                self._turns[kind, concurrency][engine.name] = own
-        for server in servers:
-            if state := speculation(server):  # asked last, since findings can come while serving
-                self.report.speculation[server.name] = state
-        self.report.results = [
-            summarize(turns, next(iter(by_engine.values())), *key)
-            for key, by_engine in self._turns.items()
-            for turns in by_engine.values()
-        ]
-
-    def _plan_loads(self, server: Client) -> dict[tuple[str, int], Load]:
-        report = self.report
-        Console(stderr=True).print("Answering each prompt once, and then measuring.")
-        prompts = [server.tokenize(conversation) for conversation in self._conversations]
-        kinds = sort_by_answer(server, prompts, report.max_new_tokens)
+    def prepare(self, baseline: Client) -> None:
+        """Settles the requests that every server will get."""
+        report, conversations = self.report, self._conversations
+        if report.context_tokens:
+            text = builtin_text() if self._context_text is None else self._context_text
+            conversations = with_context(baseline, conversations, text, report.context_tokens)
+        prompts = [baseline.tokenize(conversation) for conversation in conversations]
+        report.mean_prompt_tokens = mean(map(len, prompts))
+        if report.context_tokens:
+            self._longest_request = max(map(len, prompts)) + report.max_new_tokens
+            check_room(baseline, self._longest_request)
+        announce("Answering each prompt once, and then measuring.")
+        requests = [Request(each, report.max_new_tokens, report.sampling) for each in prompts]
+        kinds = sort_by_answer(baseline, requests)
         report.prompts = {kind: len(members) for kind, members in kinds.items()}
-        return {
-            (kind, concurrency): Load(members, concurrency, report.max_new_tokens, report.repeats)
+        self.loads = {
+            (kind, concurrency): Load(members, concurrency, report.repeats)
             for is_aside, (kind, members) in enumerate(kinds.items())
             for concurrency in self._concurrencies[: 1 if is_aside else None]
         }
+
+    def measure(
+        self,
+        servers: Sequence[Client],
+        peers: Sequence[Engine] = (),
+        concurrencies: Sequence[int] | None = None,
+    ) -> None:
+        """The figures replace any that a server of the same name has at these concurrencies."""
+        if not servers:
+            return
+        if not self.loads:
+            self.prepare(servers[0])
+        for server in servers if self._longest_request else ():
+            check_room(server, self._longest_request)
+        for (kind, concurrency), load in self.loads.items():
+            if concurrencies is None or concurrency in concurrencies:
+                description = f"Measuring {kind} answers at concurrency {concurrency}"
+                self._record((kind, concurrency), take_turns([*servers, *peers], load, description))
+        for server in servers:
+            if state := speculation(server):  # asked last, since findings can come while serving
+                self.report.speculation[server.name] = state
+        self.report.results = [row for cell in self.loads for row in self._figures[cell].values()]
+        self.report.head_differences = [
+            head_difference(self._turns[cell][OURS], self._turns[cell][OTHER], *cell)
+            for cell in self.loads
+            if self._turns[cell].keys() >= {OURS, OTHER}
+        ]
+
+    def _record(self, cell: Cell, by_engine: dict[str, list[Turn]]) -> None:
+        self._turns[cell] |= by_engine
+        baseline = next(iter(self._turns[cell].values()))
+        for name, turns in by_engine.items():
+            figures = replace(summarize(turns, baseline, *cell), shape=self.shapes.get(name))
+            if not self.report.sampling.is_greedy:
+                figures = replace(figures, equal_outputs=None)
+            self._figures[cell][name] = figures

@@ -8,14 +8,16 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from sgl_eagle3.bench.shapes import ADAPTIVE, Shape, shape_flags, stock_shapes
 from sgl_eagle3.check import Finding, Tree, check
 from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.servers.client import Client
-from sgl_eagle3.servers.flags import server_flags, tree_flags
+from sgl_eagle3.servers.flags import server_flags, without_shape
 from sgl_eagle3.servers.server import Server, ServerFailed, Spawn, signals_unwind, start_server
 
 PLAIN, STOCK, OURS = "plain", "stock EAGLE3", "sgl-eagle3"
+OTHER = "other head"  # served as ours is
 
 
 @dataclass(frozen=True)
@@ -24,26 +26,38 @@ class Contender:
     flags: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict)
     may_fail: bool = False  # the comparison goes on without it
+    shape: str | None = None  # of its drafts, if known
+
+    def with_shape(self, shape: Shape) -> "Contender":
+        flags = [*without_shape(self.flags), *shape_flags(shape)]
+        return replace(self, flags=flags, shape=str(shape))
 
     def with_tree(self, tree: Tree | None) -> "Contender":
-        return replace(self, flags=[*self.flags, *tree_flags(tree)]) if tree else self
+        return self.with_shape(tree) if tree else self
 
 
 @dataclass(frozen=True)
 class Lineup:
     plain: Contender
-    stock: Contender
+    stock: Contender  # with our tree
     ours: Contender
     tree: Tree | None  # the one that ours will draft
+    shapes: Sequence[Shape]  # worth trying on stock; none if the flags fix its shape
 
     @classmethod
     def of(cls, target: str, head: str, launch_flags: Sequence[str] = ()) -> "Lineup":
         plain, eagle3 = server_flags(target, head, launch_flags)
-        plan = check(target, head, parse_launch_flags(launch_flags)).plan
+        launch = parse_launch_flags(launch_flags)
+        plan = check(target, head, launch).plan
         tree = plan.tree if plan else None
+        shape = str(tree) if tree else ADAPTIVE if plan and launch.speculative_adaptive else None
+        ours = Contender(OURS, eagle3, shape=shape)
         # Stock SGLang reads no recommendation from the head, and refuses some heads that we serve.
-        stock = Contender(STOCK, eagle3, {"SGL_EAGLE3": "0"}, may_fail=True).with_tree(tree)
-        return cls(Contender(PLAIN, plain), stock, Contender(OURS, eagle3), tree)
+        stock = replace(ours, name=STOCK, env={"SGL_EAGLE3": "0"}, may_fail=True).with_tree(tree)
+        return cls(Contender(PLAIN, plain), stock, ours, tree, stock_shapes(launch, tree))
+
+    def stock_candidates(self, shapes: Sequence[Shape] | None = None) -> list[Contender]:
+        return [self.stock.with_shape(shape) for shape in shapes or self.shapes] or [self.stock]
 
 
 @contextlib.contextmanager

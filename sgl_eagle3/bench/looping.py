@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sgl_eagle3.bench.rounds import Engine, answer_all, new_salt
+from sgl_eagle3.bench.rounds import Engine, Request, new_salt, send_all
 from sgl_eagle3.servers.client import TokenIds
 
 ORDINARY, LOOPING = "ordinary", "looping"
@@ -17,12 +17,12 @@ def loops(answer: TokenIds) -> bool:
     return len(phrases) - len(set(phrases)) > _MOST_REPEATED * len(phrases)
 
 
-def sort_by_answer(
-    engine: Engine, prompts: Sequence[TokenIds], max_new_tokens: int
-) -> dict[str, list[TokenIds]]:
-    """The kinds that occur, the ordinary first."""
-    answers = answer_all(engine, prompts, _CONCURRENCY, max_new_tokens, new_salt())
-    kinds: dict[str, list[TokenIds]] = {ORDINARY: [], LOOPING: []}
-    for prompt, answer in zip(prompts, answers, strict=True):
-        kinds[LOOPING if loops(answer.token_ids) else ORDINARY].append(prompt)
+def sort_by_answer(engine: Engine, requests: Sequence[Request]) -> dict[str, list[Request]]:
+    """The kinds that occur, the ordinary first. A sampled request keeps this answer's length."""
+    answers = send_all(engine, requests, _CONCURRENCY, new_salt())
+    kinds: dict[str, list[Request]] = {ORDINARY: [], LOOPING: []}
+    for request, answer in zip(requests, answers, strict=True):
+        # A server that happened to draw longer answers would spread its prefills over more tokens.
+        fixed = request if request.sampling.is_greedy else request.exactly(len(answer.token_ids))
+        kinds[LOOPING if loops(answer.token_ids) else ORDINARY].append(fixed)
     return {kind: members for kind, members in kinds.items() if members}

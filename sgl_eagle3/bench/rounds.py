@@ -4,10 +4,11 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from sgl_eagle3.servers.client import Answer, TokenIds
+from sgl_eagle3.servers.sampling import GREEDY, Sampling
 
 MAX_NEW_TOKENS = 128
 _WARM_UP_TOKENS = 24
@@ -17,26 +18,45 @@ _WAVES = 2  # prompts for each place in flight, so that new ones arrive among ru
 class Engine(Protocol):
     name: str
 
-    def answer(self, prompt: TokenIds, max_new_tokens: int, cache_salt: str) -> Answer: ...
+    def answer(
+        self, prompt: TokenIds, max_new_tokens: int, cache_salt: str, sampling: Sampling
+    ) -> Answer: ...
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: TokenIds
+    max_new_tokens: int = MAX_NEW_TOKENS
+    sampling: Sampling = GREEDY
+
+    def capped(self, tokens: int) -> "Request":
+        return replace(self, max_new_tokens=min(tokens, self.max_new_tokens))
+
+    def exactly(self, tokens: int) -> "Request":
+        return Request(self.prompt, tokens, replace(self.sampling, ignore_eos=True))
 
 
 @dataclass(frozen=True)
 class Load:
-    prompts: Sequence[TokenIds]
+    requests: Sequence[Request]
     concurrency: int = 1
-    max_new_tokens: int = MAX_NEW_TOKENS
     repeats: int = 1
 
+    def thinned(self, most: int) -> "Load":
+        """Fewer requests, spread evenly, since a prompt file may be sorted by topic."""
+        total, count = len(self.requests), min(most, len(self.requests))
+        return replace(self, requests=[self.requests[total * n // count] for n in range(count)])
+
     @property
-    def groups(self) -> list[list[TokenIds]]:
-        """The prompts of each turn. A short list is filled up from its start."""
-        count = len(self.prompts)
+    def groups(self) -> list[list[Request]]:
+        """The requests of each turn. A short list is filled up from its start."""
+        count = len(self.requests)
         wanted = 1 if self.concurrency == 1 else _WAVES * self.concurrency
         turns = max(1, count // wanted)
         total = max(count, self.concurrency)
         edges = [total * turn // turns for turn in range(turns + 1)]
         spans = zip(edges, edges[1:], strict=False)
-        return [[self.prompts[at % count] for at in range(*span)] for span in spans]
+        return [[self.requests[at % count] for at in range(*span)] for span in spans]
 
 
 @dataclass(frozen=True)
@@ -56,9 +76,10 @@ class Turn:
 
 def alternate(engines: Sequence[Engine], load: Load) -> Iterator[Turn]:
     """Warms the engines up, then yields a turn for each repeat, group and engine."""
-    groups, warm_up = load.groups, min(_WARM_UP_TOKENS, load.max_new_tokens)
+    groups = load.groups
+    warm_up = [request.capped(_WARM_UP_TOKENS) for request in groups[0][: load.concurrency]]
     for engine in engines:
-        answer_all(engine, groups[0][: load.concurrency], load.concurrency, warm_up, new_salt())
+        send_all(engine, warm_up, load.concurrency, new_salt())
     for repeat in range(load.repeats):
         salt = new_salt()
         for index, group in enumerate(groups):
@@ -66,17 +87,28 @@ def alternate(engines: Sequence[Engine], load: Load) -> Iterator[Turn]:
             first = (index + repeat) % len(engines)
             for engine in [*engines[first:], *engines[:first]]:
                 start = time.perf_counter()
-                answers = answer_all(engine, group, load.concurrency, load.max_new_tokens, salt)
+                answers = send_all(engine, group, load.concurrency, salt)
                 yield Turn(engine.name, repeat, index, answers, time.perf_counter() - start)
 
 
 def answer_all(
     engine: Engine, prompts: Sequence[TokenIds], concurrency: int, max_new_tokens: int, salt: str
 ) -> list[Answer]:
-    """Keeps `concurrency` requests in flight until the prompts run out."""
+    """Greedy answers."""
+    return send_all(engine, [Request(each, max_new_tokens) for each in prompts], concurrency, salt)
+
+
+def send_all(
+    engine: Engine, requests: Sequence[Request], concurrency: int, salt: str
+) -> list[Answer]:
+    """Keeps `concurrency` requests in flight until they run out."""
+
+    def send(request: Request) -> Answer:
+        return engine.answer(request.prompt, request.max_new_tokens, salt, request.sampling)
+
     pool = ThreadPoolExecutor(concurrency)
     try:
-        return list(pool.map(lambda prompt: engine.answer(prompt, max_new_tokens, salt), prompts))
+        return list(pool.map(send, requests))
     finally:  # Ctrl-C must not wait for the answers
         pool.shutdown(wait=False, cancel_futures=True)
 

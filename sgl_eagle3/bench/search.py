@@ -6,6 +6,7 @@ from dataclasses import astuple, replace
 from sgl_eagle3.bench.comparison import Comparison
 from sgl_eagle3.bench.contenders import Lineup
 from sgl_eagle3.bench.report import Trial
+from sgl_eagle3.bench.shapes import feasible
 from sgl_eagle3.check import Tree
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.servers.flags import tree_flags
@@ -22,13 +23,8 @@ def neighbours(tree: Tree) -> list[Tree]:
         (steps, topk // 2, tokens),
         (steps, topk * 2, max(tokens, steps + 3) if topk == 1 else tokens),
     ]
-    trees = [_feasible(*move) for move in moves if min(move) > 0]
+    trees = [feasible(*move) for move in moves if min(move) > 0]
     return [each for each in dict.fromkeys(trees) if each != tree]
-
-
-def _feasible(steps: int, topk: int, tokens: int) -> Tree:
-    most = 1 + topk + (steps - 1) * topk**2
-    return Tree(steps, topk, min(max(tokens, steps + 1), most))
 
 
 def climb(
@@ -48,6 +44,8 @@ def search(done: Comparison, lineup: Lineup, launches: int, spawn: Spawn) -> Non
     """Adds to a finished comparison's report, at its first concurrency."""
     report = done.report
     assert lineup.tree is not None
+    start = report.headline(lineup.ours.name)[0]
+    speeds = {lineup.tree: start.tokens_per_second}
 
     def measure(tree: Tree) -> float | None:
         trial = Comparison((), (), replace(report, results=[], speculation={}, not_started={}))
@@ -61,8 +59,11 @@ def search(done: Comparison, lineup: Lineup, launches: int, spawn: Spawn) -> Non
         if trial.report.not_started:
             return None
         plain = trial.report.results[0] if report.side_by_side else report.results[0]
-        return trial.report.results[-1].tokens_per_second / plain.tokens_per_second
+        speeds[tree] = trial.report.results[-1].tokens_per_second
+        return speeds[tree] / plain.tokens_per_second
 
-    tried = climb(lineup.tree, report.headline(lineup.ours.name)[0].speedup, measure, launches)
-    report.search = [Trial(t.steps, t.topk, t.draft_tokens, found) for t, found in tried.items()]
+    tried = climb(lineup.tree, start.speedup, measure, launches)
+    report.search = [
+        Trial(t.steps, t.topk, t.draft_tokens, found, speeds.get(t)) for t, found in tried.items()
+    ]
     report.best_flags = tree_flags(max(tried, key=lambda tree: tried[tree] or 0))

@@ -2,16 +2,17 @@
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import os
 import sys
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from sgl_eagle3.bench.shapes import Shape, parse_shape
 from sgl_eagle3.check.options import redacted
-from sgl_eagle3.cli.numbers import positive, positive_amount, positives
+from sgl_eagle3.cli.numbers import amount, positive, positive_amount, positives, share
 from sgl_eagle3.errors import UserError
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("target", nargs="?", metavar="TARGET", help="the model: a folder or Hugging Face id")
     add("head", nargs="?", metavar="HEAD", help="its EAGLE3 head: a folder or Hugging Face id")
+    add("--against", metavar="OTHER_HEAD", help="compare HEAD with this head, on the same prompts")
     add("--url", type=_url, nargs="+", help="measure running servers instead, the baseline first")
     add("--prompts", metavar="FILE", help="a file or a Hub dataset (default: a built-in set)")
     add("--limit", type=positive, metavar="N", help="use the first N prompts only")
@@ -35,8 +37,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="requests in flight; one measurement for each (default: 1)",
     )
     add("--max-new-tokens", type=positive, default=128, metavar="N", help="(default: 128)")
+    add("--temperature", type=amount, default=0, metavar="T", help="(default: 0, which is greedy)")
+    add("--top-p", type=share, metavar="P", help="with --temperature")
+    add("--top-k", type=positive, metavar="K", help="with --temperature")
+    add("--context-tokens", type=positive, metavar="N", help="earlier context before each prompt")
+    add("--context-file", type=Path, metavar="FILE", help="its text (default: built-in prose)")
     add("--repeats", type=positive, default=1, metavar="N", help="passes over the prompts")
-    add("--no-stock", action="store_true", help="leave stock EAGLE3 out")
+    stock = parser.add_mutually_exclusive_group().add_argument
+    stock("--no-stock", action="store_true", help="leave stock EAGLE3 out")
+    stock(
+        "--stock-shapes",
+        type=shapes,
+        metavar="SHAPE,...",
+        help="stock EAGLE3 gets the fastest of these, each STEPS/TOPK/TOKENS or adaptive "
+        "(default: three chains, our tree and adaptive)",
+    )
     add(
         "--search",
         type=positive,
@@ -55,22 +70,36 @@ def run(args: argparse.Namespace) -> int:
     from rich.console import Console
 
     from sgl_eagle3.bench.comparison import Comparison
+    from sgl_eagle3.bench.context import read_context
     from sgl_eagle3.bench.display import print_report
     from sgl_eagle3.bench.report import Report
     from sgl_eagle3.prompts import builtin_prompts, read_prompts
+    from sgl_eagle3.servers.sampling import Sampling
 
     _check_usage(args)
     if args.plot:
         from sgl_eagle3.bench.plot import plot  # now, in case its extra is missing
 
     conversations = builtin_prompts() if args.prompts is None else read_prompts(args.prompts)
-    report = Report(max_new_tokens=args.max_new_tokens, repeats=args.repeats, side_by_side=True)
-    comparison = Comparison(conversations[: args.limit], args.concurrency, report)
+    context = read_context(args.context_file) if args.context_file else None
+    report = Report(
+        max_new_tokens=args.max_new_tokens,
+        repeats=args.repeats,
+        side_by_side=True,
+        sampling=Sampling(args.temperature, args.top_p or 1, args.top_k or -1),
+        context_tokens=args.context_tokens or 0,
+    )
+    comparison = Comparison(conversations[: args.limit], args.concurrency, report, context)
     (_measure_running if args.url else _launch_and_measure)(comparison, args)
     if args.json:
         flags = redacted(args.launch_flags)
-        given = {"target": args.target, "head": args.head, "launch_flags": flags}
-        print(json.dumps(dataclasses.asdict(report) | given, indent=2))
+        given = {
+            "target": args.target,
+            "head": args.head,
+            "against": args.against,
+            "launch_flags": flags,
+        }
+        print(json.dumps(asdict(report) | given, indent=2))
     else:
         print_report(report, Console())
     if args.plot:
@@ -78,7 +107,8 @@ def run(args: argparse.Namespace) -> int:
     judged = report.headline(report.results[-1].server)
     slow = [figures for figures in judged if figures.speedup < (args.min_speedup or 0)]
     for figures in slow:
-        found = f"{figures.speedup:.3f}x at concurrency {figures.concurrency}"
+        speed = f"{figures.speedup:.3f}x ({figures.tokens_per_second:.1f} tokens/s)"
+        found = f"{speed} at concurrency {figures.concurrency}"
         print(f"error: {found} is below --min-speedup {args.min_speedup:g}", file=sys.stderr)
     return int(bool(slow))
 
@@ -93,25 +123,38 @@ def _measure_running(comparison: "Comparison", args: argparse.Namespace) -> None
 
 
 def _launch_and_measure(comparison: "Comparison", args: argparse.Namespace) -> None:
-    from sgl_eagle3.bench.contenders import Lineup
-    from sgl_eagle3.bench.memory import fit_side_by_side
+    from sgl_eagle3.bench.contenders import OTHER, Lineup
+    from sgl_eagle3.bench.context import check_context_length
+    from sgl_eagle3.bench.memory import room_for_servers
+    from sgl_eagle3.bench.progress import announce
+    from sgl_eagle3.bench.schedule import Schedule
     from sgl_eagle3.bench.search import search
+    from sgl_eagle3.check.flags import parse_launch_flags
+    from sgl_eagle3.checkpoint import local_folder
     from sgl_eagle3.servers.flags import local_head, local_target
     from sgl_eagle3.servers.fork_server import quickest_spawn
 
     # Downloaded once here, so that a wrong name fails now and not minutes into the launches.
-    target = local_target(args.target, args.launch_flags)
-    head = local_head(args.head, args.launch_flags)
-    lineup = Lineup.of(str(target), str(head), args.launch_flags)
-    contenders = [lineup.plain, *([] if args.no_stock else [lineup.stock]), lineup.ours]
-    comparison.report.side_by_side = fit_side_by_side(len(contenders), target)
+    flags = args.launch_flags
+    target = local_target(args.target, flags)
+    lineup = Lineup.of(str(target), str(local_head(args.head, flags)), flags)
+    heads = [lineup.ours]
+    if args.against:  # a revision in the flags is HEAD's
+        other = local_folder(args.against, None, parse_launch_flags(flags).download_dir)
+        heads.insert(0, replace(Lineup.of(str(target), str(other), flags).ours, name=OTHER))
+    if args.context_tokens:
+        check_context_length(target, flags, args.context_tokens + args.max_new_tokens)
     if args.search and lineup.tree is None:
         raise UserError(
             "--search needs a tree to start from, and the check gives none for this launch",
             "see `sgl-eagle3 check TARGET HEAD`, and leave out --speculative-adaptive",
         )
+    has_stock = args.stock_shapes or not (args.no_stock or args.against)
+    stock = lineup.stock_candidates(args.stock_shapes) if has_stock else []
+    schedule = Schedule(lineup.plain, stock, heads, room_for_servers(target))
+    announce(schedule.describe(len(set(args.concurrency)), args.search or 0))
     with quickest_spawn() as spawn:
-        comparison.launch(contenders, spawn)
+        schedule.run(comparison, spawn)
         if args.search:
             search(comparison, lineup, args.search, spawn)
 
@@ -123,6 +166,19 @@ def _check_usage(args: argparse.Namespace) -> None:
         args.wrong_usage("--url launches nothing: leave out the models, launch flags and --search")
     if args.url and len(set(args.url)) < max(len(args.url), 2 if args.min_speedup else 1):
         args.wrong_usage("a speedup needs different servers: give --url the baseline first")
+    if args.url and (args.against or args.stock_shapes):
+        args.wrong_usage("--url launches nothing: leave out --against and --stock-shapes")
+    if (args.top_p or args.top_k) and not args.temperature:
+        args.wrong_usage("--top-p and --top-k do nothing to greedy answers: add --temperature")
+    if args.context_file and not args.context_tokens:
+        args.wrong_usage("--context-file needs --context-tokens, to say how much of it to use")
+
+
+def shapes(text: str) -> list[Shape]:
+    try:
+        return list(dict.fromkeys(parse_shape(each.strip()) for each in text.split(",")))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _url(text: str) -> str:

@@ -40,3 +40,10 @@ def positive_amount(text: str) -> float:
         if amount(text):
             return amount(text)
     raise argparse.ArgumentTypeError(f"expected a number above 0, found {text!r}")
+
+
+def share(text: str) -> float:
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        if positive_amount(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number above 0 and at most 1, found {text!r}")

@@ -3,15 +3,21 @@
 import contextlib
 import io
 import json
+import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from rich.console import Console
+from safetensors.numpy import load_file, save_file
 
+from sgl_eagle3.bench import memory, stock_trial
 from sgl_eagle3.bench.contenders import Lineup, started
 from sgl_eagle3.bench.streaming import show_answer
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.servers import fork_server
-from sgl_eagle3.servers.server import wait_until_ready
+from sgl_eagle3.servers.client import Client
+from sgl_eagle3.servers.server import kill_group, wait_until_ready
 from support.echo_models import ECHOED, write_echo_head, write_echo_target
 
 # With every draft accepted, 13 tokens take the prefill and three verifications.
@@ -37,6 +43,36 @@ def forked_launches(launch, monkeypatch):
     monkeypatch.setattr(fork_server, "quickest_spawn", lambda: contextlib.nullcontext(launch.fork))
 
 
+@pytest.fixture(scope="module")
+def pair(launch, target, head):
+    lineup = Lineup.of(target, head, [*CHAIN, "--cuda-graph-bs-decode=1"])
+    with started([lineup.plain, lineup.ours], launch.fork) as servers:
+        wait_until_ready(*servers)
+        yield servers
+
+
+@pytest.fixture
+def launches(launch, monkeypatch):
+    """The processes that `bench` starts. Asserts that no more are up than `room` allows."""
+    processes = []
+
+    def with_room(room):
+        def spawn(*given):
+            assert sum(each.poll() is None for each in processes) < room
+            processes.append(launch.fork(*given))
+            return processes[-1]
+
+        monkeypatch.setattr(memory, "room_for_servers", lambda target: room)
+        monkeypatch.setattr(fork_server, "quickest_spawn", lambda: contextlib.nullcontext(spawn))
+        return processes
+
+    return with_room
+
+
+def bench_running(servers, *options):
+    return main(["bench", *options, "--url", *(server.url for server in servers)])
+
+
 def test_report(target, head, capsys):
     options = ["--limit=4", "--max-new-tokens=13", "--concurrency=1,4", "--search=1", "--json"]
     assert main(["bench", target, head, *options, *CHAIN, "--cuda-graph-bs-decode=1"]) == 0
@@ -57,11 +93,9 @@ def test_report(target, head, capsys):
     assert report["best_flags"][:2] == ["--speculative-num-steps", str(fastest["steps"])]
 
 
-def test_streamed_answer_marks_the_drafts(launch, target, head):
+def test_streamed_answer_marks_the_drafts(pair):
     console = Console(file=io.StringIO(), color_system=None)
-    with started([Lineup.of(target, head, CHAIN).ours], launch.fork) as [server]:
-        wait_until_ready(server)
-        show_answer(server, "Hi", 13, console)
+    show_answer(pair[1], "Hi", 13, console)
     *_, answer, summary = console.file.getvalue().split("\n\n")
     assert answer.replace("«", "").replace("»", "") == ECHOED * 13
     assert summary.startswith("13 tokens in 4 passes")
@@ -81,3 +115,128 @@ def test_no_figures_for_a_head_that_does_not_fit(target, tmp_path, capsys):
 def test_refused_flag_is_named(target, head, capsys):
     assert main(["bench", target, head, "--no-such-flag"]) == 1
     assert "unrecognized arguments: --no-such-flag" in capsys.readouterr().err
+
+
+def test_sampling_reaches_the_servers(pair, capsys):
+    def ours(*options):
+        short = ["--limit=1", "--max-new-tokens=9", "--temperature=1000", "--json"]
+        assert bench_running(pair, *short, *options) == 0
+        return json.loads(capsys.readouterr().out)["results"][1]
+
+    # At this temperature any token may come, and the head's guess is seldom the one.
+    free = ours()
+    assert (free["accept_length"] or 1) < 2 and free["equal_outputs"] is None
+    assert ours("--top-k=1")["accept_length"] == ours("--top-p=0.001")["accept_length"] == 4
+
+
+@pytest.mark.slow
+def test_sampled_answers_have_one_length_on_all_servers(pair, capsys):
+    # One token in 257 ends an answer, so about half of these end early.
+    options = ["--limit=16", "--concurrency=16", "--max-new-tokens=200", "--temperature=1000"]
+    assert bench_running(pair, *options, "--json") == 0
+    plain, ours = json.loads(capsys.readouterr().out)["results"]
+    assert plain["tokens"] == ours["tokens"] < 16 * 200
+
+
+def test_each_prompt_gets_a_passage_of_its_own(pair, monkeypatch, capsys):
+    sent, answer = set(), Client.answer
+
+    def recorded(client, prompt, *more):
+        sent.add(tuple(prompt))
+        return answer(client, prompt, *more)
+
+    monkeypatch.setattr(Client, "answer", recorded)
+    options = ["--limit=2", "--max-new-tokens=5", "--context-tokens=200", "--repeats=3"]
+    assert bench_running(pair, *options) == 0
+    first, second = sorted(pair[0].detokenize(list(sent)), key=len)
+    assert first.endswith(f"over the course of a year.{ECHOED}") and first[:20] != second[:20]
+    assert first.encode().index(b"I have read it.") == 200  # a token is a byte here
+    decoding = capsys.readouterr().out.partition("Decoding alone")[2]
+    assert re.search(r" 1 +[\d.]+ \([\d.]+-[\d.]+\) +[\d.]+x \(", decoding)
+
+
+def test_a_context_that_cannot_be_served_is_explained(pair, target, head, tmp_path, capsys):
+    (tmp_path / "short.txt").write_text("A few words.")
+    # The target's context length is 512.
+    for status, expected in [
+        (lambda: main(["bench", target, head, "--context-tokens=400"]), "context length of 512"),
+        (lambda: bench_running(pair, "--context-tokens=300"), "server has room for 506"),
+        (
+            lambda: bench_running(
+                pair, "--context-tokens=99", f"--context-file={tmp_path}/short.txt"
+            ),
+            "has 12 tokens, and 122 are needed",
+        ),
+        (
+            lambda: bench_running(pair, "--context-tokens=99", f"--context-file={tmp_path}/none"),
+            "cannot read the context",
+        ),
+    ]:
+        assert status() == 1
+        out, err = capsys.readouterr()
+        assert out == "" and expected in err and "Starting" not in err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("room", "expected_launches"), [(1, 5), (4, 7)])
+def test_stock_gets_the_winner_of_each_trial(
+    target, head, launches, monkeypatch, capsys, room, expected_launches
+):
+    processes, take_turns = launches(room), stock_trial.take_turns
+    winners = {1: "adaptive", 2: "1/1/2"}
+
+    def rigged(engines, load, description):
+        """Real answers, with times that no noise can reorder. One shape's server dies."""
+        for engine in engines:
+            if engine.name == "2/1/3":
+                kill_group(engine._server.process.pid)
+        return {
+            name: [replace(t, seconds=1 if name == winners[load.concurrency] else 9) for t in turns]
+            for name, turns in take_turns(engines, load, description).items()
+        }
+
+    monkeypatch.setattr(stock_trial, "take_turns", rigged)
+    options = ["--limit=2", "--max-new-tokens=13", "--concurrency=1,2", "--cuda-graph-bs-decode=1"]
+    shapes = "--stock-shapes=1/1/2,2/1/3,adaptive"
+    assert main(["bench", target, head, *options, *CHAIN, shapes, "--json"]) == 0
+    out, err = capsys.readouterr()
+    report = json.loads(out)
+    assert [(each["server"], each["shape"]) for each in report["results"]] == [
+        row
+        for winner in winners.values()
+        for row in [("plain", None), ("stock EAGLE3", winner), ("sgl-eagle3", "3/1/4")]
+    ]
+    adaptive, shortest = report["results"][1::3]
+    assert adaptive["accept_length"] > 2 == shortest["accept_length"]
+    assert adaptive["outputs"] == shortest["outputs"] == 2  # none from the trial
+    assert len(report["stock_trial"]) == 4 and list(report["stock_not_served"]) == ["2/1/3"]
+    assert report["side_by_side"] == (room > 1)
+    assert len(processes) == expected_launches
+    assert err.startswith(f"This takes up to {expected_launches} launches")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("room", [1, 4])
+def test_a_head_that_stock_cannot_load_costs_two_launches(target, tmp_path, launches, capsys, room):
+    processes, head = launches(room), write_echo_head(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"target_hidden_size": 96}))
+    options = ["--limit=1", "--max-new-tokens=5", "--cuda-graph-bs-decode=1"]
+    assert main(["bench", target, head, *options]) == 0
+    out = capsys.readouterr().out
+    assert "stock EAGLE3 server did not start" in out and "by position, sgl-eagle3" in out
+    assert len(processes) == 4
+
+
+@pytest.mark.slow
+def test_two_heads(target, head, tmp_path, capsys):
+    other = write_echo_head(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] = np.roll(tensors["lm_head.weight"], 1, axis=0)  # always wrong
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    options = ["--limit=4", "--max-new-tokens=13", "--cuda-graph-bs-decode=1", *CHAIN]
+    assert main(["bench", target, head, "--against", other, *options]) == 0
+    out = capsys.readouterr().out
+    assert "accept length 4.00 against 1.00: +3.00 (95%: +3.00 to +3.00)\n" in out
+    assert re.search(r"tokens/s [\d.]+ against [\d.]+: \S+ \(95%: \S+ to \S+\)", out)
+    assert "stock" not in out

@@ -25,6 +25,8 @@ from sgl_eagle3.servers.flags import tree_flags
 from sgl_eagle3.servers.server import spawn_sglang, wait_until_ready
 from support.fake_engine import eventually
 
+ONE_SHAPE = "--stock-shapes=3/1/4"  # which needs no trial
+
 
 @pytest.fixture(autouse=True)
 def temporary_folder(tmp_path, monkeypatch):
@@ -41,7 +43,8 @@ def bench(fake_engine, tmp_path):
         path = tmp_path / "prompts.txt"
         path.write_text(prompts)
         models = [fake_engine.model("target"), fake_engine.model(head)]
-        return main(["bench", *models, "--prompts", str(path), *options])
+        stock = [] if "--no-stock" in options else [ONE_SHAPE]
+        return main(["bench", *models, "--prompts", str(path), *stock, *options])
 
     return bench
 
@@ -75,6 +78,8 @@ def test_json_report(bench, fake_engine, capsys, temporary_folder):
     plain, _, ours, *_ = report["results"]
     assert 0 < plain["tokens_per_second"] < 200 and plain["first_token_ms"] > 50
     assert ours["acceptance_by_position"] == [1, 1]
+    stored = json.loads(Path(__file__).with_name("bench_version_1.json").read_text())
+    assert stored.keys() <= report.keys() and stored["results"][0].keys() <= ours.keys()
     assert fake_engine.survivors() == []
     assert list(temporary_folder.iterdir()) == []
 
@@ -120,6 +125,7 @@ def test_a_tree_that_fails_in_the_search_costs_no_figures(bench, monkeypatch, ca
     assert bench("falls-back-with-a-tree", "--no-stock", "--search=1", "--json") == 0
     report = json.loads(capsys.readouterr().out)
     assert [trial["speedup"] for trial in report["search"]] == [ANY, None]
+    assert report["search"][0]["tokens_per_second"] == report["results"][1]["tokens_per_second"]
     assert report["best_flags"] == tree_flags(Tree(3, 1, 4))
 
 
@@ -130,7 +136,7 @@ def test_running_servers_gate_and_plot(running, tmp_path, capsys):
     assert main(["bench", *gate, "--plot", str(picture), "--url", plain, f"{ours}/v1/"]) == 0
     assert "requests in flight" in picture.read_text()
     assert main(["bench", *gate, "--url", ours, plain]) == 1
-    assert "at concurrency 1 is below --min-speedup 1" in capsys.readouterr().err
+    assert "tokens/s) at concurrency 1 is below --min-speedup 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -146,6 +152,14 @@ def test_running_servers_gate_and_plot(running, tmp_path, capsys):
         "target head --plot figures.txt",
         "target head --concurrency 1,0",
         "target head --limit x",
+        "target head --temperature -1",
+        "target head --top-p 0.9",
+        "target head --temperature 1 --top-p 1.5",
+        "target head --context-file book.txt",
+        "target head --stock-shapes 2/1",
+        "target head --stock-shapes 2/1/8",
+        "target head --stock-shapes 2/1/3 --no-stock",
+        "--url http://127.0.0.1:1 --against other",
     ],
 )
 def test_wrong_usage(words):
@@ -183,7 +197,7 @@ def test_log_of_a_failed_launch_is_kept(bench, capsys):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_ends_all_servers_quietly(fake_engine, number):
     models = [fake_engine.model("target"), fake_engine.model("hangs")]
-    command = [sys.executable, "-m", "sgl_eagle3", "bench", *models]
+    command = [sys.executable, "-m", "sgl_eagle3", "bench", *models, ONE_SHAPE]
     with subprocess.Popen(
         command,
         stderr=subprocess.PIPE,
@@ -223,6 +237,11 @@ def test_print_head(capsys):
 def test_keys_stay_out_of_the_report(bench, capsys):
     assert bench("head", "--no-stock", "--json", "--admin-api-key", "sk-hunter2") == 0
     assert json.loads(capsys.readouterr().out)["launch_flags"] == ["--admin-api-key", "***"]
+
+
+def test_keys_stay_out_of_why_stock_did_not_start(bench, capsys):
+    assert bench("needs-us", "--limit=1", "--api-kye", "tensor") == 0
+    assert "did not start: ValueError: no such ***" in capsys.readouterr().out
 
 
 def test_keys_stay_out_of_a_servers_last_words(bench, capsys):

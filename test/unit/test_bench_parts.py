@@ -1,10 +1,17 @@
+from dataclasses import replace
+
 import pytest
 
+from sgl_eagle3.bench.contenders import Contender
+from sgl_eagle3.bench.context import builtin_text
 from sgl_eagle3.bench.figures import summarize
+from sgl_eagle3.bench.heads import head_difference
 from sgl_eagle3.bench.looping import loops
 from sgl_eagle3.bench.rounds import Load, Turn
 from sgl_eagle3.bench.search import climb
+from sgl_eagle3.bench.shapes import ADAPTIVE, stock_shapes
 from sgl_eagle3.check import Tree
+from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.servers.client import Answer
 from sgl_eagle3.servers.flags import server_flags
@@ -38,7 +45,37 @@ def test_figures_are_pooled_not_averaged():
 
 def test_one_token_gives_no_accept_length_and_no_latency():
     figures = figures_of([timed(0, 1, 1, tokens=1, steps=())])
-    assert figures.accept_length is figures.per_token_ms is None
+    assert figures.accept_length is figures.per_token_ms is figures.decode is None
+
+
+def test_decode_speed_leaves_out_the_first_token_and_the_wait_for_it():
+    decode = figures_of([timed(0, 4, 2, tokens=11)]).decode
+    assert (decode.tokens_per_second, decode.speedup) == (10, 4)
+
+
+def test_one_slow_pass_does_not_move_the_median():
+    figures = figures_of(timed(0, 4, seconds, repeat=n) for n, seconds in enumerate([1, 12, 2]))
+    assert figures.tokens_per_second_per_repeat == [12, 1, 6]
+    assert (figures.median_tokens_per_second, figures.median_speedup) == (6, 2)
+
+
+def test_two_heads_are_compared_prompt_by_prompt():
+    def turn(name, steps):
+        answers = [Answer([0] * 25, each, [], 0, 1) for each in steps]
+        return Turn(name, 0, 0, answers, sum(steps))
+
+    # Prompts differ far more than the heads do, and all are in one timed group.
+    steps = [6, 12, 18, 22] * 5
+    head, other = turn("head", steps), turn("other", [each + 1 for each in steps])
+    found = head_difference([head], [other], "ordinary", 16)
+    assert (found.accept_length.head, found.accept_length.other) == (480 / 290, 480 / 310)
+    low, high = found.accept_length.interval
+    assert 0 < low < found.accept_length.difference < high < 0.2
+    assert found.tokens_per_second.interval is None
+
+    heads = [replace(head, group=n, seconds=50) for n in range(4)]
+    others = [replace(other, group=n, seconds=125) for n in range(4)]
+    assert head_difference(heads, others, "ordinary", 16).tokens_per_second.interval == (6, 6)
 
 
 def test_interval_matches_the_normal_approximation():
@@ -83,6 +120,33 @@ def test_the_search_climbs_to_the_fastest_tree_past_failed_launches(start):
     best = max(tried, key=lambda tree: tried[tree] or 0)
     assert (best.steps, best.topk) == (4, 4) and 11 <= best.draft_tokens <= 15
     assert len(climb(start, speedup(start), speedup, launches=2)) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "tree", "expected"),
+    [
+        ("", Tree(3, 4, 8), "3/1/4 2/1/3 1/1/2 3/4/8 adaptive"),
+        ("--tp 2", Tree(3, 1, 4), "3/1/4 2/1/3 1/1/2 adaptive"),
+        ("--speculative-num-steps 5", Tree(5, 4, 8), ""),
+        ("--speculative-adaptive", None, ""),
+    ],
+)
+def test_stock_tries_several_shapes_unless_the_flags_fix_one(flags, tree, expected):
+    assert " ".join(map(str, stock_shapes(parse_launch_flags(flags.split()), tree))) == expected
+
+
+def test_a_shape_replaces_the_one_in_the_flags():
+    # Beside a topk above 1, SGLang would drop --speculative-adaptive.
+    given = Contender(
+        "stock", ["--speculative-eagle-topk", "4", "--tp", "2", "--speculative-num-steps=3"]
+    )
+    assert given.with_shape(ADAPTIVE).flags == ["--tp", "2", "--speculative-adaptive"]
+
+
+def test_the_built_in_context_is_long_and_repeats_no_phrase():
+    paragraphs = [each.split() for each in builtin_text().split("\n\n")]
+    phrases = [tuple(each[at : at + 8]) for each in paragraphs for at in range(len(each) - 7)]
+    assert len(set(phrases)) == len(phrases) > 12_000
 
 
 def test_speculative_flags_reach_the_eagle3_server_only():
