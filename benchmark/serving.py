@@ -1,6 +1,8 @@
 """Times the demo's model on plain SGLang, stock EAGLE3, this plugin and other engines, in turns.
 
-Greedy, 128 new tokens, default launch flags. Each workload writes results/serving-NAME.json.
+Stock EAGLE3 gets its best shape in each cell. A round is one pass of every engine over the prompts,
+and the figure to quote is the median round's. Each workload writes results/serving-NAME.json.
+Flags of sglang.launch_server may follow, and reach the servers as they do in `sgl-eagle3 bench`.
 """
 
 import argparse
@@ -9,6 +11,7 @@ import dataclasses
 import hashlib
 import os
 import tempfile
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,89 +23,182 @@ from random_head import write_random_head
 from rich.console import Console
 
 from sgl_eagle3.bench.comparison import Comparison
-from sgl_eagle3.bench.contenders import Lineup, started
+from sgl_eagle3.bench.contenders import Lineup
+from sgl_eagle3.bench.context import builtin_text, check_context_length
 from sgl_eagle3.bench.display import print_report
+from sgl_eagle3.bench.memory import room_for_servers
 from sgl_eagle3.bench.plot import plot
+from sgl_eagle3.bench.progress import announce
 from sgl_eagle3.bench.report import Report
-from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS
+from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS, Engine
+from sgl_eagle3.bench.schedule import Schedule
+from sgl_eagle3.check.options import redacted
 from sgl_eagle3.checkpoint import local_folder
+from sgl_eagle3.cli.bench import shapes
 from sgl_eagle3.cli.demo import HEAD, TARGET
-from sgl_eagle3.cli.numbers import positive
+from sgl_eagle3.cli.numbers import positive, positives
+from sgl_eagle3.errors import UserError
 from sgl_eagle3.prompts import read_prompts
-from sgl_eagle3.servers.server import Server, spawn_sglang, wait_until_ready
+from sgl_eagle3.servers.fork_server import quickest_spawn
+from sgl_eagle3.servers.sampling import GREEDY, Sampling
+from sgl_eagle3.servers.server import Server, Spawn
 
+ROUNDS = 5
+FEWEST_PROMPTS = 8
 EDITING = Path(__file__).with_name("editing.jsonl")
-# Every Nth prompt and the passes over them, to keep the whole under an hour on two cores.
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    prompts: int  # spread evenly over the file
+    concurrencies: Sequence[int] = (1,)
+    sampling: Sampling = GREEDY
+    context_tokens: int = 0
+    flags: Sequence[str] = ()
+    stock: bool = True
+    ours: bool = True
+    random_head: bool = False
+
+
 WORKLOADS = {
-    "random-head": (8, 2),
-    "chat": (1, 1),
-    "transformers": (20, 1),
-    "editing": (2, 2),
-    "llama-cpp": (8, 2),
-    "load": (2, 1),
+    "chat": Workload(16),
+    "sampled": Workload(16, sampling=Sampling(temperature=0.7, top_p=0.9)),
+    "long-context": Workload(4, context_tokens=4000),
+    "gpu-defaults": Workload(16, flags=("--eagle3-lookup=off", "--eagle3-governor=off")),
+    "editing": Workload(8),
+    "random-head": Workload(10, stock=False, ours=False, random_head=True),
+    "load": Workload(40, (2, 4, 8, 16, 32), random_head=True),
+    "llama-cpp": Workload(10),
+    "transformers": Workload(4, stock=False, ours=False),
 }
 
 
+class ServingComparison(Comparison):
+    """Other engines take turns with the servers, whose memory is read while they are still up."""
+
+    def __init__(self, peers: Sequence[Engine], *arguments) -> None:
+        super().__init__(*arguments)
+        self._peers = peers
+        self.peak_gib: dict[str, float] = {}
+
+    def prepare(self, baseline) -> None:
+        super().prepare(baseline)
+        # Low concurrencies are the slowest, and need few prompts to keep their places filled.
+        for (kind, concurrency), load in self.loads.items():
+            if concurrency > 1:
+                self.loads[kind, concurrency] = load.thinned(max(FEWEST_PROMPTS, 2 * concurrency))
+
+    def measure(self, servers, peers=(), concurrencies=None) -> None:
+        super().measure(servers, self._peers, concurrencies)
+        for server in servers:
+            self.peak_gib[server.name] = max(peak_gib(server), self.peak_gib.get(server.name, 0))
+
+
 def peak_gib(server: Server) -> float:
-    """An upper bound: each process's own peak, with shared libraries counted in each."""
+    """An upper bound: each process's own peak, with shared pages counted in each."""
     leader = psutil.Process(server.process.pid)
     states = (Path(f"/proc/{each.pid}/status") for each in [leader, *leader.children(True)])
-    return sum(int(s.read_text().partition("VmHWM:")[2].split()[0]) for s in states) * 1024 / GIB
+    kib = sum(int(state.read_text().partition("VmHWM:")[2].split()[0]) for state in states)
+    return round(kib * 1024 / GIB, 2)
 
 
-def run(name: str, servers: list[Server], peers: list, args: argparse.Namespace) -> None:
-    path = EDITING if name == "editing" else args.prompts
-    every, repeats = WORKLOADS[name][0], args.repeats or WORKLOADS[name][1]
-    concurrencies = [4, 16, 32] if name == "load" else [1]
-    report = Report(max_new_tokens=MAX_NEW_TOKENS, repeats=repeats, side_by_side=True)
-    Comparison(read_prompts(path)[::every], concurrencies, report).measure(servers, peers)
-    print_report(report, Console(width=100))
+def peers_of(name: str, args: argparse.Namespace, running: contextlib.ExitStack) -> list[Engine]:
+    if name == "transformers":
+        lookup = Transformers("transformers, n-grams", args.target, prompt_lookup_num_tokens=7)
+        return [Transformers("transformers", args.target), lookup]
+    if name in ("editing", "llama-cpp") and args.llama_cpp:
+        return [running.enter_context(llama_cpp(n, args.llama_cpp, args.gguf)) for n in NGRAMS]
+    return []
+
+
+def schedule_of(workload: Workload, args: argparse.Namespace, scratch: Path) -> Schedule:
+    flags = [*args.launch_flags, *workload.flags]
+    lineup = Lineup.of(args.target, str(args.head), flags)
+    others = [lineup.ours] if workload.ours else []
+    if workload.random_head:
+        useless = Lineup.of(args.target, str(write_random_head(scratch, args.head)), flags).ours
+        others.append(dataclasses.replace(useless, name="random head"))
+    stock = lineup.stock_candidates(args.stock_shapes) if workload.stock else []
+    # Rounds must alternate, so these run side by side whatever the estimate says.
+    room = max(room_for_servers(Path(args.target)), 2 + len(others))
+    return Schedule(lineup.plain, stock, others, room)
+
+
+def run(name: str, args: argparse.Namespace, spawn: Spawn) -> None:
+    workload, path = WORKLOADS[name], EDITING if name == "editing" else args.prompts
+    rows = read_prompts(path)
+    count = min(args.limit or workload.prompts, len(rows))
+    chosen = [len(rows) * number // count for number in range(count)]
+    concurrencies = (name == "load" and args.concurrency) or workload.concurrencies
+    report = Report(
+        max_new_tokens=args.max_new_tokens,
+        repeats=args.repeats,
+        side_by_side=True,
+        sampling=workload.sampling,
+        context_tokens=workload.context_tokens and (args.context_tokens or workload.context_tokens),
+    )
+    if report.context_tokens:
+        needed = report.context_tokens + report.max_new_tokens
+        check_context_length(Path(args.target), args.launch_flags, needed)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
+        schedule = schedule_of(workload, args, Path(scratch))
+        announce(f"{name}: {schedule.describe(len(concurrencies))}")
+        peers = peers_of(name, args, running)
+        comparison = ServingComparison(peers, [rows[row] for row in chosen], concurrencies, report)
+        schedule.run(comparison, spawn)
+    print_report(report, Console(width=110))
     for state in report.speculation.values():
         # Codes only, since a finding's text may hold a path.
         state["findings"], state["plan"] = [each["code"] for each in state["findings"]], None
-    digest = hashlib.sha256(path.read_bytes()).hexdigest()
     facts = {
         "versions": {each: version(each) for each in ("sglang", "torch", "transformers")},
-        "prompt_file": {"name": path.name, "sha256": digest, "every": every},
-        "peak_memory_gib": {server.name: round(peak_gib(server), 2) for server in servers},
+        "prompt_file": {"name": path.name, "sha256": digest(path.read_bytes()), "rows": chosen},
+        "context_sha256": digest(builtin_text().encode()) if report.context_tokens else None,
+        "launch_flags": redacted([*args.launch_flags, *workload.flags]),
+        "peak_memory_gib": comparison.peak_gib,
     }
-    save(f"serving-{name}", facts | dataclasses.asdict(report))
+    save(f"serving-{name}{args.suffix}", facts | dataclasses.asdict(report))
     if name == "load":
-        plot(report, RESULTS / "serving-load.png")
+        plot(report, RESULTS / f"serving-load{args.suffix}.png")
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("prompts", type=Path, help="a file of chat prompts")
+    add("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--limit", type=positive, metavar="N", help="prompts in every workload")
+    add("--repeats", type=positive, default=ROUNDS, metavar="N", help=f"rounds (default: {ROUNDS})")
+    add("--max-new-tokens", type=positive, default=MAX_NEW_TOKENS, metavar="N")
+    add("--concurrency", type=positives, metavar="N,...", help="of the load workload")
+    add("--context-tokens", type=positive, metavar="N", help="of the long-context workload")
+    add("--stock-shapes", type=shapes, metavar="SHAPE,...", help="as in bench; one needs no trial")
+    add("--tag", help="write serving-NAME-TAG.json, to keep a variant apart")
+    add("--target", default=TARGET, help="another model than the demo's")
+    add("--head", type=Path, default=HEAD, metavar="FOLDER", help="its head")
+    add("--llama-cpp", type=Path, metavar="FOLDER", help="from build_llama_cpp.sh")
+    add("--gguf", choices=("f16", "bf16"), default="bf16", help="take the faster")
+    args, args.launch_flags = parser.parse_known_args()
+    args.suffix = f"-{args.tag}" if args.tag else ""
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", type=Path, help="a file of chat prompts")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=positive, metavar="N", help="passes, in every workload")
-    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="from build_llama_cpp.sh")
-    parser.add_argument("--gguf", choices=("f16", "bf16"), default="bf16", help="take the faster")
-    args = parser.parse_args()
+    args = parse_arguments()
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # for the servers
-    target = str(local_folder(TARGET))
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
-        lineup = Lineup.of(target, str(HEAD))
-        useless = dataclasses.replace(
-            Lineup.of(target, str(write_random_head(Path(scratch)))).ours, name="random head"
-        )
-        contenders = [lineup.plain, lineup.stock, lineup.ours]
-        contenders += [useless] if "random-head" in args.only else []
-        servers = running.enter_context(started(contenders, spawn_sglang))
-        wait_until_ready(*servers)
-        kinds = NGRAMS if args.llama_cpp else ()
-        llamas = [running.enter_context(llama_cpp(n, args.llama_cpp, args.gguf)) for n in kinds]
+    args.target = str(local_folder(args.target))
+    with quickest_spawn() as spawn:
         for name in args.only:
-            if name == "transformers":
-                lookup = Transformers("transformers, n-grams", target, prompt_lookup_num_tokens=7)
-                run(name, servers[:1], [Transformers("transformers", target), lookup], args)
-            elif name == "random-head":
-                run(name, [servers[0], servers[3]], [], args)
-            elif name in ("chat", "load"):
-                run(name, servers[:3], [], args)
-            elif name == "editing" or llamas:
-                run(name, servers[:3], llamas, args)
+            if name != "llama-cpp" or args.llama_cpp:
+                run(name, args, spawn)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except UserError as error:
+        raise SystemExit(f"error: {error}") from None
