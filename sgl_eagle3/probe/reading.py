@@ -35,6 +35,6 @@ class Reading:
         return replace(self, **changes)
 
     def applied_to(self, plan: Plan) -> Plan:
-        values = vars(self) | {"draft_window": self.recommended_window}
+        values: dict[str, Any] = vars(self) | {"draft_window": self.recommended_window}
         switches = set(plan.switches) - set(_SWITCHES) | {s for s in _SWITCHES if values.pop(s)}
         return replace(plan, **values, switches=tuple(switches))

@@ -40,7 +40,7 @@ class Chat:
     def follow_up(self, conversation: Conversation) -> TokenIds:
         """The user's first message as a later turn: from an answer's end to the next's start."""
         asked = _opening(conversation)[-1]
-        chat = [asked, {"role": "assistant", "content": _MARK}, asked]
+        chat: Conversation = [asked, {"role": "assistant", "content": _MARK}, asked]
         _, found, turn = self._render(chat, to_answer=True).partition(_MARK)
         if not found:
             raise TemplateRefusal("it leaves out earlier answers")

@@ -69,7 +69,8 @@ class Student(nn.Module):
                 wanted = final[index:], rows[index:]
                 loss = loss + fused_loss(step.output[:count], *wanted, counted, self.objective)
             if self.recipe.pointing_loss:
-                pointing = pointing_loss(samples, *step.attention.first, plan.window)
+                queries, keys = step.attention.first
+                pointing = pointing_loss(samples, queries, keys, plan.window)
                 loss = loss + self.recipe.pointing_loss * pointing
         return loss
 
