@@ -67,6 +67,21 @@ def test_the_head_misses_nothing_in_a_pause(launch, target, head_of, tmp_path, c
     torch.testing.assert_close(seen[-1]["logits"][0], logits, atol=1e-3, rtol=0)
 
 
+@pytest.mark.both_versions
+def test_nor_in_a_prompt_that_arrives_during_one(launch, target, head_of, tmp_path):
+    head, [prompt] = head_of("llama", updates=0), tiny.prompts(40)
+    env = {"TEST_DRAFT_SIZES": "0," * 3 + "3", "TEST_SPY": str(tmp_path)}
+    chunks = ("--chunked-prefill-size", 16, "--skip-server-warmup")
+    with launch(*flags(target, head, TREE, EAGER), *GOVERNOR, *chunks, env=env) as server:
+        assert_lossless(server, target, [prompt[:5]], [2])  # its prefix is cached, too
+        [answer] = assert_lossless(server, target, [prompt], [4])
+    # The first request's prefill, and the last step.
+    _, warming = (torch.load(path) for path in sorted(tmp_path.iterdir()))
+    text = torch.tensor([prompt + answer["output_ids"]])
+    logits = head.unroll(target.states(text, head.plan.taps)[0], text, 1)[0, 0, -2]
+    torch.testing.assert_close(warming["logits"][0], logits, atol=1e-3, rtol=0)
+
+
 @slow
 def test_the_triton_kernels_draft_what_the_cpus_do(launch, target, head):
     """Log-probabilities are asked for, so each step is SGLang's own, as on a GPU."""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from sgl_eagle3.testing.lossless import assert_first_choices
 from support import eagle, tiny
 from support.eagle import CHAIN, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, flags
 
@@ -72,6 +73,19 @@ def test_it_drafts_what_sglangs_step_drafts(launch, target, head, tree):
         rounds.append([each["meta_info"]["spec_correct_drafts_histogram"] for each in answers])
     assert rounds[0] == rounds[1]
     assert eagle.accept_length(answers) > 1.3
+
+
+def test_it_serves_bfloat16_with_the_plain_servers_tokens(launch, target, head):
+    narrow = ("--dtype", "bfloat16")
+    with launch(*flags(target), *narrow) as server:
+        plain = greedy(server, BATCH, LENGTHS)
+    with launch(*flags(target, head, TREE), *LOOKUP, *narrow) as server:
+        direct = greedy(server, BATCH, LENGTHS)
+        assert direct_steps(server) > 5
+    assert tokens(direct) == tokens(plain)
+    assert eagle.accept_length(direct) > 1.3
+    for prompt, answer in zip(BATCH, tokens(direct), strict=True):
+        assert_first_choices(target.model, prompt, answer, tolerance=0.2)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from sglang.srt.speculative import eagle_worker_v2 as stock
 from torch import Tensor
 
 from sgl_eagle3_srt.compat import versions
@@ -28,6 +29,17 @@ class DeferredDraftExtend:
         self._steps.append([each.clone() for each in (taps, tokens, positions, slots)])
         if len(self._steps) * self._requests >= _MOST_TOKENS:
             self.write()
+
+    def write_prefill(self, batch: Any, taps: Tensor, first_tokens: Tensor) -> None:
+        """The head pairs each position's state with the token after it."""
+        prompts = batch.input_ids.split(batch.extend_lens)
+        tails = stock._eagle_prefill_tail_tokens(batch, first_tokens).split(1)
+        pairs = zip(prompts, tails, strict=True)
+        tokens = torch.cat([part for prompt, tail in pairs for part in (prompt[1:], tail)])
+        spans = zip(batch.prefix_lens, batch.extend_lens, strict=True)
+        positions = torch.cat([torch.arange(at, at + n, device=taps.device) for at, n in spans])
+        pool = self._runner.token_to_kv_pool
+        self._runner.model.write_draft_kv(taps, tokens, positions, batch.out_cache_loc, pool)
 
     def write(self) -> None:
         if self._steps:

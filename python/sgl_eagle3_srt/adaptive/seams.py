@@ -26,7 +26,16 @@ ADAPTIVE = Tier(
         ),
         Requires(f"{WORKER}.EagleDraftWorker.draft_forward", "forward_batch"),
         Requires(f"{WORKER}.EagleDraftWorker._draft_extend_for_decode", "batch batch_result"),
-        Attributes(f"{WORKER}.EagleDraftWorker", "draft _draft_extend_for_prefill hot_token_id"),
+        Requires(
+            f"{WORKER}.EagleDraftWorker._draft_extend_for_prefill",
+            "batch target_hidden_states next_token_ids mm_input_embeds",
+        ),
+        Requires(f"{WORKER}._eagle_prefill_tail_tokens", "batch next_token_ids"),
+        Requires(
+            f"{WORKER}.EagleDraftInput",
+            "bonus_tokens num_tokens_per_req num_tokens_for_logprob_per_req",
+        ),
+        Attributes(f"{WORKER}.EagleDraftWorker", "draft hot_token_id"),
         Attributes(f"{WORKER}.EAGLEWorkerV2", "verify forward_batch_generation"),
         Requires(f"{WORKER}.EAGLEWorkerV2._stub_skipped_draft_extend", "batch batch_output"),
         Requires(
@@ -38,7 +47,8 @@ ADAPTIVE = Tier(
         Attributes(f"{_BATCHES}.Req", "extend_end full_untruncated_fill_ids get_fill_ids kv"),
         Attributes(
             f"{_BATCHES}.ScheduleBatch",
-            "reqs decoding_reqs forward_mode seq_lens req_pool_indices out_cache_loc spec_info",
+            "reqs decoding_reqs forward_mode seq_lens req_pool_indices out_cache_loc spec_info "
+            "input_ids prefix_lens extend_lens",
         ),
         Attributes(
             "srt.managers.utils.GenerationBatchResult",

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, deque
+from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.runtime_context import get_context, get_spec
@@ -53,6 +54,14 @@ class RuntimeStateSwitcher:
 
     def skip_draft_extend(self, batch: Any, result: Any) -> None:
         self._worker._stub_skipped_draft_extend(batch, result)
+
+    def skip_prefill(self, batch: Any, first_tokens: Tensor) -> Any:
+        """What the head's prefill would return, for a step that reads only the tokens."""
+        state = stock.EagleDraftInput(
+            bonus_tokens=first_tokens, num_tokens_per_req=1, num_tokens_for_logprob_per_req=1
+        )
+        self.skip_draft_extend(batch, SimpleNamespace(next_draft_input=state))
+        return state
 
     def after_decode(self, result: Any) -> None:
         self.steps_in[self.size] += 1

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.speculative import eagle_worker_v2 as stock
+from torch import Tensor
 
 from sgl_eagle3.check import Finding
 from sgl_eagle3.drafting.dispatch import ngram_drafter_for
@@ -35,22 +36,32 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
         with patched(stock, "build_eagle_verify_input", build):
             return super().draft(batch, **options)
 
-    def _draft_extend_for_prefill(self, *args: Any, **options: Any) -> Any:
+    def _draft_extend_for_prefill(
+        self, batch: Any, taps: Tensor, tokens: Tensor, images: Tensor | None = None, **options: Any
+    ) -> Any:
         self._deferred.write()
-        return super()._draft_extend_for_prefill(*args, **options)
+        if images is None and (switcher := self._resting()):
+            self._deferred.write_prefill(batch, taps, tokens)
+            return switcher.skip_prefill(batch, tokens)
+        return super()._draft_extend_for_prefill(batch, taps, tokens, images, **options)
 
     def _draft_extend_for_decode(self, batch: Any, batch_result: Any, **options: Any) -> None:
         extend = functools.partial(super()._draft_extend_for_decode, **options)
         self.extend_or_postpone(extend, batch, batch_result)
 
     def extend_or_postpone(self, extend: Callable[..., None], batch: Any, result: Any) -> None:
-        if self.switcher and self.switcher.stays_off and self._deferred.is_usable:
+        if switcher := self._resting():
             taps, tokens = result.logits_output.hidden_states, result.next_token_ids
             self._deferred.add(taps, tokens, batch.seq_lens, batch.out_cache_loc)
-            self.switcher.skip_draft_extend(batch, result)
+            switcher.skip_draft_extend(batch, result)
         else:
             self._deferred.write()
             extend(batch, result)
+
+    def _resting(self) -> RuntimeStateSwitcher | None:
+        """The switcher, if the next step drafts nothing and the head's KV can be written alone."""
+        is_resting = self.switcher and self.switcher.stays_off and self._deferred.is_usable
+        return self.switcher if is_resting else None
 
     @functools.cached_property
     def _deferred(self) -> DeferredDraftExtend:

@@ -15,6 +15,10 @@ CPU_ADAPTIVE = Tier(
             "srt.managers.schedule_batch.ScheduleBatch",
             "return_logprob return_hidden_states has_grammar sampling_info",
         ),
+        Attributes(
+            "srt.sampling.sampling_batch_info.SamplingBatchInfo",
+            "temperatures top_ks top_ps min_ps",
+        ),
     ],
     needs=("adaptive", "cpu_speculation"),
 )
