@@ -13,11 +13,13 @@ from sgl_eagle3.servers.client import Answer, TokenIds, loopback
 from sgl_eagle3.servers.sampling import Sampling
 from sgl_eagle3.servers.server import kill_group, reserved_port, spawn_group
 
-# Its defaults wait for a match of 12 tokens and then draft 48, so a shorter kind runs too.
-NGRAMS = {
-    "llama.cpp": "",
-    "llama.cpp, n-grams": "--spec-type ngram-simple",
-    "llama.cpp, short n-grams": "--spec-type ngram-simple "
+WEIGHTS = ("f16", "bf16", "q8_0")  # the last is lossy
+DRAFTS = {
+    "no drafts": "",
+    "our head": "--spec-type draft-eagle3 --model-draft {folder}/head.gguf --spec-draft-n-max 2",
+    "n-grams": "--spec-type ngram-simple",
+    # The defaults wait for a match of 12 tokens, and then draft 48.
+    "short n-grams": "--spec-type ngram-simple "
     "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
 }
 
@@ -75,7 +77,7 @@ class LlamaCpp:
 
 
 @contextlib.contextmanager
-def llama_cpp(name: str, folder: Path, weights: str) -> Iterator[LlamaCpp]:
+def llama_cpp(folder: Path, weights: str, drafts: str) -> Iterator[LlamaCpp]:
     """`folder` is what build_llama_cpp.sh made."""
     with (
         reserved_port() as port,
@@ -83,15 +85,16 @@ def llama_cpp(name: str, folder: Path, weights: str) -> Iterator[LlamaCpp]:
     ):
         flags = f"--host 127.0.0.1 --port {port} --threads {torch.get_num_threads()} --parallel 1"
         # With no cache in RAM it keeps the last prompt alone, so a repeat finds no stored answer.
-        flags += f" --ctx-size 4096 --cache-ram 0 {NGRAMS[name]}"
+        flags += " --ctx-size 4096 --cache-ram 0"
         command = [f"{folder}/build/bin/llama-server", "--model", f"{folder}/{weights}.gguf"]
-        process = spawn_group([*command, *flags.split()], {}, folder / "server.log")
+        command += [*flags.split(), *(f.format(folder=folder) for f in DRAFTS[drafts].split())]
+        process = spawn_group(command, {}, folder / "server.log")
         try:
             while not _is_up(http):
                 if process.poll() is not None:
                     raise SystemExit(f"llama-server exited; see {folder / 'server.log'}")
                 time.sleep(0.2)
-            yield LlamaCpp(name, http)
+            yield LlamaCpp(f"llama.cpp, {weights}, {drafts}", http)
         finally:
             kill_group(process.pid)
             process.wait()

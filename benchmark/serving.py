@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 import torch
 from machine import GIB, RESULTS, save
-from peers import NGRAMS, Transformers, llama_cpp
+from peers import WEIGHTS, Transformers, llama_cpp
 from random_head import write_random_head
 from rich.console import Console
 
@@ -68,7 +68,7 @@ WORKLOADS = {
     "editing": Workload(8),
     "random-head": Workload(10, stock=False, ours=False, random_head=True),
     "load": Workload(40, (2, 4, 8, 16, 32), random_head=True),
-    "llama-cpp": Workload(10),
+    "llama-cpp": Workload(10, stock=False),
     "transformers": Workload(4, stock=False, ours=False),
 }
 
@@ -106,9 +106,12 @@ def peers_of(name: str, args: argparse.Namespace, running: contextlib.ExitStack)
     if name == "transformers":
         lookup = Transformers("transformers, n-grams", args.target, prompt_lookup_num_tokens=7)
         return [Transformers("transformers", args.target), lookup]
-    if name in ("editing", "llama-cpp") and args.llama_cpp:
-        return [running.enter_context(llama_cpp(n, args.llama_cpp, args.gguf)) for n in NGRAMS]
-    return []
+    settings = {
+        "llama-cpp": [*((weights, "no drafts") for weights in WEIGHTS), (args.gguf, "our head")],
+        "editing": [(args.gguf, "n-grams"), (args.gguf, "short n-grams")],
+    }
+    chosen = settings.get(name, []) if args.llama_cpp else []
+    return [running.enter_context(llama_cpp(args.llama_cpp, *each)) for each in chosen]
 
 
 def schedule_of(workload: Workload, args: argparse.Namespace, scratch: Path) -> Schedule:
@@ -181,7 +184,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--target", default=TARGET, help="another model than the demo's")
     add("--head", type=Path, default=HEAD, metavar="FOLDER", help="its head")
     add("--llama-cpp", type=Path, metavar="FOLDER", help="from build_llama_cpp.sh")
-    add("--gguf", choices=("f16", "bf16"), default="bf16", help="take the faster")
+    add("--gguf", choices=("f16", "bf16"), default="bf16", help="under its drafts; take the faster")
     args, args.launch_flags = parser.parse_known_args()
     args.suffix = f"-{args.tag}" if args.tag else ""
     return args
