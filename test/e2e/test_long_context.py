@@ -13,6 +13,7 @@ from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.learn.served import Served
 from sgl_eagle3.probe import run
+from sgl_eagle3.servers.admin import AdminClient
 from support import eagle, tiny
 from support.eagle import ADMIN, TREE, flags
 from support.operating import command, report
@@ -53,7 +54,8 @@ def test_drafts_and_learning_follow_the_served_window(
     with launch(*flags(target, served, graphs=eagle.EAGER), *more, env=env) as server:
         eagle.assert_drafts_as(seeing(head, window), server)
         assert eagle.codes(server) == []
-        assert Served.of(eagle.status(server)).plan.window == window
+        [as_admin] = AdminClient(server.url, ADMIN[1]).replicas_for_admin()
+        assert Served.of(as_admin).plan.window == window
 
 
 @slow
