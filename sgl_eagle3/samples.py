@@ -1,6 +1,6 @@
 """Answered prompts with the target's hidden states, and what gives them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -8,7 +8,16 @@ from torch import Tensor
 
 TokenIds = list[int]
 
+# Is told of new answer tokens as they come, from any thread. False cuts the answers short.
+GoOn = Callable[[int], bool]
+
 PASS_TOKENS = 2048
+READ_TOKENS = 8192  # whose states are on their way from the target at once
+SHORTEST_CUT = 16  # tokens that an answer gets in any case
+
+
+def to_the_end(_tokens: int) -> bool:
+    return True
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,9 @@ class Sample:
 
 
 class Teacher(Protocol):
-    def answer(self, prompts: list[TokenIds], max_new_tokens: int) -> list[Sample]:
+    def answer(
+        self, prompts: list[TokenIds], max_new_tokens: int, go_on: GoOn = to_the_end
+    ) -> list[Sample]:
         """Greedy answers, with their states where those cost nothing more."""
 
     def read(self, texts: list[Tensor]) -> list[Tensor]:

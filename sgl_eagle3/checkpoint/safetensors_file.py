@@ -84,10 +84,12 @@ def _cut_short(file: str, found: int, expected: int) -> CheckpointError:
     )
 
 
-def write_safetensors(stream: IO[bytes], tensors: Mapping[str, TensorBytes]) -> None:
+def write_safetensors(
+    stream: IO[bytes], tensors: Mapping[str, TensorBytes], metadata: dict[str, str] | None = None
+) -> None:
     # Widest items first keeps every tensor aligned.
     names = sorted(tensors, key=lambda name: (-item_bytes(tensors[name].dtype), name))
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
     for name in names:
         tensor = tensors[name]

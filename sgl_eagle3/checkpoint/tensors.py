@@ -30,6 +30,7 @@ DTYPES = {
 DTYPE_OF_TORCH_NAME = {torch_name: name for name, (torch_name, _) in DTYPES.items()}
 PLAIN_FLOATS = ("F16", "BF16", "F32", "F64")
 MAX_DIMENSIONS = 8
+_CHUNK_BYTES = 64 << 20  # `string_at` takes its size as a C int
 
 
 def item_bytes(dtype: str) -> int:
@@ -83,7 +84,9 @@ class TensorBytes:
 
         def chunks() -> Iterator[bytes]:
             dense = tensor.detach().cpu().contiguous()
-            yield ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+            size = dense.numel() * dense.element_size()
+            for start in range(0, size, _CHUNK_BYTES):
+                yield ctypes.string_at(dense.data_ptr() + start, min(_CHUNK_BYTES, size - start))
 
         dtype = DTYPE_OF_TORCH_NAME[str(tensor.dtype).removeprefix("torch.")]
         return cls(dtype, tuple(tensor.shape), chunks)

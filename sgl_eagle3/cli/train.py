@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import time
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from sgl_eagle3.train.settings import Settings
 
 TAKES_LAUNCH_FLAGS = True
+_MAX_PROMPT_TOKENS = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("target", metavar="TARGET", help="the model: a folder or Hugging Face id")
     add("--prompts", nargs="+", required=True, metavar="FILE", help="files or Hub datasets")
     add("--out", type=Path, required=True, metavar="DIR", help="where the head goes")
-    add("--minutes", type=positive_amount, metavar="N", help="end after about this long")
+    add("--minutes", type=positive_amount, metavar="N", help="end within about this long")
     add("--from", dest="start_from", metavar="HEAD", help="fine-tune this head")
     add("--keep-answers", action="store_true", help="learn from the answers in the data")
     add(
@@ -37,9 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="store hidden states up to this size, and stream the rest (default: %(default)s)",
     )
+    add(
+        "--max-prompt-tokens",
+        type=positive,
+        metavar="N",
+        help=f"skip longer prompts (default: {_MAX_PROMPT_TOKENS})",
+    )
     for flag, default, meaning in (
         ("--answer-tokens", 1_000_000, "stop answering once there are this many"),
-        ("--max-prompt-tokens", 512, "skip longer prompts"),
         ("--max-new-tokens", 256, "cut each answer here"),
         ("--epochs", 4, "passes over the answers"),
         ("--steps", 3, "drafts in a row to train and to measure"),
@@ -84,14 +91,19 @@ def run(args: argparse.Namespace) -> int:
             "a head keeps its taps and its vocabulary when it is fine-tuned",
             "with --from, leave out --taps and --draft-vocab-size",
         )
+    started = time.monotonic()  # importing torch counts against --minutes
     from sgl_eagle3.train.run import train
 
-    train(settings_from(args), functools.partial(print, flush=True))
+    train(settings_from(args), functools.partial(print, flush=True), started=started)
     return 0
 
 
 def settings_from(args: argparse.Namespace) -> "Settings":
     from sgl_eagle3.train.settings import Settings
 
-    values = {field.name: getattr(args, field.name) for field in fields(Settings)}
-    return Settings(**values | {"out": args.out.expanduser()})
+    values = vars(args) | {
+        "out": args.out.expanduser(),
+        "max_prompt_tokens": args.max_prompt_tokens or _MAX_PROMPT_TOKENS,
+        "is_prompt_limit_given": args.max_prompt_tokens is not None,
+    }
+    return Settings(**{field.name: values[field.name] for field in fields(Settings)})

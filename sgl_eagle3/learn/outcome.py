@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from sgl_eagle3.checkpoint.identity import HeadIdentity
 from sgl_eagle3.errors import shown
-from sgl_eagle3.learn.judge import Comparison
+from sgl_eagle3.train.judge import Comparison
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from sgl_eagle3.checkpoint.identity import HeadIdentity
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.learn.general import general_texts
 from sgl_eagle3.learn.heads import HeadFolder
-from sgl_eagle3.learn.judge import Comparison
 from sgl_eagle3.learn.outcome import Outcome
 from sgl_eagle3.learn.served import Served
 from sgl_eagle3.learn.settings import Settings
@@ -29,6 +28,7 @@ from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, answer_tokens, passes
 from sgl_eagle3.servers.admin import AdminClient
 from sgl_eagle3.train.fit import Learner, fit
+from sgl_eagle3.train.judge import Comparison
 from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.student import Student, channel_sizes
 

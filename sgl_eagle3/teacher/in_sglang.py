@@ -1,9 +1,11 @@
 """The target in an SGLang server, at any tensor-parallel size."""
 
 import contextlib
+import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sgl_eagle3.errors import UserError, shown
-from sgl_eagle3.samples import Sample, TokenIds
+from sgl_eagle3.samples import READ_TOKENS, SHORTEST_CUT, GoOn, Sample, TokenIds, passes, to_the_end
 from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.flags import SPECULATIVE_PREFIXES, target_flags
 from sgl_eagle3.servers.server import Server, Spawn, signals_unwind, start_server, wait_until_ready
@@ -23,6 +25,7 @@ _RECORDING_FLAGS = ("--disable-radix-cache", "--cuda-graph-backend-prefill", "di
 _OWN_RENDEZVOUS = {"TORCHELASTIC_USE_AGENT_STORE": "False"}
 _UNRECORDED = ("--pp", "--pipeline-parallel", "--dp", "--data-parallel", "--enable-dp", "--nnodes")
 _EXIT_SECONDS = 60
+_IN_FLIGHT = 512  # each takes a socket, and 1,024 open files is a common limit
 
 
 @contextlib.contextmanager
@@ -70,15 +73,35 @@ class SglangTeacher:
     def __init__(self, client: Client, recording: HiddenStateRecording) -> None:
         self._client, self._recording = client, recording
 
-    def answer(self, prompts: list[TokenIds], max_new_tokens: int) -> list[Sample]:
+    def answer(
+        self, prompts: list[TokenIds], max_new_tokens: int, go_on: GoOn = to_the_end
+    ) -> list[Sample]:
         """Decoding runs in graphs, which record nothing. `read` is a second, much shorter pass."""
-        answers = self._client.complete(prompts, max_new_tokens)
-        return [
-            Sample(torch.tensor(prompt + answer.token_ids), None, len(prompt))
-            for prompt, answer in zip(prompts, answers, strict=True)
-        ]
+        abandoned = threading.Event()
+
+        def answer_one(prompt: TokenIds) -> Sample:
+            answer: TokenIds = []
+            # The server drops a request whose stream is closed.
+            for update in self._client.stream(prompt, max_new_tokens, SHORTEST_CUT):
+                is_wanted = go_on(len(update.token_ids) - len(answer))
+                answer = update.token_ids
+                if abandoned.is_set() or (not is_wanted and len(answer) >= SHORTEST_CUT):
+                    break
+            return Sample(torch.tensor(prompt + answer), None, len(prompt))
+
+        pool = ThreadPoolExecutor(_IN_FLIGHT)
+        try:
+            return list(pool.map(answer_one, prompts))
+        finally:
+            abandoned.set()  # by Ctrl-C or a refusal, which should not wait for the others
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def read(self, texts: list[Tensor]) -> list[Tensor]:
+        """A few at a time, since their states wait in the temporary folder."""
+        groups = passes((Sample(text, None, len(text)) for text in texts), READ_TOKENS)
+        return [states for some in groups for states in self._read([s.tokens for s in some])]
+
+    def _read(self, texts: list[Tensor]) -> list[Tensor]:
         requests = [f"{REQUEST_PREFIX}{uuid.uuid4().hex}" for _ in texts]
         self._client.complete([text.tolist() for text in texts], 1, rid=requests)
         try:

@@ -12,7 +12,7 @@ from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.target import read_target
 from sgl_eagle3.model.precision import matmul_dtype
 from sgl_eagle3.model.target import auto_class_of, collect_taps, decoder_of
-from sgl_eagle3.samples import Sample, TokenIds
+from sgl_eagle3.samples import SHORTEST_CUT, GoOn, Sample, TokenIds, to_the_end
 from sgl_eagle3.teacher.batch_decoding import reserved_cache, use_grouped_attention
 
 _PREFILL_TOKENS = 1024  # per pass, which also bounds the scores of an attention that is not fused
@@ -48,7 +48,9 @@ class TransformersTeacher:
         return torch.cat([part[0].cpu() for part in parts])
 
     @torch.no_grad()
-    def answer(self, prompts: list[TokenIds], max_new_tokens: int) -> list[Sample]:
+    def answer(
+        self, prompts: list[TokenIds], max_new_tokens: int, go_on: GoOn = to_the_end
+    ) -> list[Sample]:
         batch, width = len(prompts), max(map(len, prompts))
         total = width + max_new_tokens
         cache = reserved_cache(self._model, total)
@@ -86,6 +88,8 @@ class TransformersTeacher:
             tokens[rows, at] = lm_head(final).max(-1).indices  # argmax is slower
             stopped = rows[torch.isin(tokens[rows, at], self._stops)]
             ends[stopped] = ends[stopped].clamp(max=at + 1)
+            if not go_on(int((ends > at).sum())) and at + 1 - width >= SHORTEST_CUT:
+                ends.clamp_(max=at + 1)
             going = (ends[rows] > at + 1).nonzero()[:, 0]
             if len(going) == 0:
                 break

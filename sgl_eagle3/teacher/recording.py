@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 from torch import Tensor
 
@@ -59,15 +60,28 @@ class HiddenStateRecording:
             self.folder.rmdir()
 
     def put(self, request: str, start: int, states: Tensor) -> None:
+        """A failed write leaves an empty file for `take` to report: raising ends the server."""
         if request.startswith(REQUEST_PREFIX) and request.removeprefix(REQUEST_PREFIX).isalnum():
-            save_file({"states": states.bfloat16().cpu()}, self._path(request, start))
+            path = self._path(request, start)
+            try:
+                save_file({"states": states.bfloat16().cpu()}, path)
+            except (OSError, SafetensorError):
+                with contextlib.suppress(OSError):
+                    path.write_bytes(b"")
 
     def take(self, request: str, length: int) -> Tensor:
         parts, start = [], 0
         while start < length:
             path = self._path(request, start)
-            parts.append(load(path.read_bytes())["states"])
+            stored = path.read_bytes()
             path.unlink()
+            if not stored:
+                raise UserError(
+                    f"the SGLang server cannot write hidden states to {shown(self.folder.parent)}, "
+                    "probably because the disk is full",
+                    "make room or set TMPDIR to another folder, and run the command again",
+                )
+            parts.append(load(stored)["states"])
             start += len(parts[-1])
         return torch.cat(parts)
 

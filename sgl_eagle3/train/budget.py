@@ -3,7 +3,7 @@
 import contextlib
 import math
 import shutil
-from collections.abc import Sequence
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,30 +11,15 @@ import psutil
 import torch
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.errors import UserError
+from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.ranks import TrainGroup
-from sgl_eagle3.samples import PASS_TOKENS, Sample
+from sgl_eagle3.samples import PASS_TOKENS, READ_TOKENS
 from sgl_eagle3.train import estimate
+from sgl_eagle3.train.forecast import Forecast
 from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.settings import Settings
 
 GIB = 2**30
-_DECODE_STEP_SECONDS = 0.02  # a batch's steps come one after another, however fast the device
-
-
-@dataclass(frozen=True)
-class Workload:
-    """At most: the target may end its answers early."""
-
-    tokens: float
-    answer_tokens: float
-
-    @classmethod
-    def of(cls, first_texts: Sequence[Sample], texts: float, settings: Settings) -> "Workload":
-        answers = sum(len(text.answer) or settings.max_new_tokens for text in first_texts)
-        prompts = sum(text.prompt_length for text in first_texts)
-        answer_tokens = min(settings.answer_tokens, answers / len(first_texts) * texts)
-        return cls(answer_tokens * (1 + prompts / answers), answer_tokens)
 
 
 @dataclass(frozen=True)
@@ -43,23 +28,29 @@ class Budget:
     plan: Plan
     recipe: Recipe
     target: estimate.TargetCost
-    workload: Workload
+    workload: estimate.Workload
     ranks: TrainGroup
 
     @property
     def streams(self) -> bool:
         return self._all_states > self.settings.disk_gib * GIB
 
-    def describe(self) -> str:
+    def describe(self) -> list[str]:
         memory = self._learning_bytes(self.settings.longest_text, self.recipe.steps)
         memory = memory + self._teacher_bytes if self.streams else max(memory, self._teacher_bytes)
-        return (
+        streamed = 1 - self._stored_states / self._all_states
+        forecast = Forecast.of(
+            self.settings, self.plan, self.recipe, self.target, self.workload, streamed, self.ranks
+        )
+        temporary = f"{_gib(self._temporary_bytes)} in {shown(tempfile.gettempdir())}, "
+        expected = (
             f"expect up to {_gib(memory)} of memory on each device, "
-            f"{_gib(self._stored_states + self._other_files)} of disk "
-            f"and roughly {math.ceil(self._seconds / 60):,} min"
+            f"{temporary * bool(self._temporary_bytes)}"
+            f"{_gib(self._stored_states + self._other_files)} of disk and {forecast}"
             + "; states beyond --disk-gib are computed again in each epoch"
             * self.streams
         )
+        return [expected, *filter(None, [forecast.warning(self.settings)])]
 
     def require_room(self, work: Path) -> None:
         free = free_memory(self.ranks)
@@ -70,8 +61,16 @@ class Budget:
                 "spread it over several devices with --engine sglang --tp-size N",
             )
         self.require_memory(free - self._teacher_bytes * self.streams)
+        temporary = Path(tempfile.gettempdir())
+        if self._temporary_bytes > (room := shutil.disk_usage(temporary).free):
+            raise UserError(
+                f"the target's server needs {_gib(self._temporary_bytes)} in {shown(temporary)}, "
+                f"and there is room for {_gib(room)}",
+                "set TMPDIR to a folder with more room",
+            )
         used = sum(file.stat().st_size for file in work.glob("*-*"))
         room = shutil.disk_usage(work).free + used - self._other_files
+        room -= self._temporary_bytes * (temporary.stat().st_dev == work.stat().st_dev)
         if self._stored_states > room:
             smaller = f"add --disk-gib {math.floor(9 * room / GIB) / 10:g}, or " * (room > 0)
             raise UserError(
@@ -116,12 +115,21 @@ class Budget:
     def _teacher_bytes(self) -> int:
         if self.settings.engine == "sglang":
             return 0  # the server sizes itself, and refuses for itself
-        batch = int(min(self.settings.batch_tokens, self.workload.tokens))
+        batch = int(min(self.settings.batch_tokens, self._tokens))
         return self.target.memory_bytes(self.plan, batch, self.ranks.device)
 
     @property
+    def _tokens(self) -> float:
+        """Answering stops only between rounds, so it can pass --answer-tokens by one."""
+        load, settings = self.workload, self.settings
+        if round(load.answer_tokens) < settings.answer_tokens:
+            return load.tokens
+        writers = self.ranks.count if settings.engine == "transformers" else 1
+        return load.tokens + writers * settings.batch_tokens
+
+    @property
     def _all_states(self) -> float:
-        return self.workload.tokens * estimate.state_bytes(self.plan)
+        return self._tokens * estimate.state_bytes(self.plan)
 
     @property
     def _stored_states(self) -> float:
@@ -131,19 +139,16 @@ class Budget:
     def _other_files(self) -> float:
         """The tokens, the head, and two checkpoints while one replaces the other."""
         lm_head = 4 * self.plan.draft_vocab_size * self.plan.hidden_size
-        return 8 * self.workload.tokens + lm_head + 20 * estimate.learned_weights(self.plan)
+        return 8 * self._tokens + lm_head + 20 * estimate.learned_weights(self.plan)
 
     @property
-    def _seconds(self) -> float:
-        load, device = self.workload, self.ranks.device
-        streamed = 1 - self._stored_states / self._all_states
-        reading = self.target.seconds(load.tokens * (1 + streamed * self.recipe.epochs), device)
-        learning = estimate.learning_seconds(self.plan, self.recipe, load.answer_tokens, device)
-        writers = self.ranks.count if self.settings.engine == "transformers" else 1
-        batches = math.ceil(load.tokens / self.settings.batch_tokens / writers)
-        decoding = batches * self.settings.max_new_tokens * _DECODE_STEP_SECONDS
-        seconds = decoding + (reading + learning) / self.ranks.count
-        return min(seconds, 60 * (self.settings.minutes or math.inf))
+    def _temporary_bytes(self) -> float:
+        """The states that wait for a trainer. While streaming, every rank asks for its own."""
+        if self.settings.engine != "sglang":
+            return 0
+        readers = self.ranks.count if self.streams else 1
+        tokens = max(READ_TOKENS, self.settings.longest_text)
+        return readers * min(tokens, self._tokens) * estimate.state_bytes(self.plan)
 
 
 def free_memory(ranks: TrainGroup) -> float:
@@ -159,4 +164,4 @@ def free_memory(ranks: TrainGroup) -> float:
 
 
 def _gib(size: float) -> str:
-    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{max(0, size) / 2**20:.0f} MiB"
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{math.ceil(max(0, size) / 2**20)} MiB"

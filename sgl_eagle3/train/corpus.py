@@ -13,7 +13,7 @@ import torch
 from sgl_eagle3.errors import shown
 from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.ranks import TrainGroup
-from sgl_eagle3.samples import Sample, Teacher, with_states
+from sgl_eagle3.samples import GoOn, Sample, Teacher
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
 from sgl_eagle3.train.settings import Settings
 from sgl_eagle3.train.storage import read_shard, write_shard
@@ -85,16 +85,19 @@ class Corpus:
     ranks: TrainGroup
     teacher: Callable[[], Teacher]  # starts the target, so all ranks call it together
     state_bytes: int  # of one token
+    go_on: GoOn
 
-    def grow(self, texts: Iterator[Sample]) -> Iterator[list[Path]]:
-        """All the shards so far, after each round in which every writer adds one."""
+    def grow(self, texts: Iterator[Sample]) -> Iterator[tuple[list[Path], bool]]:
+        """After each round, in which every writer adds one: all shards, and if texts remain."""
         writers = self.ranks.count if self.settings.engine == "transformers" else 1
         batches, shards = self._batches(texts), list[Path]()
-        while some := list(itertools.islice(batches, writers)):
+        some = list(itertools.islice(batches, writers))
+        while some:
             new = [self._shard(len(shards) + index) for index in range(len(some))]
             self._write(new, some, earlier=shards)
             shards += new
-            yield shards
+            some = list(itertools.islice(batches, writers))
+            yield shards, bool(some)
 
     def answered_by_target(self, samples: list[Sample], shards: int) -> list[Sample]:
         path = self.folder / f"held-out-{shards}.safetensors"
@@ -129,12 +132,21 @@ class Corpus:
         if job := jobs.get(rank):
             texts = read_shard(paths[rank]) if job.is_answered else batches[rank]
             samples = [text for text in texts if len(text.answer)]
-            if prompts := [text.prompt for text in texts if not len(text.answer)]:
-                samples += teacher.answer(prompts, self.settings.max_new_tokens)
-            if job.keeps_states:
-                samples = with_states(samples, teacher)
-            write_shard(paths[rank], samples, job.keeps_states)
+            samples += self._answer([text for text in texts if not len(text.answer)], teacher)
+            if job.keeps_states and any(sample.states is None for sample in samples):
+                write_shard(paths[rank], samples, keep_states=False)  # in case the reading fails
+            write_shard(paths[rank], samples, job.keeps_states, teacher)
         self.ranks.wait_for_all()
+
+    def _answer(self, texts: list[Sample], teacher: Teacher) -> list[Sample]:
+        """Held-out prompts come in all lengths, and may need several batches."""
+        samples: list[Sample] = []
+        for batch in self._batches(iter(texts)):
+            prompts = [text.prompt for text in batch]
+            samples += teacher.answer(prompts, self.settings.max_new_tokens, self.go_on)
+            if not self.go_on(0):
+                break
+        return samples
 
     def _jobs(
         self, paths: list[Path], batches: list[list[Sample]], earlier: Iterable[Path]

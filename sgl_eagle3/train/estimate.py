@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +14,36 @@ from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.weights import weight_files
 from sgl_eagle3.model.attention import QUERY_BLOCK, WHOLE_LENGTH
 from sgl_eagle3.model.precision import matmul_dtype
+from sgl_eagle3.samples import Sample
 from sgl_eagle3.train.loss import logits_at_once
 from sgl_eagle3.train.recipe import Recipe, batch_tokens
+from sgl_eagle3.train.settings import Settings
 
 _FLOAT = 4
 _FROZEN = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
 _USUAL_SHARE_OF_PEAK = 0.6
 _MUON_PRODUCTS = 12  # operations in an update, for each weight and unit of width
+_DECODE_STEP_SECONDS = 0.02  # a batch's steps come one after another, however fast the device
+_TIMED_WEIGHTS, _TIMED_WIDTH, _TIMED_ROWS = 1 << 25, 1024, 64  # more weights than a cache holds
+
+
+@dataclass(frozen=True)
+class Workload:
+    """At most: the target may end its answers early."""
+
+    texts: float
+    tokens: float
+    answer_tokens: float
+    written_tokens: float  # those of the answer tokens that the data does not give
+
+    @classmethod
+    def of(cls, first_texts: Sequence[Sample], texts: float, settings: Settings) -> "Workload":
+        written = sum(settings.max_new_tokens for text in first_texts if not len(text.answer))
+        answers = written + sum(len(text.answer) for text in first_texts)
+        prompts = sum(text.prompt_length for text in first_texts)
+        scale = min(settings.answer_tokens / answers, texts / len(first_texts))
+        counts = (len(first_texts), prompts + answers, answers, written)
+        return cls(*(scale * count for count in counts))
 
 
 def state_bytes(plan: Plan) -> int:
@@ -77,6 +101,14 @@ class TargetCost:
     def seconds(self, tokens: float, device: torch.device) -> float:
         return 2 * self.weights * tokens / _usual_flops(device)
 
+    def decode_seconds(self, rows: int, device: torch.device) -> float:
+        """One step of a batch. With few rows it waits for memory, so it is timed at that shape."""
+        outputs = math.ceil(min(self.weights, _TIMED_WEIGHTS) / _TIMED_WIDTH)
+        matrix = torch.ones(outputs, _TIMED_WIDTH, dtype=matmul_dtype(device), device=device)
+        inputs = matrix.new_ones(min(rows, _TIMED_ROWS), _TIMED_WIDTH)
+        streaming = _best_seconds(lambda: inputs @ matrix.T) * self.weights / matrix.numel()
+        return max(_DECODE_STEP_SECONDS, streaming, self.seconds(rows, device))
+
 
 def learning_seconds(plan: Plan, recipe: Recipe, tokens: float, device: torch.device) -> float:
     steps = sum(recipe.steps_at(percent / 100) for percent in range(100)) / 100
@@ -90,10 +122,13 @@ def learning_seconds(plan: Plan, recipe: Recipe, tokens: float, device: torch.de
 def _usual_flops(device: torch.device) -> float:
     size = 4096 if device.type == "cuda" else 512
     matrix = torch.ones(size, size, dtype=matmul_dtype(device), device=device)
+    return _USUAL_SHARE_OF_PEAK * 2 * size**3 / _best_seconds(lambda: matrix @ matrix)
 
+
+def _best_seconds(product: Callable[[], torch.Tensor]) -> float:
     def seconds() -> float:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        product()[0, 0].item()
         return time.perf_counter() - started
 
-    return _USUAL_SHARE_OF_PEAK * 2 * size**3 / min(seconds() for _ in range(5))
+    return min(seconds() for _ in range(5))

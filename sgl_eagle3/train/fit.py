@@ -22,9 +22,11 @@ from sgl_eagle3.train.muon import Muon
 from sgl_eagle3.train.recipe import batch_tokens
 from sgl_eagle3.train.storage import read_checkpoint, write_checkpoint
 from sgl_eagle3.train.student import Student
+from sgl_eagle3.train.timetable import Chore
 
 _WARM_UP_UPDATES = 15
 _SAVE_SECONDS = 60
+_SAVING_SHARE = 0.02  # of the time. A wide head's checkpoint has gigabytes, and all ranks wait.
 _REPORTS = 10
 
 
@@ -85,8 +87,13 @@ def fit(
     seconds: float,
     checkpoint: Path | None,
     report: Callable[[Progress], None],
+    on_update: Callable[[float], None] = lambda _done: None,
 ) -> None:
-    """Ends after the epochs or `seconds`, and the learning rate falls to zero at the earlier."""
+    """Ends after the epochs or `seconds`, and the learning rate falls to zero at the earlier.
+
+    `seconds` includes the last checkpoint and the last report.
+    """
+    started = time.monotonic()
     recipe, ranks = learner.student.recipe, learner.ranks
     parts = [learner.student, *learner.optimizers]
     update, taken, done = 0, 0, 0.0
@@ -95,29 +102,36 @@ def fit(
         update, taken, done = saved["update"], saved["taken"], saved["done"]
         for part, state in zip(parts, saved["states"], strict=True):
             part.load_state_dict(state)
+        del saved, state  # a second copy of the weights
     rng = random.Random(0)
     order = (sample for _ in itertools.count() for sample in rng.sample(samples, len(samples)))
     size = batch_tokens(answer_tokens(samples))
     batches = _batches(itertools.islice(order, taken, None), size, ranks.count)
-    resumed_at, started = done, time.monotonic()
-    saved_at, losses = started, []
+    resumed_at, losses = done, []
+    saving, reporting = Chore(), Chore()
 
     while done < 1:
         batch = next(batches)
         losses.append(learner.backward(batch, recipe.steps_at(done)))
         update, taken = update + 1, taken + len(batch)
         learner.update(recipe.learning_rate * min(update / _WARM_UP_UPDATES, 1 - done))
-        now = time.monotonic()
-        in_time = resumed_at + (1 - resumed_at) * (now - started) / seconds
+        # Writing the head takes about as long as one more checkpoint.
+        closing = reporting.longest + 2 * saving.longest
+        spent = (time.monotonic() - started) / max(seconds - closing, seconds / 2)
+        in_time = resumed_at + (1 - resumed_at) * spent
         in_texts = taken / (recipe.epochs * len(samples))
         before, done = done, ranks.broadcast(min(1, max(in_texts, in_time)))
         is_milestone = int(done * _REPORTS) > int(before * _REPORTS)
-        if checkpoint and ranks.rank == 0 and (is_milestone or now - saved_at > _SAVE_SECONDS):
+        on_update(done)
+        is_due = is_milestone or saving.seconds_since > _SAVE_SECONDS
+        saves = done == 1 or (is_due and saving.stays_within(_SAVING_SHARE))
+        if checkpoint and ranks.rank == 0 and saves:
             place = {"update": update, "taken": taken, "done": done}
-            write_checkpoint(checkpoint, place | {"states": [p.state_dict() for p in parts]})
-            saved_at = time.monotonic()
+            with saving.timed():
+                write_checkpoint(checkpoint, place | {"states": [p.state_dict() for p in parts]})
         if is_milestone:
-            report(Progress(done, statistics.mean(ranks.all_gather(statistics.mean(losses)))))
+            with reporting.timed():
+                report(Progress(done, statistics.mean(ranks.all_gather(statistics.mean(losses)))))
             losses.clear()
 
 

@@ -52,6 +52,7 @@ def start_copying(head: Head, embedding: Tensor, lm_head: Tensor) -> None:
     """Makes attending to a token raise that token's logit.
 
     Queries and keys then have a gradient towards repeating the text from the first update on.
+    It is solved on the device that holds the two matrices.
     """
     plan, attention = head.plan, head.layers[0].self_attn
     embedded = F.rms_norm(embedding, embedding.shape[1:])
@@ -63,7 +64,7 @@ def start_copying(head: Head, embedding: Tensor, lm_head: Tensor) -> None:
     gram = lm_head.T @ lm_head
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean().clamp(min=1e-12))
     decode = torch.linalg.solve(gram, lm_head.T @ (embedded @ encode))
-    decode *= _COPIED_LOGIT / values / head.norm.weight[:, None].clamp(min=_RIDGE)
+    decode *= _COPIED_LOGIT / values / head.norm.weight[:, None].clamp(min=_RIDGE).to(decode.device)
     attention.v_proj.weight[:values, : plan.hidden_size] = encode.T
     decode = F.pad(decode, (0, plan.kv_heads * plan.head_dim - values))
     by_group = attention.o_proj.weight.view(plan.hidden_size, plan.kv_heads, -1, plan.head_dim)

@@ -4,9 +4,8 @@ import contextlib
 import functools
 import gc
 import itertools
-import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,41 +20,60 @@ from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.model.loading import TargetWeights, load_drafter
 from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.ranks import TrainGroup, join_ranks
-from sgl_eagle3.samples import Sample, Teacher, answer_tokens, passes, with_states
+from sgl_eagle3.samples import Sample, Teacher, passes, with_states
 from sgl_eagle3.servers.flags import local_head, local_target
 from sgl_eagle3.servers.server import Spawn, spawn_sglang
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.engines import TeacherSpec, open_teacher
 from sgl_eagle3.teacher.in_sglang import require_recordable
 from sgl_eagle3.train import corpus, design, estimate
-from sgl_eagle3.train.budget import Budget, Workload, free_memory
+from sgl_eagle3.train.answering import Answering, Answers, too_few
+from sgl_eagle3.train.budget import Budget, free_memory
 from sgl_eagle3.train.fit import Learner, Progress, fit
+from sgl_eagle3.train.heartbeat import Heartbeat, Say
 from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.settings import Settings
-from sgl_eagle3.train.storage import read_manifest, write_manifest
 from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
+from sgl_eagle3.train.timetable import Chore, Timetable
+from sgl_eagle3.train.verdict import Verdict
 from sgl_eagle3.train.window import covering_window, usual_window
-from sgl_eagle3.train.workspace import digest, fingerprint, open_work_folder, publish_head
+from sgl_eagle3.train.workspace import (
+    digest,
+    fingerprint,
+    make_folder,
+    open_work_folder,
+    publish_head,
+)
 
-Say = Callable[[str], None]
-
-_ANSWERING_SHARE = 0.45  # of --minutes
+_EARLIER_PROMPT_LIMIT = 512  # the first release's default, which names its runs' folders
+_MEASURING_SHARE = 0.1  # of the time
 _SAMPLED_CHATS = 256  # for the estimate
 _SAMPLED_TOKENS = 16_000  # for the sizes of the states
 
 
-def train(settings: Settings, say: Say, spawn: Spawn = spawn_sglang) -> None:
-    with join_ranks() as ranks, contextlib.ExitStack() as running_target:
+def train(
+    settings: Settings, say: Say, spawn: Spawn = spawn_sglang, started: float | None = None
+) -> None:
+    """--minutes count from `started`, a reading of time.monotonic."""
+    started = started or time.monotonic()
+    with join_ranks() as ranks, contextlib.ExitStack() as held:
         torch.set_flush_denormal(True)  # tiny probabilities otherwise slow a CPU down many times
-        running_target.callback(torch.set_flush_denormal, False)
-        run = _Run(settings, ranks, say if ranks.rank == 0 else lambda _: None)
-        run.start(running_target.enter_context(contextlib.ExitStack()), spawn)
+        held.callback(torch.set_flush_denormal, False)
+        output = Heartbeat(say if ranks.rank == 0 else lambda _: None, started)
+        run = _Run(settings, ranks, output, Timetable(started, settings.minutes))
+        inputs = [run.folder, run.first_head or run.folder]
+        budget = run.prepare(held.enter_context(open_work_folder(settings.out, inputs, ranks)))
+        with output.beating("looking for stored answers"), contextlib.ExitStack() as running_target:
+            last_lines = run.start(budget, running_target, spawn)
+        for line in last_lines:
+            output.say(line)
 
 
 class _Run:
-    def __init__(self, settings: Settings, ranks: TrainGroup, say: Say) -> None:
-        self.started, self.ranks, self.say = time.monotonic(), ranks, say
-        self.seconds = 60 * (settings.minutes or math.inf)
+    def __init__(
+        self, settings: Settings, ranks: TrainGroup, output: Heartbeat, timetable: Timetable
+    ) -> None:
+        self.ranks, self.output, self.say, self.timetable = ranks, output, output.say, timetable
         files = [read_prompts(name, whole=settings.keep_answers) for name in settings.prompts]
         self.conversations = corpus.mix(files, seed=0)
         flags = settings.launch_flags
@@ -72,34 +90,58 @@ class _Run:
                 f"the target is quantized ({shown(self.target.quantization)})",
                 "add --engine sglang, which runs it as it will be served",
             )
-        self.settings = settings = _within_context(settings, self.target.context_length)
+        self.settings = _within_context(settings, self.target.context_length)
         self.chat = Chat(self.folder)
         recipe = Recipe(settings.steps, settings.epochs).for_head(self.plan, bool(self.first_head))
         self.recipe = replace(recipe, learning_rate=settings.learning_rate or recipe.learning_rate)
-        limits = (settings.max_prompt_tokens, settings.max_new_tokens, settings.batch_tokens)
-        name = digest(fingerprint(self.folder), self.plan.taps, limits, self.conversations)
-        inputs = [self.folder, self.first_head or self.folder]
-        self.work = open_work_folder(settings.out, name, inputs, ranks)
 
-    def start(self, running_target: contextlib.ExitStack, spawn: Spawn) -> None:
-        settings, ranks = self.settings, self.ranks
+    def prepare(self, runs: Path) -> Budget:
+        """Finds this run's folder in `runs`, says what to expect, and refuses what cannot fit."""
+        asked, target = self.settings, fingerprint(self.folder)
+
+        def folder(settings: Settings) -> Path:
+            limits = (settings.max_prompt_tokens, settings.max_new_tokens, settings.batch_tokens)
+            return runs / digest(target, self.plan.taps, limits, self.conversations)
+
+        if not asked.is_prompt_limit_given and asked.max_prompt_tokens > _EARLIER_PROMPT_LIMIT:
+            earlier = replace(asked, max_prompt_tokens=_EARLIER_PROMPT_LIMIT)
+            is_begun = [any(folder(each).glob("features-*")) for each in (asked, earlier)]
+            if self.ranks.broadcast(is_begun == [False, True]):
+                self.settings = earlier
+        self.work = make_folder(folder(self.settings))
         budget = self._budget()
-        self.say(budget.describe())
+        for line in budget.describe():
+            self.say(line)
+        if self.settings != asked:
+            self.say(
+                f"resuming with --max-prompt-tokens {_EARLIER_PROMPT_LIMIT}, as this run began; "
+                f"give --max-prompt-tokens {asked.max_prompt_tokens} to start afresh"
+            )
         budget.require_room(self.work)
+        return budget
 
+    def start(
+        self, budget: Budget, running_target: contextlib.ExitStack, spawn: Spawn
+    ) -> list[str]:
+        """Returns the last lines to say."""
+        settings, ranks = self.settings, self.ranks
         engine = (settings.engine, settings.launch_flags, self.work / "target.log", spawn)
         spec = TeacherSpec(self.folder, self.plan.taps, self.chat.stops, *engine)
 
         @functools.cache
         def teacher() -> Teacher:
+            self.output.doing = "loading the target"
             started = running_target.enter_context(open_teacher(spec, ranks))
             if budget.streams:  # only now is it known how much a server takes
                 budget.require_memory(free_memory(ranks))
+            self.timetable.start_answering()
+            self.output.doing = "the target is reading"
             return started
 
-        store = corpus.Corpus(self.work, settings, ranks, teacher, estimate.state_bytes(self.plan))
-        samples, held_out = self._answers(store)
-        if any(sample.states is None for sample in samples + held_out):
+        texts = corpus.Texts(self.conversations, self.chat, settings)
+        answering = Answering(settings, ranks, self.timetable, self.output)
+        answers = answering.collect(texts, self.work, teacher, estimate.state_bytes(self.plan))
+        if any(sample.states is None for sample in answers.to_learn + answers.held_out):
             self._require_one_node_for_streaming()
             streamed_from = teacher()
         else:
@@ -108,48 +150,22 @@ class _Run:
             running_target.close()  # its memory is now the head's
             gc.collect()
         budget.require_memory(free_memory(ranks))
-        window, checkpoint = self._window_and_checkpoint(samples)
+        window, checkpoint = self._window_and_checkpoint(answers.to_learn)
         self.plan = replace(self.plan, recommended_window=window, draft_window=window)
-        self._export(self._learn(samples, held_out, streamed_from, checkpoint))
+        return self._export(*self._learn(answers, streamed_from, checkpoint))
 
     def _budget(self) -> Budget:
         sampled = self.conversations[:_SAMPLED_CHATS]
         found = corpus.Texts(sampled, self.chat, self.settings)
         if not (first := list(found)):
-            raise self._too_few(0, found)
+            raise too_few(0, found)
         texts = len(first) * len(self.conversations) / len(sampled)
-        workload = Workload.of(first, texts, self.settings)
+        workload = estimate.Workload.of(first, texts, self.settings)
         cost = estimate.TargetCost.of(self.folder, self.plan, self.target.dtype)
         budget = Budget(self.settings, self.plan, self.recipe, cost, workload, self.ranks)
         if budget.streams:
             self._require_one_node_for_streaming()
         return budget
-
-    def _answers(self, store: corpus.Corpus) -> tuple[list[Sample], list[Sample]]:
-        settings, ranks = self.settings, self.ranks
-        manifest = self.work / f"answers-{digest(settings.answer_tokens, settings.minutes)}.json"
-        wanted = read_manifest(manifest) if ranks.broadcast(manifest.exists()) else None
-        samples: list[Sample] = []
-        count = 0
-        texts = corpus.Texts(self.conversations, self.chat, settings)
-        for shards in store.grow(iter(texts)):
-            samples += corpus.read_usable(shards[count:wanted])
-            count, tokens = len(shards[:wanted]), answer_tokens(samples)
-            self.say(f"{len(samples):,} answers so far, {tokens:,} tokens")
-            is_late = time.monotonic() - self.started > _ANSWERING_SHARE * self.seconds
-            is_enough = tokens >= settings.answer_tokens or (is_late and len(samples) > 1)
-            if count == wanted or (wanted is None and ranks.broadcast(is_enough)):
-                break
-        if ranks.rank == 0:
-            write_manifest(manifest, count)
-        samples, held_out = corpus.hold_out(samples)
-        if samples and settings.keep_answers:  # a server accepts only what the target would say
-            held_out = store.answered_by_target(held_out, count)
-        if not samples or not held_out:
-            raise self._too_few(len(held_out), texts)
-        for line in texts.skipped():
-            self.say(line)
-        return samples, held_out
 
     def _window_and_checkpoint(self, samples: list[Sample]) -> tuple[int | None, Path]:
         """A window names the checkpoint only if it hides something in these texts."""
@@ -170,51 +186,76 @@ class _Run:
         return window, self.work / f"fit-{digest(*run, window)}.pt"
 
     def _learn(
-        self, samples: list[Sample], held_out: list[Sample], teacher: Teacher | None, saved: Path
-    ) -> Drafter:
+        self, answers: Answers, teacher: Teacher | None, saved: Path
+    ) -> tuple[Drafter, Verdict]:
+        samples, held_out, ranks = answers.to_learn, answers.held_out, self.ranks
+        self.say(f"learning from {len(samples):,} answers; {len(held_out)} are held out")
+        self.output.doing = "setting up the head"
+        student = self._student(samples, teacher, is_resumed=ranks.broadcast(saved.exists()))
+        drafter, measuring = student.drafter, Chore()
+        at_the_start = at_the_end = None
+        if self.first_head:
+            at_the_start = self._measure(drafter, held_out, teacher)
+            self.say(f"at the start      {self._figures(at_the_start)}")
+
+        def report(progress: Progress) -> None:
+            nonlocal at_the_end
+            line = f"{progress.done:4.0%}  loss {progress.loss:.3f}"
+            if progress.done == 1:
+                at_the_end = self._measure(drafter, held_out, teacher)
+            elif ranks.broadcast(measuring.stays_within(_MEASURING_SHARE)):
+                with measuring.timed():
+                    line += f"  {self._figures(self._measure(drafter, held_out, teacher))}"
+            self.say(line)
+
+        def on_update(done: float) -> None:
+            self.output.doing = f"learning: {done:.1%}"
+
+        fit(
+            Learner(student, ranks, teacher),
+            samples,
+            seconds=max(1, self.timetable.seconds_left),
+            checkpoint=saved,
+            report=report,
+            on_update=on_update,
+        )
+        at_the_end = at_the_end or self._measure(drafter, held_out, teacher)
+        self.say(f"at the end        {self._figures(at_the_end)}")
+        return student.finished(), Verdict(self.settings, at_the_end, at_the_start, answers.limit)
+
+    def _student(self, samples: list[Sample], teacher: Teacher | None, is_resumed: bool) -> Student:
         torch.manual_seed(0)
         plan, recipe, weights = self.plan, self.recipe, TargetWeights.load(self.folder)
         sizes = channel_sizes(with_states(next(passes(samples, _SAMPLED_TOKENS)), teacher))
         if self.first_head:
             drafter = load_drafter(plan, read_head(Folder(self.first_head)), weights)
         else:
-            drafter = new_drafter(plan, weights, samples, sizes, recipe)
-        student = Student(drafter, weights, sizes, recipe, self.ranks.device)
-        del weights
-
-        def report(progress: Progress) -> None:
-            measured = self._measure(drafter, held_out, teacher)
-            self.say(f"{progress.done:4.0%}  loss {progress.loss:.3f}  {measured}")
-
-        self.say(f"learning from {len(samples):,} answers; {len(held_out)} are held out")
-        if self.first_head:
-            self.say(f"at the start      {self._measure(drafter, held_out, teacher)}")
-        fit(
-            Learner(student, self.ranks, teacher),
-            samples,
-            seconds=max(1, self.started + self.seconds - time.monotonic()),
-            checkpoint=saved,
-            report=report,
-        )
-        self.say(f"at the end        {self._measure(drafter, held_out, teacher)}")
-        return student.finished()
+            start = replace(recipe, copying_start=False) if is_resumed else recipe
+            drafter = new_drafter(plan, weights, samples, sizes, start, self.ranks)
+        return Student(drafter, weights, sizes, recipe, self.ranks.device)
 
     def _measure(
         self, drafter: Drafter, held_out: Sequence[Sample], teacher: Teacher | None
-    ) -> str:
-        steps, ranks = self.recipe.steps, self.ranks
+    ) -> list[list[acceptance.Round]]:
+        """Each text's rounds, in the same order at every call."""
+        self.output.doing = "measuring on the held-out answers"
         mine = [
-            each
-            for some in passes(held_out[ranks.rank :: ranks.count])
-            for text in acceptance.rounds(drafter, with_states(some, teacher), steps)
-            for each in text
+            text
+            for some in passes(held_out[self.ranks.rank :: self.ranks.count])
+            for text in acceptance.rounds(drafter, with_states(some, teacher), self.recipe.steps)
         ]
-        rounds = list(itertools.chain(*ranks.all_gather(mine)))
+        return list(itertools.chain(*self.ranks.all_gather(mine)))
+
+    def _figures(self, texts: list[list[acceptance.Round]]) -> str:
+        rounds, steps = list(itertools.chain(*texts)), self.recipe.steps
         rates = " ".join(f"{rate:.3f}" for rate in acceptance.by_position(rounds, steps))
         return f"acceptance {rates}  accept length {acceptance.accept_length(rounds):.3f}"
 
-    def _export(self, drafter: Drafter) -> None:
-        plan, out = self.plan, self.settings.out
+    def _export(self, drafter: Drafter, verdict: Verdict) -> list[str]:
+        self.output.doing = "writing the head"
+        earlier = self.plan.recommended if self.first_head else None
+        size = verdict.draft_size(self.target.family.verifies_trees, earlier)
+        plan, out = replace(self.plan, recommended=size), self.settings.out
         if self.ranks.rank == 0:
             mapped = plan if plan.token_map == "none" else replace(plan, token_map="d2t")
             write_head(mapped, drafter.tensors(), self.work / "head")
@@ -225,6 +266,7 @@ class _Run:
             self.say(f"it recommends a window of {window:,} tokens, for long prompts")
         if gaps := stock_gaps(plan):
             self.say(f"serving it needs this plugin, since it has {'; '.join(gaps)}")
+        return verdict.lines(size)
 
     def _require_one_node_for_streaming(self) -> None:
         if self.settings.engine == "sglang" and self.ranks.count > self.ranks.on_this_node:
@@ -232,13 +274,6 @@ class _Run:
                 "other nodes cannot stream states from the SGLang server on the first",
                 "raise --disk-gib until all states are stored, or use --engine transformers",
             )
-
-    def _too_few(self, count: int, texts: corpus.Texts) -> UserError:
-        cause = f"{count} different prompts gave an answer of 2 tokens or more, and 2 are needed"
-        return UserError(
-            "\n  ".join([cause, *texts.skipped()]),
-            "add prompts, or raise --max-prompt-tokens or --max-new-tokens",
-        )
 
 
 def _within_context(settings: Settings, context: int) -> Settings:

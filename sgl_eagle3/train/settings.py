@@ -31,6 +31,7 @@ class Settings:
     steps: int
     learning_rate: float | None
     window: int | None = None  # 0 for none
+    is_prompt_limit_given: bool = True
 
     @property
     def longest_text(self) -> int:

@@ -1,31 +1,34 @@
 """The files that let a run resume. Each appears whole or not at all, and states its version."""
 
+import itertools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
+from sgl_eagle3.checkpoint.safetensors_file import write_safetensors
+from sgl_eagle3.checkpoint.tensors import TensorBytes
 from sgl_eagle3.errors import UserError, shown
-from sgl_eagle3.samples import Sample, states_of
+from sgl_eagle3.samples import READ_TOKENS, Sample, Teacher, passes, states_of, with_states
 
 SHARD_FORMAT = {"format": "sgl-eagle3-features", "version": "1"}
 CHECKPOINT_FORMAT = {"format": "sgl-eagle3-checkpoint", "version": "1"}
 MANIFEST_FORMAT = {"format": "sgl-eagle3-answers", "version": "1"}
 
 
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     partial = path.with_suffix(".partial")
     try:
-        write(partial)
-        with partial.open("rb") as file:
+        with open(partial, "wb", opener=_for_the_owner) as file:
+            write(file)
+            file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except (OSError, SafetensorError, RuntimeError) as error:  # torch.save raises the last
+    except OSError as error:
         raise UserError(
             f"cannot write {shown(path)}, probably because the disk is full: {shown(error)}",
             "make room or lower --disk-gib, and run the command again: it resumes",
@@ -34,15 +37,37 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_shard(path: Path, samples: list[Sample], keep_states: bool) -> None:
-    tensors = {
+def _for_the_owner(path: str, flags: int) -> int:
+    """The tokens may be users' text."""
+    return os.open(path, flags, 0o600)
+
+
+def write_shard(
+    path: Path, samples: list[Sample], keep_states: bool, teacher: Teacher | None = None
+) -> None:
+    """`teacher` reads the texts that lack states, a few at a time: a batch's take gigabytes."""
+    indices = {
         "tokens": torch.cat([sample.tokens for sample in samples]),
         "lengths": torch.tensor([len(sample.tokens) for sample in samples]),
         "prompt_lengths": torch.tensor([sample.prompt_length for sample in samples]),
     }
+    tensors = {name: TensorBytes.from_torch(tensor) for name, tensor in indices.items()}
     if keep_states:
-        tensors["states"] = torch.cat([states_of(sample) for sample in samples])
-    write_whole(path, lambda partial: save_file(tensors, partial, SHARD_FORMAT))
+        tensors["states"] = _joined_states(samples, teacher)
+    write_whole(path, lambda file: write_safetensors(file, tensors, SHARD_FORMAT))
+
+
+def _joined_states(samples: list[Sample], teacher: Teacher | None) -> TensorBytes:
+    read = (each for some in passes(samples, READ_TOKENS) for each in with_states(some, teacher))
+    parts = (TensorBytes.from_torch(states_of(sample)) for sample in read)
+    first = next(parts)
+
+    def chunks() -> Iterator[bytes]:
+        for part in itertools.chain([first], parts):
+            yield from part.chunks()
+
+    rows = sum(len(sample.tokens) - 1 for sample in samples)
+    return TensorBytes(first.dtype, (rows, first.shape[1]), chunks)
 
 
 def read_shard(path: Path) -> list[Sample]:
@@ -63,7 +88,7 @@ def read_shard(path: Path) -> list[Sample]:
 
 def write_manifest(path: Path, shards: int) -> None:
     text = json.dumps(MANIFEST_FORMAT | {"shards": shards})
-    write_whole(path, lambda partial: partial.write_text(text))
+    write_whole(path, lambda file: file.write(text.encode()))
 
 
 def read_manifest(path: Path) -> int:
@@ -78,7 +103,13 @@ def read_manifest(path: Path) -> int:
 
 
 def write_checkpoint(path: Path, values: dict[str, Any]) -> None:
-    write_whole(path, lambda partial: torch.save(CHECKPOINT_FORMAT | values, partial))
+    def write(file: IO[bytes]) -> None:
+        try:
+            torch.save(CHECKPOINT_FORMAT | values, file)
+        except RuntimeError as error:  # how torch reports a failed write
+            raise OSError(error) from error
+
+    write_whole(path, write)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -11,10 +11,13 @@ from sgl_eagle3.model import Head
 from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.model.loading import TargetWeights
 from sgl_eagle3.model.precision import matmul_dtype, mixed_precision
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, states_of
 from sgl_eagle3.train.loss import Objective, fused_loss, teacher_rows
 from sgl_eagle3.train.pointing import pointing_loss, start_copying
 from sgl_eagle3.train.recipe import Recipe
+
+_ALONE = TrainGroup()
 
 
 class _PerChannel(nn.Module):
@@ -89,8 +92,14 @@ def channel_sizes(samples: Sequence[Sample]) -> Tensor:
 
 
 def new_drafter(
-    plan: Plan, target: TargetWeights, samples: Sequence[Sample], sizes: Tensor, recipe: Recipe
+    plan: Plan,
+    target: TargetWeights,
+    samples: Sequence[Sample],
+    sizes: Tensor,
+    recipe: Recipe,
+    ranks: TrainGroup = _ALONE,
 ) -> Drafter:
+    """Only rank 0's starts out copying. DDP hands its weights to the others."""
     head = Head(plan)
     head.fc.weight.data /= sizes[: plan.fc_in]
     head.norm.weight.data.copy_(sizes[plan.fc_in :])
@@ -99,8 +108,15 @@ def new_drafter(
             layer.self_attn.o_proj.weight.data.zero_()
             layer.mlp.down_proj.weight.data.zero_()
     ids = frequent_tokens(samples, plan.vocab_size, plan.draft_vocab_size)
-    if recipe.copying_start:
-        start_copying(head, target.embedding[ids].float(), target.lm_head[ids].float())
+    if recipe.copying_start and ranks.rank == 0:
+        rows = (each[ids].to(ranks.device).float() for each in (target.embedding, target.lm_head))
+        threads = torch.get_num_threads()
+        torch.set_num_threads(threads * ranks.on_this_node)  # those of the waiting ranks too
+        try:
+            start_copying(head, *rows)
+        finally:
+            torch.set_num_threads(threads)
+    ranks.wait_for_all()  # here, since a wait inside DDP's set-up would spin on the GPUs
     return Drafter(head, target.embedding, target.lm_head[ids], ids)
 
 

@@ -1,9 +1,12 @@
 """Where a run keeps what it needs to resume, and where it puts its head."""
 
+import contextlib
+import fcntl
 import filecmp
 import hashlib
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,32 +38,51 @@ def fingerprint(model: Path) -> str:
     return found.hexdigest()
 
 
-def open_work_folder(out: Path, name: str, inputs: list[Path], ranks: TrainGroup) -> Path:
-    work = out / "work" / name
+@contextlib.contextmanager
+def open_work_folder(out: Path, inputs: list[Path], ranks: TrainGroup) -> Iterator[Path]:
+    """`out`/work, for this run alone: two runs would replace each other's head."""
+    work = out / "work"
     is_input = any(out.resolve() == folder.resolve() for folder in inputs)
-    if is_input or ((out / "config.json").exists() and not work.parent.is_dir()):
+    if is_input or ((out / "config.json").exists() and not work.is_dir()):
         raise UserError(
             f"{shown(out)} already holds a model, which training would overwrite",
             "choose a new folder for --out",
         )
     mark = work / ranks.broadcast(f"{uuid.uuid4().hex}.mark")
+    with contextlib.ExitStack() as held:
+        fault = None
+        try:
+            if ranks.rank == 0:
+                work.mkdir(parents=True, exist_ok=True)
+                lock = held.enter_context((work / ".lock").open("w"))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which `kill -9` releases too
+                mark.touch()
+        except BlockingIOError:
+            cause = f"another `train` is using {shown(out)}"
+            fault = UserError(cause, "wait for it, or choose another folder for --out")
+        except OSError as error:
+            fault = _unwritable(out, error)
+        if fault := ranks.broadcast(fault):
+            raise fault
+        is_shared = all(ranks.all_gather(mark.exists()))
+        mark.unlink(missing_ok=True)
+        if not is_shared:
+            cause = f"{shown(out)} is a different folder on each node"
+            raise UserError(cause, "put --out on a shared file system")
+        yield work
+
+
+def make_folder(folder: Path) -> Path:
     try:
-        work.mkdir(parents=True, exist_ok=True)
-        if ranks.rank == 0:
-            mark.touch()
+        folder.mkdir(exist_ok=True)
     except OSError as error:
-        raise UserError(
-            f"cannot write to {shown(out)}: {error.strerror}",
-            "choose a folder that you may write to",
-        ) from error
-    ranks.wait_for_all()
-    is_shared = all(ranks.all_gather(mark.exists()))
-    mark.unlink(missing_ok=True)
-    if not is_shared:
-        raise UserError(
-            f"{shown(out)} is a different folder on each node", "put --out on a shared file system"
-        )
-    return work
+        raise _unwritable(folder, error) from error
+    return folder
+
+
+def _unwritable(folder: Path, error: OSError) -> UserError:
+    cause = f"cannot write to {shown(folder)}: {error.strerror}"
+    return UserError(cause, "choose a folder that you may write to")
 
 
 def publish_head(written: Path, out: Path) -> Path | None:

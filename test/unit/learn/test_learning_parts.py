@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sgl_eagle3.learn.judge import Comparison
 from sgl_eagle3.learn.texts import recorded_texts
 from sgl_eagle3.learn.vocabulary import refresh_vocabulary
 from sgl_eagle3.model.acceptance import Round
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.traffic import segments
+from sgl_eagle3.train.judge import Comparison
 
 
 def texts_of(folder, pairs):

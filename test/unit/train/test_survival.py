@@ -50,6 +50,7 @@ def test_ctrl_c_resumes_at_the_last_checkpoint(whole, train, tmp_path, monkeypat
             raise KeyboardInterrupt
 
     monkeypatch.setattr(fit, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr(fit, "_SAVING_SHARE", 1)
     monkeypatch.setattr(fit, "write_checkpoint", save_then_interrupt)
     assert train(tmp_path / "head") == 130
     assert train(tmp_path / "head") == 0

@@ -1,0 +1,109 @@
+"""Whether a trained head is any good, which draft size suits it, and what to do next."""
+
+import math
+import shlex
+from dataclasses import dataclass
+
+from sgl_eagle3.check.options import options_of, without_secrets
+from sgl_eagle3.checkpoint import Tree
+from sgl_eagle3.errors import printable, shown
+from sgl_eagle3.model.acceptance import Round, accept_length
+from sgl_eagle3.train.answering import Limit
+from sgl_eagle3.train.judge import CONFIDENCE, FEWEST_TEXTS, Comparison, accept_interval
+from sgl_eagle3.train.settings import Settings
+
+# Two rules of thumb, since only `bench` can tell what drafts cost on the serving hardware.
+_BREAK_EVEN = 1.3  # accept length
+_WORTHWHILE_SHARE = 0.05  # of the rounds, in which a step's draft is accepted
+_TOPK = 4
+_MORE = 10  # times the data, for the next attempt
+
+
+@dataclass(frozen=True)
+class Verdict:
+    settings: Settings
+    texts: list[list[Round]]  # the rounds of each held-out text
+    at_the_start: list[list[Round]] | None  # those of the head that was fine-tuned
+    limit: Limit
+
+    def draft_size(self, verifies_trees: bool, earlier: Tree | None) -> Tree:
+        """`earlier` is what the head that was fine-tuned recommends."""
+        rounds, steps = self._rounds, self.settings.steps
+        shares = (sum(r.accepted > at for r in rounds) / len(rounds) for at in range(steps))
+        depth = max(1, sum(share >= _WORTHWHILE_SHARE for share in shares))
+        if earlier and depth == steps < earlier.steps:  # nothing measured speaks against it
+            return earlier
+        if verifies_trees and depth > 1:
+            return Tree(depth, _TOPK, 2 * (depth + 1))
+        return Tree(depth, 1, depth + 1)
+
+    def lines(self, size: Tree) -> list[str]:
+        lines = [self._accept_length()]
+        if self._comparison:
+            lines.append(self._against_the_start(self._comparison))
+        lines.append(
+            f"its config recommends --speculative-num-steps {size.steps} --speculative-eagle-topk "
+            f"{size.topk} --speculative-num-draft-tokens {size.draft_tokens}"
+        )
+        if not self._pays:
+            lines.append(
+                "warning: expect no speed-up from this head; "
+                f"drafts rarely pay below {_BREAK_EVEN} tokens a step"
+            )
+        return [*lines, f"next: {self._next()}"]
+
+    @property
+    def _rounds(self) -> list[Round]:
+        return [each for text in self.texts for each in text]
+
+    @property
+    def _pays(self) -> bool:
+        return accept_length(self._rounds) >= _BREAK_EVEN
+
+    @property
+    def _comparison(self) -> Comparison | None:
+        return Comparison.of(self.at_the_start, self.texts) if self.at_the_start else None
+
+    def _accept_length(self) -> str:
+        count, steps = len(self.texts), self.settings.steps
+        figure = f"accept length {accept_length(self._rounds):.3f} with chains of {steps}"
+        if count == 1:
+            return f"{figure}, on 1 held-out text, which gives no interval"
+        low, high = accept_interval(self.texts)
+        doubt = ", too few to trust the interval" * (count < FEWEST_TEXTS)
+        interval = f"{low:.2f} to {high:.2f} at {CONFIDENCE:.0%}"
+        return f"{figure} ({interval}, on {count} held-out texts{doubt})"
+
+    def _against_the_start(self, comparison: Comparison) -> str:
+        low, high = comparison.interval
+        if comparison.texts < FEWEST_TEXTS:
+            word = "too few texts to tell it from"
+        elif comparison.is_a_clear_gain:
+            word = "better than"
+        elif comparison.is_a_clear_loss:
+            word = "warning: worse than"
+        else:
+            word = "not clearly better or worse than"
+        interval = f" ({low:+.1%} to {high:+.1%})" * (comparison.texts > 1)
+        return (
+            f"{word} the --from head, which reaches {comparison.old:.3f}: "
+            f"{comparison.gain:+.1%}{interval}"
+        )
+
+    def _next(self) -> str:
+        settings, comparison = self.settings, self._comparison
+        if comparison and comparison.texts >= FEWEST_TEXTS and comparison.is_a_clear_loss:
+            keep = f"keep serving {shown(settings.start_from)}"
+            return f"{keep}, or run the same command with a lower --learning-rate"
+        if not self._pays:
+            return f"run the same command with {self._more_data()}"
+        words = ["sgl-eagle3", "bench", settings.target, str(settings.out), *settings.launch_flags]
+        return printable(without_secrets(shlex.join(words), options_of(settings.launch_flags)))
+
+    def _more_data(self) -> str:
+        settings = self.settings
+        if self.limit == "minutes" and settings.minutes:
+            return f"--minutes {math.ceil(_MORE * settings.minutes)}"
+        if self.limit == "answer-tokens":
+            return f"--answer-tokens {_MORE * settings.answer_tokens}"
+        return "more --prompts"
