@@ -5,7 +5,7 @@ import functools
 import time
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sgl_eagle3.check.options import options_of
 from sgl_eagle3.cli.numbers import amount, positive, positive_amount, positives, zero_or_from
@@ -101,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
 def settings_from(args: argparse.Namespace) -> "Settings":
     from sgl_eagle3.train.settings import Settings
 
-    values = vars(args) | {
+    values: dict[str, Any] = vars(args) | {
         "out": args.out.expanduser(),
         "max_prompt_tokens": args.max_prompt_tokens or _MAX_PROMPT_TOKENS,
         "is_prompt_limit_given": args.max_prompt_tokens is not None,

@@ -12,6 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from sgl_eagle3.check.flag_table import find_flag
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.samples import READ_TOKENS, SHORTEST_CUT, GoOn, Sample, TokenIds, passes, to_the_end
 from sgl_eagle3.servers.client import Client
@@ -37,7 +38,8 @@ def recording_server(
     spawn: Spawn,
 ) -> Iterator[Server]:
     """Leaves only once the server's processes have given their memory back."""
-    flags = [*target_flags(str(target), launch_flags), *_RECORDING_FLAGS]
+    kept = [word for word in launch_flags if not _streams_increments(word)]
+    flags = [*target_flags(str(target), kept), *_RECORDING_FLAGS]
     env = recording.environment() | _OWN_RENDEZVOUS
     with signals_unwind(), start_server("target", flags, log, env, spawn) as server:
         wait_until_ready(server)
@@ -60,6 +62,12 @@ def require_recordable(launch_flags: Sequence[str]) -> None:
                 f"{shown(word)} has no effect here, since the target runs without a head",
                 "leave it out; --steps sets the number of drafts",
             )
+
+
+def _streams_increments(word: str) -> bool:
+    """The teacher takes each update of a stream for the whole answer so far."""
+    flag = find_flag(word) if word.startswith("--") else None
+    return flag is not None and flag.name == "--incremental-streaming-output"
 
 
 def _holds_memory(process: psutil.Process) -> bool:

@@ -69,6 +69,12 @@ class Answering:
             raise too_few(len(held_out), texts)
         for line in texts.skipped():
             self._output.say(line)
+        cut = sum(len(each.answer) == settings.max_new_tokens for each in samples + held_out)
+        if 2 * cut > len(samples + held_out):  # as when the target reasons before it answers
+            self._output.say(
+                f"{cut:,} of {len(samples + held_out):,} answers end at --max-new-tokens "
+                f"{settings.max_new_tokens}; raise it for the head to learn how they go on"
+            )
         return Answers(samples, held_out, limit)
 
     def _limit(self, has_more: bool) -> Limit:

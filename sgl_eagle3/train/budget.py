@@ -62,10 +62,10 @@ class Budget:
             )
         self.require_memory(free - self._teacher_bytes * self.streams)
         temporary = Path(tempfile.gettempdir())
-        if self._temporary_bytes > (room := shutil.disk_usage(temporary).free):
+        if self._temporary_bytes > (spare := shutil.disk_usage(temporary).free):
             raise UserError(
                 f"the target's server needs {_gib(self._temporary_bytes)} in {shown(temporary)}, "
-                f"and there is room for {_gib(room)}",
+                f"and there is room for {_gib(spare)}",
                 "set TMPDIR to a folder with more room",
             )
         used = sum(file.stat().st_size for file in work.glob("*-*"))
@@ -109,7 +109,8 @@ class Budget:
         plan, device = self.plan, self.ranks.device
         buckets = 4 * estimate.learned_weights(plan) * (self.ranks.count > 1)
         step = estimate.step_bytes(plan, max(length, PASS_TOKENS), length, steps, device)
-        return estimate.resident_bytes(plan, device) + buckets + step
+        learning = estimate.resident_bytes(plan, device) + buckets + step
+        return max(learning, estimate.setup_bytes(plan, device))
 
     @property
     def _teacher_bytes(self) -> int:

@@ -63,6 +63,13 @@ def resident_bytes(plan: Plan, device: torch.device) -> int:
     return 3 * _FLOAT * learned_weights(plan) + 2 * plan.vocab_size * plan.hidden_size + lm_heads
 
 
+def setup_bytes(plan: Plan, device: torch.device) -> int:
+    """The copying start's rows and squares; on a CPU, beside the head and the target's matrices."""
+    solving = _FLOAT * plan.hidden_size * (5 * plan.draft_vocab_size + 6 * plan.hidden_size)
+    on_the_host = _FLOAT * learned_weights(plan) + 2 * 2 * plan.vocab_size * plan.hidden_size
+    return solving + on_the_host * (device.type == "cpu")
+
+
 def step_bytes(plan: Plan, tokens: int, longest_text: int, steps: int, device: torch.device) -> int:
     """The peak of one forward and backward pass over `tokens`, above what is resident."""
     narrow = matmul_dtype(device).itemsize

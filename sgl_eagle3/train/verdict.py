@@ -8,6 +8,7 @@ from sgl_eagle3.check.options import options_of, without_secrets
 from sgl_eagle3.checkpoint import Tree
 from sgl_eagle3.errors import printable, shown
 from sgl_eagle3.model.acceptance import Round, accept_length
+from sgl_eagle3.servers.flags import tree_flags
 from sgl_eagle3.train.answering import Limit
 from sgl_eagle3.train.judge import CONFIDENCE, FEWEST_TEXTS, Comparison, accept_interval
 from sgl_eagle3.train.settings import Settings
@@ -41,10 +42,7 @@ class Verdict:
         lines = [self._accept_length()]
         if self._comparison:
             lines.append(self._against_the_start(self._comparison))
-        lines.append(
-            f"its config recommends --speculative-num-steps {size.steps} --speculative-eagle-topk "
-            f"{size.topk} --speculative-num-draft-tokens {size.draft_tokens}"
-        )
+        lines.append(f"its config recommends {' '.join(tree_flags(size))}")
         if not self._pays:
             lines.append(
                 "warning: expect no speed-up from this head; "

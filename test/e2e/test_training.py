@@ -1,13 +1,17 @@
 """Training through SGLang, and trained heads in the server."""
 
 import re
+import resource
 
+import psutil
 import pytest
 import torch
 from torch.testing import assert_close
 
 from sgl_eagle3.cli.main import parse_arguments
 from sgl_eagle3.cli.train import settings_from
+from sgl_eagle3.errors import UserError
+from sgl_eagle3.teacher import in_sglang
 from sgl_eagle3.teacher.in_sglang import SglangTeacher, recording_server
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
 from sgl_eagle3.teacher.recording import REQUEST_PREFIX, HiddenStateRecording, new_recording
@@ -57,6 +61,47 @@ def test_sglang_records_transformers_states_and_ends_with_its_trainer(launch, ta
         assert server.process.wait() == -9
     expected = TransformersTeacher(target.folder, taps, (), torch.device("cpu")).read(texts)
     assert_close(recorded, expected, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.slow
+def test_sglang_cuts_answers_bounds_its_files_and_survives_a_full_disk(
+    launch, target, tmp_path, monkeypatch
+):
+    taps, prompts, counts, waiting = (1, 3), tiny.prompts(9, 30, 4), [], []
+    texts = [torch.tensor(prompt) for prompt in tiny.prompts(40, 40, 40, 40, 40)]
+    in_transformers = TransformersTeacher(target.folder, taps, (), torch.device("cpu"))
+    expected = [sample.tokens.tolist() for sample in in_transformers.answer(prompts, 40)]
+    take = HiddenStateRecording.take
+
+    def count_and_take(recording, *request):
+        waiting.append(len(list(recording.folder.glob("*.safetensors"))))
+        return take(recording, *request)
+
+    monkeypatch.setattr(HiddenStateRecording, "take", count_and_take)
+    monkeypatch.setattr(in_sglang, "READ_TOKENS", 100)
+    flags = [*SMALL_SERVER, "--incremental-streaming-output"]
+    with (
+        new_recording(taps) as recording,
+        recording_server(target.folder, recording, flags, tmp_path / "log", launch.fork) as server,
+    ):
+        teacher = SglangTeacher(server, recording)
+        whole = teacher.answer(prompts, 40, lambda count: counts.append(count) or True)
+        assert [sample.tokens.tolist() for sample in whole] == expected and sum(counts) == 120
+        for cut, tokens in zip(
+            teacher.answer(prompts, 400, lambda _: False), expected, strict=True
+        ):
+            assert 16 <= len(cut.answer) < 400
+            assert cut.tokens.tolist()[: len(tokens)] == tokens[: len(cut.tokens)]
+
+        assert_close(teacher.read(texts), in_transformers.read(texts), atol=1e-2, rtol=1e-2)
+        assert waiting == [2, 1, 2, 1, 1]
+
+        leader = psutil.Process(server.process.pid)
+        for process in leader.children(recursive=True):
+            process.rlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
+        with pytest.raises(UserError, match="(?s)cannot write hidden states.*set TMPDIR"):
+            teacher.read([torch.tensor(tiny.prompts(400)[0])])
+        assert teacher.read(texts[:1])[0].shape == (40, 3 * tiny.HIDDEN)
 
 
 def test_a_folder_that_no_trainer_made_is_refused_and_kept(launch, target, tmp_path):
