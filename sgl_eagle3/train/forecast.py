@@ -50,9 +50,11 @@ class Forecast:
         return cls(seconds, tokens, learned * recipe.epochs, load.answer_tokens)
 
     def __str__(self) -> str:
+        epochs = f"{_rounded(self.epochs):,.10g}"
         return (
             f"roughly {math.ceil(round(self.seconds / 60, 2)) or 1:,} min, for about "
-            f"{_rounded(self.answer_tokens):,} answer tokens and {self.epochs:.2g} passes over them"
+            f"{_rounded(self.answer_tokens):,.0f} answer tokens and "
+            f"{epochs} {'pass' if epochs == '1' else 'passes'} over them"
         )
 
     def warning(self, settings: Settings) -> str | None:
@@ -70,5 +72,5 @@ class Forecast:
         )
 
 
-def _rounded(count: float) -> int:
-    return int(float(f"{count:.2g}"))
+def _rounded(count: float) -> float:
+    return float(f"{count:.2g}")
