@@ -16,6 +16,7 @@ from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
 from sgl_eagle3.errors import UserError, shown
 
 _MIN_LAYERS = 7  # below this the default taps fall together
+# The written head recommends a measured size. This one is part of its checkpoint's name.
 _RECOMMENDED = Tree(steps=3, topk=4, draft_tokens=8)
 
 

@@ -16,7 +16,8 @@ from support import tiny
 
 
 @pytest.mark.parametrize("family", ["gemma3", pytest.param("qwen3_5", marks=pytest.mark.slow)])
-def test_a_head_is_trained_for_the_text_part(train, family, tmp_path):
+def test_a_head_is_trained_for_the_text_part(train, family, tmp_path, monkeypatch):
+    monkeypatch.setattr("sgl_eagle3.train.verdict._WORTHWHILE_SHARE", 0)  # a chain at any depth
     target, head = tiny.Target(tmp_path / "target", family), tmp_path / "head"
     assert train(head, model=target.folder) == 0
     report = check(str(target.folder), str(head))
