@@ -55,6 +55,11 @@ def with_context(
     server: Client, conversations: Sequence[Conversation], text: str, tokens: int
 ) -> list[Conversation]:
     """Each passage starts elsewhere in the text, so none is found in the prefix cache."""
+    if any("templated" in conversation[-1] for conversation in conversations):
+        raise UserError(
+            "a context cannot be put before a prompt that is templated already",
+            "give the prompts as messages, or leave out --context-tokens",
+        )
     needed = tokens + len(conversations) - 1
     ids = server.tokenize_text(text[: _CHARACTERS_READ_PER_TOKEN * needed])
     if len(ids) < needed:

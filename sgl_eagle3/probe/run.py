@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 import random
 import shutil
 import tempfile
@@ -42,7 +41,7 @@ def recorded_texts(
     target, chat = subject.target, Chat(subject.folder)
     longest = min(MAX_PROMPT_TOKENS, target.context_length - MAX_NEW_TOKENS - 2)
     shuffled = random.Random(seed).sample(conversations, len(conversations))
-    prompts = list(itertools.islice(usable_prompts(chat, shuffled, longest), MOST_PROMPTS))
+    prompts = usable_prompts(chat, shuffled, longest, MOST_PROMPTS)
     _require_enough(len(prompts), f"have up to {longest:,} tokens and suit the chat template")
     boundaries = tuple(range(target.layers + 1))
     tokens = sum(len(prompt) + MAX_NEW_TOKENS for prompt in prompts)

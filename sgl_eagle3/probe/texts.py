@@ -1,5 +1,7 @@
 """The target's answers to a few prompts, with the hidden states at every layer, kept on disk."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,8 @@ from torch import Tensor
 from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.samples import Sample, Teacher, TokenIds, states_of, with_states
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
+
+logger = logging.getLogger(__name__)
 
 MAX_NEW_TOKENS = 128
 MAX_PROMPT_TOKENS = 2048
@@ -28,18 +32,26 @@ class Text:
 
 
 def usable_prompts(
-    chat: Chat, conversations: Sequence[Conversation], most: int
-) -> Iterator[TokenIds]:
+    chat: Chat, conversations: Sequence[Conversation], longest: int, most: int | None = None
+) -> list[TokenIds]:
     """Each once, or the two halves would not be independent."""
-    seen = set()
+    found: dict[tuple[int, ...], TokenIds] = {}
+    skipped: Counter[str] = Counter()
     for conversation in conversations:
+        if len(found) == most:
+            break
         try:
             prompt = chat.prompt(conversation)
-        except TemplateRefusal:
+        except TemplateRefusal as refusal:
+            skipped[f"the chat template says: {refusal}"] += 1
             continue
-        if len(prompt) <= most and tuple(prompt) not in seen:
-            seen.add(tuple(prompt))
-            yield prompt
+        if len(prompt) > longest:
+            skipped[f"longer than {longest:,} tokens"] += 1
+        else:
+            found[tuple(prompt)] = prompt
+    for line in [f"skipped {n:,}: {reason}" for reason, n in skipped.items()] + chat.omissions():
+        logger.warning("%s", line)
+    return list(found.values())
 
 
 def record(

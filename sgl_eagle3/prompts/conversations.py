@@ -1,111 +1,199 @@
-"""Turns one row of a data set, in any of the usual shapes, into a chat."""
+"""Turns one row of a data set or a log, in any of the usual shapes, into a chat."""
 
 import contextlib
-from typing import Any, TypedDict
+from typing import Any
 
-
-class Message(TypedDict):
-    role: str
-    content: str
-
-
-Conversation = list[Message]
+from sgl_eagle3.prompts.messages import (
+    Conversation,
+    Json,
+    Message,
+    UnusableRow,
+    filled_fields,
+    first_of,
+    first_question,
+    from_json,
+    is_blank,
+)
+from sgl_eagle3.prompts.request import REQUEST_FIELDS, TOOL_FIELDS, request_options
+from sgl_eagle3.prompts.templated import is_templated, is_transcript
+from sgl_eagle3.prompts.turns import (
+    REASONING_FIELDS,
+    add_turn,
+    is_only_reasoning,
+    is_turn,
+    role_of,
+    text_of,
+)
+from sgl_eagle3.prompts.unread import unread_fields
 
 # A row with several of these is read from the first that is filled in.
 LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
 PROMPT_FIELDS = (*LIST_FIELDS, "instruction", "question", "prompt")
+# These count only in a row without the above, and without a list of messages under another name.
+LESSER_FIELDS = ("input", "inputs", "query", "problem", "text")
+_WRAPPERS = ("request", "body")
 _EXTRA_FIELDS = ("input", "context")
-_SYSTEM_FIELDS = ("system", "system_prompt")
+_SYSTEM_FIELDS = ("system", "system_prompt", "instructions", "systeminstruction")
 _ANSWER_FIELDS = ("output", "response", "answer", "completion")
-KNOWN_FIELDS = (*PROMPT_FIELDS, *_EXTRA_FIELDS, *_SYSTEM_FIELDS, *_ANSWER_FIELDS)
-_ROLE_ALIASES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
+KNOWN_FIELDS = (
+    *(*PROMPT_FIELDS, *LESSER_FIELDS, *_WRAPPERS, *_EXTRA_FIELDS),
+    *(*_SYSTEM_FIELDS, *_ANSWER_FIELDS, *REQUEST_FIELDS),
+)
+_EFFORT_ROLE = "assistant_reasoning_effort"
 
 
-class UnusableRow(ValueError):
-    """The row holds no prompt; the text says why."""
+def is_row(document: Json) -> bool:
+    """Or else it may be a wrapper around a list of rows."""
+    fields = _unwrapped(filled_fields(document))
+    return any(
+        name in PROMPT_FIELDS or (name in LESSER_FIELDS and isinstance(value, str))
+        for name, value in fields.items()
+    ) or any(map(_is_chat, fields.values()))
 
 
-def field_name(spelling: str) -> str:
-    return spelling.strip().lower()
+def to_conversation(row: Any, whole: bool, left_out: list[str]) -> Conversation:
+    """The row's messages, up to and including the first from the user unless `whole`.
 
+    What the row holds beyond that, and a model would have seen, is named in `left_out`.
+    """
+    fields = _unwrapped(filled_fields(row)) if isinstance(row, dict) else {"prompt": row}
+    name = _prompt_field(fields)
+    value, read = fields[name], {name, *_SYSTEM_FIELDS, *_ANSWER_FIELDS, *REQUEST_FIELDS}
+    if name in LIST_FIELDS or (name not in PROMPT_FIELDS and _is_chat(value)):
+        with contextlib.suppress(UnusableRow):
+            value = from_json(value, name)
+        if not isinstance(value, list):
+            raise UnusableRow(f"'{name}' is not a list")
+    answer = first_of(fields, _ANSWER_FIELDS) if whole and name not in _ANSWER_FIELDS else None
 
-def to_conversation(row: Any, whole: bool = False) -> Conversation:
-    """The row's messages, up to and including the first from the user unless `whole`."""
-    if not isinstance(row, dict):
-        return _messages(row, whole)
-    fields = {field_name(key): value for key, value in row.items() if not _is_blank(value)}
-    name = next((name for name in PROMPT_FIELDS if name in fields), None)
-    if name is None:
-        raise UnusableRow(f"no text under any of {', '.join(PROMPT_FIELDS)}")
-    if name in LIST_FIELDS and not isinstance(fields[name], list):
-        raise UnusableRow(f"'{name}' is not a list")
+    if isinstance(value, str) and (is_templated(value) or name == "text" and is_transcript(value)):
+        left_out.extend(unread_fields(fields, read))
+        text = text_of(value) + ("" if answer is None else text_of(answer))
+        return [Message(role="user", content=text, templated="whole" if whole else "opening")]
 
-    conversation = _messages(fields[name], whole)
+    turns, settings = _without_settings(value if isinstance(value, list) else [value])
+    chat, rest = _opening(turns, left_out)
     if name == "instruction":
+        read.update(_EXTRA_FIELDS)
         for extra in _EXTRA_FIELDS:
             if extra in fields:
-                conversation[-1]["content"] += "\n\n" + _text(fields[extra])
-    system = next((fields[name] for name in _SYSTEM_FIELDS if name in fields), None)
-    if system is not None and conversation[0]["role"] != "system":
-        conversation.insert(0, Message(role="system", content=_text(system)))
-    answer = next((fields[name] for name in _ANSWER_FIELDS if name in fields), None)
-    if whole and answer is not None and name not in LIST_FIELDS:
-        conversation += _answer(answer)
-    return conversation
+                chat[-1].pop("parts", None)
+                chat[-1]["content"] += "\n\n" + text_of(fields[extra])
+    if options := request_options(settings | fields, left_out):
+        first_question(chat)["request"] = options
+    _add_system(chat, first_of(fields, _SYSTEM_FIELDS))
+
+    reasoning = first_of(fields, REASONING_FIELDS)
+    if whole and _add_later_turns(chat, rest, left_out):
+        if name in LIST_FIELDS and not isinstance(answer, dict | None):
+            if chat[-1]["role"] != "assistant":
+                left_out.append("an answer beside the list of messages; put it in the list")
+        elif answer is not None:
+            if isinstance(reasoning, str):
+                read.update(REASONING_FIELDS)
+                add_turn(chat, {"role": "reasoning", "content": reasoning}, left_out)
+            for turn in _answer_turns(answer):
+                add_turn(chat, turn, left_out, bare_role="assistant")
+    if not whole or (isinstance(reasoning, dict) and "effort" in reasoning):
+        read.update(REASONING_FIELDS)
+    left_out.extend(unread_fields(fields, read))
+    return _finished(chat, left_out)
 
 
-def _answer(value: Any) -> Conversation:
-    if isinstance(value, list):  # TRL's prompt and completion, each a list of messages
-        return [_message(turn, bare_role="assistant") for turn in value]
-    is_number = isinstance(value, int | float)
-    return [Message(role="assistant", content=str(value) if is_number else _text(value))]
+def _unwrapped(fields: Json) -> Json:
+    """A log or a batch file holds the request in a field, perhaps with the response beside it."""
+    for wrapper in _WRAPPERS * 2:
+        if isinstance(fields.get(wrapper), dict) and not fields.keys() & PROMPT_FIELDS:
+            fields = fields | filled_fields(fields.pop(wrapper))
+    return fields
 
 
-def _messages(turns: Any, whole: bool) -> Conversation:
-    messages = _opening(turns)
-    if whole and isinstance(turns, list):
-        with contextlib.suppress(UnusableRow):  # a tool call or an image ends what can be kept
-            for turn in turns[len(messages) :]:
-                messages.append(_message(turn))
-    return messages
+def _prompt_field(fields: Json) -> str:
+    usual = (name for name in PROMPT_FIELDS if name in fields)
+    chats = (name for name, value in fields.items() if _is_chat(value))
+    lesser = (name for name in LESSER_FIELDS if name in fields)
+    name = next(usual, None) or next(chats, None) or next(lesser, None)
+    if name is None:
+        raise UnusableRow(f"no text under any of {', '.join(PROMPT_FIELDS + LESSER_FIELDS)}")
+    return name
 
 
-def _opening(turns: Any) -> Conversation:
-    conversation = []
-    for turn in turns if isinstance(turns, list) else [turns]:
-        message = _message(turn)
-        conversation.append(message)
-        if message["role"] == "user":
-            if _is_blank(message["content"]):
+def _is_chat(value: Any) -> bool:
+    with contextlib.suppress(UnusableRow):
+        if isinstance(value, str) and value.startswith("["):
+            value = from_json(value, "a chat")
+        if isinstance(value, list):
+            return any(is_turn(turn) and role_of(turn) == "user" for turn in value)
+    return False
+
+
+def _without_settings(turns: list[Any]) -> tuple[list[Any], Json]:
+    """Some data sets keep the tools or the reasoning effort among the messages."""
+    kept, settings = [], {}
+    for turn in turns:
+        if isinstance(turn, dict):
+            if turn.get("role", turn.get("from")) == _EFFORT_ROLE:
+                settings["reasoning_effort"] = turn.get("content", turn.get("value"))
+                continue
+            if "tools" not in settings and not is_blank(tools := first_of(turn, TOOL_FIELDS)):
+                settings["tools"] = tools
+                turn = {key: value for key, value in turn.items() if key not in TOOL_FIELDS}
+        kept.append(turn)
+    return kept, settings
+
+
+def _opening(turns: list[Any], left_out: list[str]) -> tuple[Conversation, list[Any]]:
+    chat: Conversation = []
+    for count, turn in enumerate(turns, start=1):
+        add_turn(chat, turn, left_out)
+        if chat[-1]["role"] == "user":
+            if is_blank(chat[-1]["content"]):
                 raise UnusableRow("the user's message is empty")
-            return conversation
+            return chat, turns[count:]
     raise UnusableRow("no message from the user")
 
 
-def _message(turn: Any, bare_role: str = "user") -> Message:
-    if not isinstance(turn, dict):
-        return Message(role=bare_role, content=_text(turn))
-    role = turn.get("role", turn.get("from"))
-    if not isinstance(role, str):
-        raise UnusableRow("a message has no 'role' or 'from'")
-    role = field_name(role)
-    content = _text(turn.get("content", turn.get("value")))
-    return Message(role=_ROLE_ALIASES.get(role, role), content=content)
+def _add_system(chat: Conversation, system: Any) -> None:
+    if system is not None and chat[0]["role"] != "system":
+        first: Conversation = []
+        content = system.get("parts", system) if isinstance(system, dict) else system
+        add_turn(first, {"role": "system", "content": content}, [])
+        chat[:0] = first
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, list):  # OpenAI's content parts
-        if not all(isinstance(part, dict) and "text" in part for part in content):
-            raise UnusableRow("a message has parts other than text")
-        return "".join(_text(part["text"]) for part in content)
-    if not isinstance(content, str):
-        raise UnusableRow(f"expected text, found {ascii(content)[:40]}")
+def _add_later_turns(chat: Conversation, turns: list[Any], left_out: list[str]) -> bool:
+    """Whether all could be read."""
     try:
-        content.encode()
-    except UnicodeEncodeError:  # JSON can spell it, but no tokenizer takes it
-        raise UnusableRow("the text has half of a surrogate pair") from None
-    return content
+        for turn in turns:
+            add_turn(chat, turn, left_out)
+    except UnusableRow as reason:
+        left_out.append(f"the rest of the chat, from where {reason}")
+        return False
+    return True
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+def _answer_turns(answer: Any) -> list[Any]:
+    if isinstance(answer, dict):  # a logged response
+        answer = answer.get("body", answer)
+    if isinstance(answer, dict):
+        choices = first_of(answer, ("choices", "candidates"))
+        if isinstance(choices, list) and choices and isinstance(choices[0], dict):
+            return [first_of(choices[0], ("message", "content", "text"))]
+        answer = answer.get("output", answer)
+    if isinstance(answer, int | float):
+        return [str(answer)]
+    return answer if isinstance(answer, list) else [answer]
+
+
+def _finished(chat: Conversation, left_out: list[str]) -> Conversation:
+    """Ends the chat before reasoning that led to nothing, which would train an empty answer."""
+    asked = chat.index(first_question(chat))
+    for index, message in enumerate(chat):
+        if index > asked and is_only_reasoning(message):
+            left_out.append("the rest of the chat, from where reasoning has no answer")
+            del chat[index:]
+        elif message.get("reasoning_content") == "":
+            del message["reasoning_content"]
+    if chat[-1]["role"] == "user" and len(chat) > asked + 1:
+        left_out.append("the user's last message, which has no answer")
+    return chat

@@ -1,17 +1,17 @@
 """Rows of a table, as spreadsheets save it: any usual delimiter, perhaps under a title."""
 
-import contextlib
 import csv
 import io
 import itertools
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.prompts.conversations import LIST_FIELDS, PROMPT_FIELDS, field_name
-from sgl_eagle3.prompts.rows import BadRow, Row
+from sgl_eagle3.prompts.conversations import LESSER_FIELDS, PROMPT_FIELDS
+from sgl_eagle3.prompts.fences import FENCE
+from sgl_eagle3.prompts.messages import field_name
+from sgl_eagle3.prompts.rows import BadRow, Row, text_rows
 
 _HEADER_WITHIN_LINES = 20
 
@@ -25,7 +25,12 @@ class _Header(NamedTuple):
 
 def csv_rows(text: str, path: Path) -> Iterator[Row | BadRow]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    header = _find_header(text, path)
+    header = _find_header(text, path, PROMPT_FIELDS) or _find_header(text, path, LESSER_FIELDS)
+    if header is None:
+        raise UserError(
+            f"{path} has no prompt column in its first {_HEADER_WITHIN_LINES} lines",
+            f"add a header row that names one of: {', '.join(PROMPT_FIELDS + LESSER_FIELDS)}",
+        )
     body = itertools.islice(io.StringIO(text, newline=""), header.line, None)
     reader = csv.reader(
         body, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
@@ -33,6 +38,10 @@ def csv_rows(text: str, path: Path) -> Iterator[Row | BadRow]:
     line = header.line + 1
     try:
         for cells in reader:
+            if len(cells) == 1 and FENCE.fullmatch(cells[0]):
+                after = (row.line for row in text_rows(text) if row.line > line)
+                yield from (BadRow(each, "after the table's closing fence") for each in after)
+                return
             if any(cell.strip() for cell in cells):
                 yield _row(line, header, cells)
             line = header.line + reader.line_num + 1
@@ -44,7 +53,7 @@ def csv_rows(text: str, path: Path) -> Iterator[Row | BadRow]:
         ) from None
 
 
-def _find_header(text: str, path: Path) -> _Header:
+def _find_header(text: str, path: Path, columns: tuple[str, ...]) -> _Header | None:
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     lines = itertools.islice(io.StringIO(text, newline=""), _HEADER_WITHIN_LINES)
     for number, line in enumerate(lines, start=1):
@@ -53,19 +62,16 @@ def _find_header(text: str, path: Path) -> _Header:
             for delimiter in delimiters
             for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
         ]
-        if headers := [each for each in readings if set(each.names) & set(PROMPT_FIELDS)]:
+        if headers := [each for each in readings if set(each.names) & set(columns)]:
             header = max(headers, key=lambda each: len(each.names))
-            for name in PROMPT_FIELDS:
+            for name in columns:
                 if header.names.count(name) > 1:
                     raise UserError(
                         f"{path}, line {number}: more than one column is named '{name}'",
                         "rename all but the one that holds the prompts",
                     )
             return header
-    raise UserError(
-        f"{path} has no prompt column in its first {_HEADER_WITHIN_LINES} lines",
-        f"add a header row that names one of: {', '.join(PROMPT_FIELDS)}",
-    )
+    return None
 
 
 def _row(line: int, header: _Header, cells: list[str]) -> Row | BadRow:
@@ -77,9 +83,4 @@ def _row(line: int, header: _Header, cells: list[str]) -> Row | BadRow:
         )
     if [field_name(cell) for cell in cells] == header.names:
         return BadRow(line, "repeats the header")
-    fields: dict[str, Any] = dict(zip(header.names, cells, strict=False))
-    for name in fields.keys() & LIST_FIELDS:
-        # A cell that is not JSON stays text, and the row is then reported as holding no list.
-        with contextlib.suppress(ValueError, RecursionError):
-            fields[name] = json.loads(fields[name])
-    return Row(line, fields)
+    return Row(line, dict(zip(header.names, cells, strict=False)))

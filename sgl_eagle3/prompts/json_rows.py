@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.prompts.conversations import PROMPT_FIELDS, field_name
+from sgl_eagle3.prompts.conversations import PROMPT_FIELDS, is_row
+from sgl_eagle3.prompts.messages import field_name
 from sgl_eagle3.prompts.rows import BadRow, Row, text_rows
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
@@ -58,6 +59,8 @@ def _start_of_row_list(text: str, document: Any) -> int | None:
         is_one_chat = any(isinstance(item, dict) and _is_message(item) for item in document[:1])
         return None if is_one_chat else text.index("[") + 1
     if isinstance(document, dict) and not any(field_name(key) in PROMPT_FIELDS for key in document):
+        if is_row(document):
+            return None
         lists = [key for key, value in document.items() if isinstance(value, list)]
         if len(lists) == 1:
             starts = re.finditer(rf'"{re.escape(lists[0])}"\s*:\s*\[', text)

@@ -2,27 +2,28 @@
 
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.prompts.conversations import (
-    PROMPT_FIELDS,
-    Conversation,
-    UnusableRow,
-    to_conversation,
-)
+from sgl_eagle3.prompts.conversations import PROMPT_FIELDS, to_conversation
 from sgl_eagle3.prompts.csv_rows import csv_rows
 from sgl_eagle3.prompts.decoding import read_text
+from sgl_eagle3.prompts.fences import unfenced
 from sgl_eagle3.prompts.hub_dataset import dataset_files, names_a_dataset
 from sgl_eagle3.prompts.json_rows import JSON_LINES_SUFFIXES, json_rows
+from sgl_eagle3.prompts.messages import Conversation, UnusableRow
 from sgl_eagle3.prompts.parquet_rows import parquet_rows
 from sgl_eagle3.prompts.rows import BadRow, Row, text_rows
+from sgl_eagle3.prompts.templated import is_templated, starts_templated
 
 logger = logging.getLogger(__name__)
 
 _BAD_ROWS_NAMED = 10
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_JSON_SUFFIXES = (".json", *JSON_LINES_SUFFIXES)
 # Narrow enough that a text prompt such as "[Draft] Dear..." or "{name} is..." does not match.
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
 
@@ -31,6 +32,7 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
 class PromptFile:
     conversations: list[Conversation]
     bad_rows: list[BadRow]
+    left_out: list[BadRow] = field(default_factory=list)  # of rows that were read
 
 
 def read_prompts(source: str | Path, whole: bool = False) -> list[Conversation]:
@@ -54,6 +56,8 @@ def _read_file(path: str | Path, whole: bool) -> list[Conversation]:
         logger.warning(
             "%s: skipped %d of %d rows%s", path, skipped, total, _listing(found.bad_rows)
         )
+    if found.left_out:
+        logger.warning("%s: left out of the rows that were read:%s", path, _tally(found.left_out))
     return found.conversations
 
 
@@ -64,8 +68,10 @@ def scan_prompts(path: str | Path, whole: bool = False) -> PromptFile:
         if isinstance(row, BadRow):
             found.bad_rows.append(row)
             continue
+        left_out: list[str] = []
         try:
-            found.conversations.append(to_conversation(row.value, whole))
+            found.conversations.append(to_conversation(row.value, whole, left_out))
+            found.left_out.extend(BadRow(row.line, what) for what in dict.fromkeys(left_out))
         except UnusableRow as reason:
             found.bad_rows.append(BadRow(row.line, str(reason)))
     return found
@@ -80,12 +86,20 @@ def _rows(path: Path) -> Iterable[Row | BadRow]:
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         return parquet_rows(path)
-    text = read_text(path)
-    if suffix in (".csv", ".tsv"):
+    text, language = unfenced(read_text(path))
+    if suffix not in _TABLE_SUFFIXES + _JSON_SUFFIXES:
+        suffix = f".{language}"
+    if suffix in _TABLE_SUFFIXES:
         return csv_rows(text, path)
-    if suffix in (".json", *JSON_LINES_SUFFIXES) or _LOOKS_LIKE_JSON.match(text):
+    if suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
         return json_rows(text, path)
-    return text_rows(text)
+    lines = list(text_rows(text))
+    if lines and starts_templated(text) and not all(is_templated(row.value) for row in lines):
+        raise UserError(
+            f"{path} holds templated text, and nothing tells where one chat ends",
+            'write each chat as a line of a .jsonl file: {"text": "..."}',
+        )
+    return lines
 
 
 def _listing(bad_rows: list[BadRow]) -> str:
@@ -93,3 +107,15 @@ def _listing(bad_rows: list[BadRow]) -> str:
     if len(bad_rows) > _BAD_ROWS_NAMED:
         lines.append(f"\n  and {len(bad_rows) - _BAD_ROWS_NAMED} more")
     return "".join(lines)
+
+
+def _tally(left_out: list[BadRow]) -> str:
+    lines = defaultdict(list)
+    for each in left_out:
+        lines[each.reason].append(each.line)
+    kinds = [
+        f"\n  in {len(found):,}, first on line {found[0]}: {what}" for what, found in lines.items()
+    ]
+    if len(kinds) > _BAD_ROWS_NAMED:
+        kinds[_BAD_ROWS_NAMED:] = [f"\n  and {len(kinds) - _BAD_ROWS_NAMED} more kinds"]
+    return "".join(kinds)

@@ -1,6 +1,7 @@
 """The few calls to an SGLang server that a measurement needs."""
 
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Iterator
@@ -10,7 +11,9 @@ from typing import Any
 import httpx
 
 from sgl_eagle3.errors import UserError, shown
-from sgl_eagle3.prompts import Conversation
+from sgl_eagle3.prompts import Conversation, as_request
+from sgl_eagle3.prompts.messages import first_question
+from sgl_eagle3.prompts.templated import Separators, TemplateRefusal
 from sgl_eagle3.servers.sampling import GREEDY, Sampling
 
 TokenIds = list[int]
@@ -71,7 +74,25 @@ class Client:
 
     def tokenize(self, conversation: Conversation) -> TokenIds:
         """The conversation in the server's own chat template, ready to be answered."""
-        return self._request("POST", "/tokenize", json={"messages": conversation}).json()["tokens"]
+        question = first_question(conversation)
+        if "templated" not in question:
+            body = as_request(conversation)
+            return self._request("POST", "/tokenize", json=body).json()["tokens"]
+        try:
+            return self.tokenize_text(self._separators.prompt(question["content"]))
+        except TemplateRefusal as refusal:
+            raise UserError(
+                f"the {self.name} server's chat template does not fit the prompts: {refusal}",
+                "use text that this target's template wrote, or rows of messages",
+            ) from None
+
+    @functools.cached_property
+    def _separators(self) -> Separators:
+        def render(chat: Conversation) -> str:
+            body = {"tokens": self.tokenize(chat), "skip_special_tokens": False}
+            return self._request("POST", "/detokenize", json=body).json()["text"]
+
+        return Separators.of(render)
 
     def tokenize_text(self, text: str) -> TokenIds:
         body = {"prompt": text, "add_special_tokens": False}

@@ -1,0 +1,17 @@
+"""The Markdown code fence that comes along when a file is copied from a chat or a README."""
+
+import re
+
+FENCE = re.compile(r"\s*(?:`{3,}|~{3,})[ \t]*(\w*)[ \t]*(?=[\r\n]|\Z)")
+
+
+def unfenced(text: str) -> tuple[str, str]:
+    """The text within a fence around all of it, on the same lines; and the format that it names."""
+    opening = FENCE.match(text)
+    if not opening:
+        return text, ""
+    inside = text[opening.end() :].rstrip()
+    last_line = max(inside.rfind("\n"), inside.rfind("\r")) + 1
+    if FENCE.fullmatch(inside, last_line):
+        inside = inside[:last_line]
+    return re.sub(r"[^\r\n]", "", opening[0]) + inside, opening[1].lower()
