@@ -33,11 +33,11 @@ PROMPT_FIELDS = (*LIST_FIELDS, "instruction", "question", "prompt")
 LESSER_FIELDS = ("input", "inputs", "query", "problem", "text")
 _WRAPPERS = ("request", "body")
 _EXTRA_FIELDS = ("input", "context")
-_SYSTEM_FIELDS = ("system", "system_prompt", "instructions", "systeminstruction")
+_SYSTEM_FIELDS = ("system", "system_prompt", "systeminstruction")
 _ANSWER_FIELDS = ("output", "response", "answer", "completion")
 KNOWN_FIELDS = (
     *(*PROMPT_FIELDS, *LESSER_FIELDS, *_WRAPPERS, *_EXTRA_FIELDS),
-    *(*_SYSTEM_FIELDS, *_ANSWER_FIELDS, *REQUEST_FIELDS),
+    *(*_SYSTEM_FIELDS, *_ANSWER_FIELDS, *REQUEST_FIELDS, "instructions"),
 )
 _EFFORT_ROLE = "assistant_reasoning_effort"
 
@@ -58,46 +58,39 @@ def to_conversation(row: Any, whole: bool, left_out: list[str]) -> Conversation:
     """
     fields = _unwrapped(filled_fields(row)) if isinstance(row, dict) else {"prompt": row}
     name = _prompt_field(fields)
-    value, read = fields[name], {name, *_SYSTEM_FIELDS, *_ANSWER_FIELDS, *REQUEST_FIELDS}
+    value = _prompt(name, fields.pop(name))
+    answer = _take(fields, _ANSWER_FIELDS)
+    if isinstance(value, str) and (is_templated(value) or name == "text" and is_transcript(value)):
+        text = text_of(value) + (text_of(answer) if whole and answer is not None else "")
+        chat = [Message(role="user", content=text, templated="whole" if whole else "opening")]
+    else:
+        turns, settings = _without_settings(value if isinstance(value, list) else [value])
+        chat, rest = _opening(turns, left_out)
+        _complete_opening(chat, name, fields)
+        if options := request_options(settings | fields, left_out):
+            first_question(chat)["request"] = options
+        fields = {key: each for key, each in fields.items() if key not in REQUEST_FIELDS}
+        if not whole or isinstance(fields.get("reasoning"), dict):  # the latter is an option
+            _take(fields, REASONING_FIELDS)
+        if whole and _add_later_turns(chat, rest, left_out) and answer is not None:
+            _add_answer(chat, name, answer, fields, left_out)
+    left_out.extend(unread_fields(fields))
+    return _finished(chat, left_out)
+
+
+def _take(fields: Json, names: tuple[str, ...]) -> Any:
+    """What is never taken from a row is reported."""
+    values = [fields.pop(name) for name in names if name in fields]
+    return values[0] if values else None
+
+
+def _prompt(name: str, value: Any) -> Any:
     if name in LIST_FIELDS or (name not in PROMPT_FIELDS and _is_chat(value)):
         with contextlib.suppress(UnusableRow):
             value = from_json(value, name)
         if not isinstance(value, list):
             raise UnusableRow(f"'{name}' is not a list")
-    answer = first_of(fields, _ANSWER_FIELDS) if whole and name not in _ANSWER_FIELDS else None
-
-    if isinstance(value, str) and (is_templated(value) or name == "text" and is_transcript(value)):
-        left_out.extend(unread_fields(fields, read))
-        text = text_of(value) + ("" if answer is None else text_of(answer))
-        return [Message(role="user", content=text, templated="whole" if whole else "opening")]
-
-    turns, settings = _without_settings(value if isinstance(value, list) else [value])
-    chat, rest = _opening(turns, left_out)
-    if name == "instruction":
-        read.update(_EXTRA_FIELDS)
-        for extra in _EXTRA_FIELDS:
-            if extra in fields:
-                chat[-1].pop("parts", None)
-                chat[-1]["content"] += "\n\n" + text_of(fields[extra])
-    if options := request_options(settings | fields, left_out):
-        first_question(chat)["request"] = options
-    _add_system(chat, first_of(fields, _SYSTEM_FIELDS))
-
-    reasoning = first_of(fields, REASONING_FIELDS)
-    if whole and _add_later_turns(chat, rest, left_out):
-        if name in LIST_FIELDS and not isinstance(answer, dict | None):
-            if chat[-1]["role"] != "assistant":
-                left_out.append("an answer beside the list of messages; put it in the list")
-        elif answer is not None:
-            if isinstance(reasoning, str):
-                read.update(REASONING_FIELDS)
-                add_turn(chat, {"role": "reasoning", "content": reasoning}, left_out)
-            for turn in _answer_turns(answer):
-                add_turn(chat, turn, left_out, bare_role="assistant")
-    if not whole or (isinstance(reasoning, dict) and "effort" in reasoning):
-        read.update(REASONING_FIELDS)
-    left_out.extend(unread_fields(fields, read))
-    return _finished(chat, left_out)
+    return value
 
 
 def _unwrapped(fields: Json) -> Json:
@@ -153,7 +146,12 @@ def _opening(turns: list[Any], left_out: list[str]) -> tuple[Conversation, list[
     raise UnusableRow("no message from the user")
 
 
-def _add_system(chat: Conversation, system: Any) -> None:
+def _complete_opening(chat: Conversation, name: str, fields: Json) -> None:
+    for extra in _EXTRA_FIELDS if name == "instruction" else ():
+        if extra in fields:
+            chat[-1].pop("parts", None)
+            chat[-1]["content"] += "\n\n" + text_of(fields.pop(extra))
+    system = _take(fields, _SYSTEM_FIELDS + (("instructions",) if name == "input" else ()))
     if system is not None and chat[0]["role"] != "system":
         first: Conversation = []
         content = system.get("parts", system) if isinstance(system, dict) else system
@@ -161,15 +159,32 @@ def _add_system(chat: Conversation, system: Any) -> None:
         chat[:0] = first
 
 
-def _add_later_turns(chat: Conversation, turns: list[Any], left_out: list[str]) -> bool:
+def _add_later_turns(
+    chat: Conversation, turns: list[Any], left_out: list[str], bare_role: str = "user"
+) -> bool:
     """Whether all could be read."""
     try:
         for turn in turns:
-            add_turn(chat, turn, left_out)
+            add_turn(chat, turn, left_out, bare_role)
     except UnusableRow as reason:
         left_out.append(f"the rest of the chat, from where {reason}")
         return False
     return True
+
+
+def _add_answer(
+    chat: Conversation, name: str, answer: Any, fields: Json, left_out: list[str]
+) -> None:
+    if name != "prompt" and chat[-1]["role"] == "assistant":
+        return  # the field repeats or grades the chat's own answer
+    if name in LIST_FIELDS and not isinstance(answer, dict):
+        left_out.append("an answer beside the list of messages; put it in the list")
+        return
+    turns = _answer_turns(answer)
+    if isinstance(reasoning := first_of(fields, REASONING_FIELDS), str):
+        _take(fields, REASONING_FIELDS)
+        turns = [{"role": "reasoning", "content": reasoning}, *turns]
+    _add_later_turns(chat, turns, left_out, bare_role="assistant")
 
 
 def _answer_turns(answer: Any) -> list[Any]:

@@ -23,7 +23,11 @@ REQUEST_FIELDS = (
 
 def request_options(fields: Json, left_out: list[str]) -> Json:
     """Only what changes a prompt's tokens."""
-    tools = tool_definitions(first_of(fields, TOOL_FIELDS), left_out)
+    try:
+        tools = tool_definitions(first_of(fields, TOOL_FIELDS), left_out)
+    except UnusableRow as reason:
+        left_out.append(f"the tools, since {reason}")
+        tools = []
     variables = from_json(fields.get("chat_template_kwargs", {}), "'chat_template_kwargs'")
     if not isinstance(variables, dict):
         raise UnusableRow("'chat_template_kwargs' is not a JSON object")

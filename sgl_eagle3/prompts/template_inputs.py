@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib import metadata
 from typing import Any
 
 from sgl_eagle3.prompts.messages import Conversation, Json
@@ -25,7 +26,17 @@ _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
-def template_inputs(conversation: Conversation, template: str) -> tuple[list[Json], Json]:
+def installed_sglang() -> str:
+    """Its version, or an empty string."""
+    try:
+        return metadata.version("sglang")
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def template_inputs(
+    conversation: Conversation, template: str, sglang: str
+) -> tuple[list[Json], Json]:
     """The messages, and the other arguments of `apply_chat_template`."""
     request = as_request(conversation)
     variables = dict(request.get("chat_template_kwargs", {}))
@@ -33,7 +44,8 @@ def template_inputs(conversation: Conversation, template: str) -> tuple[list[Jso
         switches = dict.fromkeys(("thinking", "enable_thinking"), effort != "none")
         variables = {"reasoning_effort": effort} | switches | variables
     if "tools" in request:
-        variables["tools"] = list(map(_tool, request["tools"]))
+        unset = {"defer_loading": None} if sglang.startswith("0.") else {}  # gone in 1.0
+        variables["tools"] = [_tool(tool) | unset for tool in request["tools"]]
     return [_message(message, template) for message in request["messages"]], variables
 
 
@@ -56,7 +68,7 @@ def _tool(tool: Json) -> Json:
     function = {k: v for k, v in tool["function"].items() if v is not None or k in always}
     function.setdefault("description", None)
     function["parameters"] = _schema(function.get("parameters"))
-    return {"type": "function", "function": function, "defer_loading": None}
+    return {"type": "function", "function": function}
 
 
 def _schema(schema: Any) -> Any:

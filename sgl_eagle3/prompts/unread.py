@@ -14,7 +14,7 @@ _MEDIA_VALUE = re.compile(
 )
 _CONTENT_NAME = re.compile(
     r"(?<![a-z])(tool|function|reasoning|thinking|thought|cot(?![a-z]))"
-    r"|^(input|context|history|documents|choices|options|refusal|continue_final_message)$"
+    r"|^(input|context|history|documents|choices|options|instructions|system|refusal)$"
 )
 
 
@@ -22,7 +22,7 @@ def may_hold_content(name: str) -> bool:
     return bool(_MEDIA_NAME.search(name) or _CONTENT_NAME.search(name))
 
 
-def unread_fields(fields: Json, read: Collection[str]) -> Iterator[str]:
+def unread_fields(fields: Json, read: Collection[str] = ()) -> Iterator[str]:
     for name, value in fields.items():
         if name in read or isinstance(value, int | float):
             continue

@@ -1,8 +1,6 @@
 """From conversations to tokens, through the target's own chat template."""
 
-import contextlib
 import functools
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,14 +12,13 @@ from transformers import AutoTokenizer
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.prompts import Conversation, Message
-from sgl_eagle3.prompts.messages import Json, first_question
-from sgl_eagle3.prompts.template_inputs import template_inputs
+from sgl_eagle3.prompts.messages import first_question
+from sgl_eagle3.prompts.template import Template, lacks_reasoning
 from sgl_eagle3.prompts.templated import Separators
 from sgl_eagle3.prompts.templated import TemplateRefusal as TemplateRefusal
 from sgl_eagle3.samples import Sample, TokenIds
 
 _MARK = "sgl-eagle3-earlier-answer"
-_THINK, _THOUGHT = "<think>", "</think>"
 _OMISSIONS_NAMED = 10
 
 
@@ -37,7 +34,7 @@ class Chat:
         if not self._tokenizer.chat_template:
             raise UserError("the target has no chat template", "use its instruction-tuned version")
         self.stops = _stop_tokens(folder) | ({self._tokenizer.eos_token_id} - {None})
-        self._template = str(self._tokenizer.chat_template)
+        self._template = Template(self._tokenizer)
         # For each omission, the first words of each chat, by its hash: a chat may be read twice.
         self._omitted: defaultdict[str, dict[int, str]] = defaultdict(dict)
 
@@ -54,7 +51,7 @@ class Chat:
         if "templated" in asked:
             raise TemplateRefusal("templated text cannot be made a later turn")
         chat = [asked, Message(role="assistant", content=_MARK), asked]
-        _, found, turn = self._render(chat, to_answer=True).partition(_MARK)
+        _, found, turn = self._template.render(chat, to_answer=True).partition(_MARK)
         if not found:
             raise TemplateRefusal("it leaves out earlier answers")
         return self._encode(turn)
@@ -100,23 +97,21 @@ class Chat:
         if message["role"] != "assistant":
             return None
         asked = self._ask(history, conversation)
-        text = _with_reasoning(
-            self._answer(history, message, asked), message, asked, self._template
-        )
+        text = self._template.answer(history, message, asked)
         names = [call["function"]["name"] for call in message.get("tool_calls", [])]
         if names and not any(name in text for name in names):
             self._omit("tool calls, so their turns are not learned", conversation)
             return None
         if any(text.count(name) < names.count(name) for name in names):
             self._omit("all but one of a turn's tool calls", conversation)
-        if _first_line(_reasoning(message)) not in text:
+        if lacks_reasoning(text, message):
             self._omit("the reasoning", conversation)
         answer = self._encode(text)
         ends = [i + 1 for i, token in enumerate(answer) if token in self.stops]
         return self._sample(asked, answer[: max(ends, default=None)])
 
     def _ask(self, history: Conversation, conversation: Conversation) -> str:
-        asked = self._render(history, to_answer=True)
+        asked = self._template.render(history, to_answer=True)
         tools = first_question(history).get("request", {}).get("tools", [])
         if any(tool["function"]["name"] not in asked for tool in tools):
             self._omit("the definitions of tools", conversation)
@@ -126,24 +121,6 @@ class Chat:
             self._omit(f"messages of the role '{shown(last['role'])}'", conversation)
         return asked
 
-    def _answer(self, history: Conversation, message: Message, asked: str) -> str:
-        """What the template writes for `message` after `asked`."""
-        whole = self._render([*history, message], to_answer=False)
-        if not whole.startswith(asked):
-            # An answer can change how its history is written, so compare only what follows that.
-            marked = history[-1].copy()
-            marked["content"] = _MARK
-            marked.pop("parts", None)
-            history = [*history[:-1], marked]
-            before = self._render(history, to_answer=True)
-            after = self._render([*history, message], to_answer=False)
-            if _MARK in before and _MARK in after:
-                asked, whole = before.rpartition(_MARK)[2], after.rpartition(_MARK)[2]
-        if whole.startswith(asked):
-            return whole.removeprefix(asked)
-        shared = re.sub(r"<[^\s<>]*\Z", "", os.path.commonprefix([asked, whole]))
-        return whole.removeprefix(shared)
-
     def _templated_answers(self, text: str) -> Iterator[Sample]:
         stops = [self._tokenizer.decode([token]) for token in self.stops]
         for start, end in self._separators.answers(text, list(filter(None, stops))):
@@ -151,7 +128,7 @@ class Chat:
 
     @functools.cached_property
     def _separators(self) -> Separators:
-        return Separators.of(functools.partial(self._render, to_answer=True))
+        return Separators.of(functools.partial(self._template.render, to_answer=True))
 
     def _sample(self, asked: str, answer: TokenIds) -> Sample:
         prompt = self._encode(asked)  # apart, as they are when served: no token spans the two
@@ -160,56 +137,9 @@ class Chat:
     def _omit(self, what: str, conversation: Conversation) -> None:
         self._omitted[what][hash(repr(conversation))] = first_question(conversation)["content"][:40]
 
-    def _render(self, conversation: Conversation, to_answer: bool) -> str:
-        messages, variables = template_inputs(conversation, self._template)
-        if not to_answer and (reasoning := messages[-1].get("reasoning_content")):
-            # A server passes history under one name, but templates read an answer under others.
-            named = messages[-1] | {"thinking": reasoning, "reasoning": reasoning}
-            with contextlib.suppress(TemplateRefusal):
-                return self._apply([*messages[:-1], named], variables, to_answer)
-        return self._apply(messages, variables, to_answer)
-
-    def _apply(self, messages: list[Json], variables: Json, to_answer: bool) -> str:
-        attempts = [variables]
-        if tools := variables.get("tools"):  # as SGLang does, for templates that want them bare
-            attempts.append(variables | {"tools": [tool["function"] for tool in tools]})
-        errors = []
-        for attempt in attempts:
-            try:
-                text: str = self._tokenizer.apply_chat_template(
-                    messages, add_generation_prompt=to_answer, tokenize=False, **attempt
-                )
-                return text
-            except Exception as error:  # a template fails with whatever its operators raise
-                errors.append(error)
-        raise TemplateRefusal(shown(errors[0])) from errors[0]
-
     def _encode(self, text: str) -> TokenIds:
         ids: TokenIds = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids
-
-
-def _reasoning(message: Message) -> str:
-    inline, closed, _ = message["content"].partition(_THOUGHT)
-    return message.get("reasoning_content", inline.replace(_THINK, "", 1) if closed else "").strip()
-
-
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0].strip()
-
-
-def _with_reasoning(answer: str, message: Message, asked: str, template: str) -> str:
-    """Some models write reasoning between think tags, although their templates never do."""
-    if _THOUGHT in answer:
-        return answer
-    closed = f"{_reasoning(message)}\n{_THOUGHT}\n\n{answer}"
-    end = asked.rstrip()
-    if end.endswith(_THINK):
-        return closed
-    is_missing = _first_line(_reasoning(message)) not in answer
-    if is_missing and _THOUGHT in template and not end.endswith(_THOUGHT):
-        return f"{_THINK}\n{closed}"
-    return answer
 
 
 def _opening(conversation: Conversation) -> Conversation:
