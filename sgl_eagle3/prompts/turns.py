@@ -112,7 +112,8 @@ def _spoken(role: str, fields: Json, content: Any, left_out: list[str]) -> Itera
     extras = []
     if (reasoning := first_of(fields, REASONING_FIELDS)) is not None:
         extras.append(_thinking(reasoning, left_out))
-    texts, results = [], []
+    texts: list[str] = []
+    results: list[Message] = []
     for part in content if isinstance(content, list) else [] if content is None else [content]:
         found = _special_part(part, left_out) if isinstance(part, dict) else None
         if found is None:
