@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
+from sgl_eagle3.bench.context import with_context
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.prompts import BadRow, as_request, read_prompts, scan_prompts
 from sgl_eagle3.prompts.conversations import to_conversation
@@ -216,6 +217,11 @@ def test_templated_text_is_told_from_a_prompt_about_a_template(scan):
     templated = [turn("user", CHATML, templated="whole")]
     assert scan(*rows).conversations == [templated, templated, [turn("user", about)]]
     assert scan(rows[0]).conversations == [templated]
+
+
+def test_bench_puts_no_context_before_templated_text(scan):
+    with pytest.raises(UserError, match="leave out --context-tokens"):
+        with_context(None, scan({"text": CHATML}).conversations, "A tale", 1)
 
 
 def test_a_templated_chat_is_not_cut_into_lines(tmp_path):
