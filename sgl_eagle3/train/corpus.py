@@ -55,11 +55,11 @@ class Texts:
                     yield replace(text, tokens=text.tokens[: _full_length(text, self._settings)])
 
     def skipped(self) -> list[str]:
-        """So far: a line for each of the first few reasons."""
+        """So far: a line for each of the first few reasons, and what the template left out."""
         return [
             f"skipped {len(chats):,}, such as '{shown(chats[0][:40])}': {reason}"
             for reason, chats in itertools.islice(self._skipped.items(), _REASONS_NAMED)
-        ]
+        ] + self._chat.omissions()
 
 
 def unanswered(prompt: list[int]) -> Sample:
