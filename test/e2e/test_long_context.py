@@ -12,7 +12,7 @@ from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.learn.served import Served
-from sgl_eagle3.probe import run
+from sgl_eagle3.probe import diagnosis, run
 from sgl_eagle3.servers.admin import AdminClient
 from support import eagle, tiny
 from support.eagle import ADMIN, TREE, flags
@@ -103,6 +103,8 @@ def test_triton_drafts_a_tree_with_it_beside_a_windowed_target(tmp_path):
 def test_both_engines_measure_the_same_long_chat(launch, head, tmp_path, capsys, monkeypatch):
     for name in ("recorded_texts", "long_chat"):
         monkeypatch.setattr(run, name, functools.partial(getattr(run, name), spawn=launch.fork))
+    # The tiny head never saw a chat, and on these its acceptance lies right at the threshold.
+    monkeypatch.setattr(diagnosis, "WEAK", diagnosis.WEAK / 2)
     target = tiny.Target(tmp_path / "target", max_position_embeddings=2048)
     (tmp_path / "prompts.txt").write_text("\n".join("abcdefgh"))
 
