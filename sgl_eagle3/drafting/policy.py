@@ -117,6 +117,9 @@ class AdaptivePolicy:
                 best = size
         # A size that loses the lead may only have met a stall, so it is soon tried again.
         timings[best].patience = _PATIENCE_STEPS * seconds[best]
+        for size, timing in timings.items():
+            if timing.patience == math.inf and _met_a_stall(size, timings):
+                timing.patience = timings[best].patience
         return self._due_for_a_trial(timings, seconds, best) or best
 
     def observe(
@@ -144,7 +147,11 @@ class AdaptivePolicy:
 
         That cost rises with the batch, and at best in proportion.
         """
-        timed = [other for other, timings in self._timings.items() if timings[size].seconds]
+        timed = [
+            other
+            for other, timings in self._timings.items()
+            if timings[size].seconds and not _met_a_stall(size, timings)
+        ]
         if not timed:
             return 1
         nearest = min(timed, key=lambda other: abs(math.log(other / batch)))
@@ -169,6 +176,11 @@ class AdaptivePolicy:
             if timings[size].waited > wait:
                 return size
         return None
+
+
+def _met_a_stall(size: DraftSize, timings: Mapping[DraftSize, _Timing]) -> bool:
+    """Neither a node nor a step of the head can cost more than a whole step without drafts."""
+    return timings[size].seconds > (size.nodes + size.steps) * timings[ZERO_STEPS].seconds
 
 
 def _batch_class(requests: int) -> int:

@@ -59,6 +59,19 @@ def test_it_comes_back_after_a_stall():
     assert share_of_best(policy, 1, 0.8, steps=300) > 0.93
 
 
+@pytest.mark.parametrize("requests", [1, 4])
+@pytest.mark.parametrize("plain_steps_stall_too", [False, True])
+def test_a_stall_in_the_first_trial_does_not_end_drafting(requests, plain_steps_stall_too):
+    """As when the server warms up while another is loading."""
+    policy = AdaptivePolicy(SIZES)
+    for _ in range(6):
+        size = policy.choose(1)
+        stall = 0.5 if size.steps or plain_steps_stall_too else 0
+        policy.observe(size, 1, [1] * (size.nodes - 1), seconds(size, 1) + stall * size.nodes)
+    share_of_best(policy, 1, 0.8, steps=3)
+    assert share_of_best(policy, requests, 0.8, steps=300) > 0.9
+
+
 def test_no_choice_depends_on_the_last_steps_tokens():
     lucky, unlucky = AdaptivePolicy(SIZES), AdaptivePolicy(SIZES)
     for policy, hits in ((lucky, 500), (unlucky, 0)):
