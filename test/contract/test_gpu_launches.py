@@ -342,6 +342,8 @@ def test_a_recommended_window_changes_no_argument_and_its_backends_build(
     names = ("triton", "fa3", "trtllm_mha", "flashinfer")
     flags = [(), *((SHARED, name) for name in names), (DRAFT, "triton"), (DECODE, "flashinfer")]
     launches = cases(gpus=("9.0", "10.0"), topk=(1, 4), flags=flags, head=["long"])
+    # No version has a window here, whichever launches the sample holds.
+    launches += every_case(gpus=["9.0"], topk=[4], flags=[(DRAFT, "fa3")], head=["long"])
     without = resolve([replace(case, head="sound") for case in launches], plugin=True)
     windowed = {}
     for case, ours in resolve(launches, plugin=True).items():

@@ -73,6 +73,7 @@ def bench_running(servers, *options):
     return main(["bench", *options, "--url", *(server.url for server in servers)])
 
 
+@pytest.mark.slow
 def test_report(target, head, capsys):
     options = ["--limit=4", "--max-new-tokens=13", "--concurrency=1,4", "--search=1", "--json"]
     assert main(["bench", target, head, *options, *CHAIN, "--cuda-graph-bs-decode=1"]) == 0

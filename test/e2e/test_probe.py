@@ -45,6 +45,7 @@ def probe(target, tmp_path, capsys):
     return probe
 
 
+@pytest.mark.slow
 def test_a_head_with_unusual_settings_comes_back_and_serves_as_predicted(
     launch, probe, target, head_of, tmp_path
 ):

@@ -163,7 +163,7 @@ def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head,
 @pytest.mark.parametrize(
     ("more", "env", "swaps"),
     [
-        pytest.param(("--tp-size", 2), {"TEST_OVERLAP": "1"}, 5, id="two-ranks"),
+        pytest.param(("--tp-size", 2), {"TEST_OVERLAP": "1"}, 5, id="two-ranks", marks=slow),
         pytest.param((*LOOKUP, *GOVERNOR), SWITCHING, 50, id="fast-path", marks=slow),
         pytest.param(("--tokenizer-worker-num", 2), {}, 5, id="tokenizers", marks=slow),
         pytest.param((), {"SGLANG_USE_PICKLE_IPC": "0"}, 5, id="msgpack", marks=slow),

@@ -111,6 +111,7 @@ def test_a_corrected_tree_is_exact(run):
 
 
 @pytest.mark.both_versions_when_slow
+@pytest.mark.slow
 def test_a_corrected_tree_is_exact_in_a_padded_graph(run):
     tree = run(FULL_TREE, graphs=("--cuda-graph-bs-decode", 3))
     assert tree.errors.max() < EXACT
