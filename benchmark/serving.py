@@ -153,6 +153,7 @@ def run(name: str, args: argparse.Namespace, spawn: Spawn) -> None:
     for state in report.speculation.values():
         # Codes only, since a finding's text may hold a path.
         state["findings"], state["plan"] = [each["code"] for each in state["findings"]], None
+        state["head"]["path"] = None
     facts = {
         "versions": {each: version(each) for each in ("sglang", "torch", "transformers")},
         "prompt_file": {"name": path.name, "sha256": digest(path.read_bytes()), "rows": chosen},
