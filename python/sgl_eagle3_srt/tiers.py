@@ -5,7 +5,13 @@ from sgl_eagle3_srt.base.seams import FLAGS, REPORTS
 from sgl_eagle3_srt.compat.tier import Tier
 from sgl_eagle3_srt.control.seams import CONTROL
 from sgl_eagle3_srt.cpu.adaptive.seams import CPU_ADAPTIVE
-from sgl_eagle3_srt.cpu.seams import CPU, CPU_DISAGGREGATION, CPU_DP_ATTENTION, CPU_SPECULATION
+from sgl_eagle3_srt.cpu.seams import (
+    CPU,
+    CPU_8_BITS,
+    CPU_DISAGGREGATION,
+    CPU_DP_ATTENTION,
+    CPU_SPECULATION,
+)
 from sgl_eagle3_srt.launch.seams import LAUNCH
 from sgl_eagle3_srt.monitoring.seams import MONITORING
 from sgl_eagle3_srt.recording.seams import RECORDING, SERVED_STATES, TRAFFIC
@@ -18,7 +24,7 @@ def wanted(*, on_cpu: bool, is_enabled: bool) -> list[Tier]:
     """SGL_EAGLE3=0 leaves the flags, so that the same command line parses, and the CPU platform."""
     tiers = [*FLAGS]
     if on_cpu:
-        tiers += [CPU, CPU_SPECULATION, CPU_DP_ATTENTION, CPU_DISAGGREGATION]
+        tiers += [CPU, CPU_SPECULATION, CPU_8_BITS, CPU_DP_ATTENTION, CPU_DISAGGREGATION]
     if is_enabled:
         tiers += [LAUNCH, *REPORTS, *WORKAROUNDS, SPECULATIVE, ALL_REDUCE]
         tiers += [ADAPTIVE, WEIGHT_SYNC, RECORDING]

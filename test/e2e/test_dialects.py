@@ -27,7 +27,9 @@ def original(model):
 
 def serve(launch, model, head, spy_folder):
     flags = eagle.flags(model, head, eagle.CHAIN, eagle.EAGER)
-    with launch(*flags, "--skip-server-warmup", env={"TEST_SPY": str(spy_folder)}) as server:
+    # A dialect that stores float16 could round a weight to another 8-bit value.
+    env = {"TEST_SPY": str(spy_folder), "SGL_EAGLE3_CPU_8BIT": "0"}
+    with launch(*flags, "--skip-server-warmup", env=env) as server:
         prompts = [server.tokenize(conversation) for conversation in builtin_prompts()[:2]]
         earlier = set(spy_folder.glob("*.pt"))
         # One at a time, so that no race decides what is batched.

@@ -21,6 +21,8 @@ from sgl_eagle3.samples import Sample
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
 from support import eagle
 
+COMMON = list(map(str, range(3, 2000)))  # token ids
+
 
 def test_the_bundled_head_serves_with_no_further_flag(launch):
     print_head = [Path(sys.executable).with_name("sgl-eagle3"), "demo", "--print-head"]
@@ -42,6 +44,14 @@ def test_the_bundled_head_serves_with_no_further_flag(launch):
         prompts = [server.tokenize(conversation) for conversation in builtin_prompts()[:3]]
         answers = eagle.greedy(server, prompts, [64, 20, 40])
         status, log = eagle.status(server), server.log
+        # Without log-probabilities, the lm_head is screened wherever only its argmax counts.
+        greedy = {"temperature": 0, "max_new_tokens": 20}
+        screened = server.generate(input_ids=prompts, sampling_params=greedy)
+        for settings in ({"logit_bias": dict.fromkeys(COMMON, -99)}, {"repetition_penalty": 2}):
+            asked = {"input_ids": prompts[1], "sampling_params": greedy | settings}
+            exact = server.generate(**asked, return_logprob=True)["output_ids"]
+            assert server.generate(**asked)["output_ids"] == exact != screened[1]["output_ids"]
+    assert [each["output_ids"] for each in screened] == [a["output_ids"][:20] for a in answers]
     assert (status["mode"], status["findings"]) == ("graph", [])
     assert "hooks applied" in log and "plain torch" not in log
     assert status["lookup"] and status["governor"]
@@ -57,7 +67,7 @@ def test_the_bundled_head_alone_is_accepted_as_in_plain_pytorch(launch):
     teacher = TransformersTeacher(folder, plan.taps, (), torch.device("cpu"))
     graph = ("--cuda-graph-bs-decode", 1)
     flags = eagle.flags(SimpleNamespace(folder=folder), HEAD, (steps, 1, steps + 1), graph)
-    with launch(*flags, "--skip-server-warmup") as server:
+    with launch(*flags, "--skip-server-warmup", env={"SGL_EAGLE3_CPU_8BIT": "0"}) as server:
         prompt = server.tokenize(builtin_prompts()[0])
         [longer] = eagle.greedy(server, [prompt], [48])
         tokens = torch.tensor(prompt + longer["output_ids"])

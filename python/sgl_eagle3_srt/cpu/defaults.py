@@ -18,7 +18,7 @@ from sgl_eagle3_srt.cpu.activation import NAME, require_cpu
 _KV_TOKENS = 16384
 # Padding costs real arithmetic here, so the steps are small.
 _GRAPH_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-_MAX_GRAPH_BATCH = 16
+_MAX_GRAPH_BATCH = 32
 
 
 def choose_dtype(server_args: Any, step: Callable[[Any], None]) -> None:

@@ -112,6 +112,11 @@ def capture_target(original: Callable[..., Any], *, model_runner: Any, **options
         return capture
 
 
+def leave_gc_alone(*_: object, **__: object) -> contextlib.nullcontext[None]:
+    """A collection cannot harm these graphs, and SGLang's two for each runner take a second."""
+    return contextlib.nullcontext()
+
+
 def current_stream() -> object:
     """SGLang asks torch's default device, which in a CUDA build is CUDA even without a GPU."""
     return torch.cpu.current_stream()

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from sgl_eagle3_srt.cpu.kernels import rowwise
 from sgl_eagle3_srt.cpu.kernels.graph import launch_python
-from sgl_eagle3_srt.cpu.kernels.linear import linear
+from sgl_eagle3_srt.cpu.kernels.linear import Accuracy, linear
 from sgl_eagle3_srt.cpu.mla import set_up_mla
 
 
 def apply_linear(_method: object, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return linear(x, layer.weight, bias)
+    return linear(x, layer.weight, bias, accuracy=_accuracy_of(layer))
 
 
 def apply_lm_head(
@@ -27,13 +27,22 @@ def apply_lm_head(
 ) -> Tensor:
     is_plain = type(getattr(head, "quant_method", None)) is UnquantizedEmbeddingMethod
     if is_plain and rowwise.accepts(x, head.weight):
-        return linear(x, head.weight, unrounded=True)
+        # The largest logit of a shard, or of rows with padding, need not be a token's.
+        is_whole = len(head.weight) <= processor.vocab_size and head.tp_size == 1
+        accuracy = _accuracy_of(processor) if is_whole else Accuracy.EXACT
+        return linear(x, head.weight, unrounded=True, accuracy=accuracy)
     return original(processor, x, head, *args, **kwargs)
 
 
 def apply_experts(original: Callable[..., Tensor], *args: Any) -> Tensor:
     """SGLang's torch experts route on the host, so a graph must run them anew each time."""
     return launch_python(original, *args)
+
+
+def _accuracy_of(module: torch.nn.Module) -> Accuracy:
+    """eight_bits.py chooses it."""
+    accuracy: Accuracy = vars(module).get("eagle3_accuracy", Accuracy.EXACT)
+    return accuracy
 
 
 def _plain_linear(layer: torch.nn.Linear, x: Tensor) -> Tensor:

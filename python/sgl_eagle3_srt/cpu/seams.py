@@ -51,6 +51,10 @@ CPU = Tier(
             "srt.layers.attention.attention_registry.register_attention_backend",
             "cpu.attention.register",
         ),
+        Replace(
+            "srt.model_executor.runner.base_cuda_graph_runner.freeze_gc",
+            "cpu.graph_backend.leave_gc_alone",
+        ),
         Around(
             f"{_PARTS}.cuda_graph_setup.capture_decode_graph",
             "cpu.graph_backend.capture_target",
@@ -171,6 +175,22 @@ CPU_SPECULATION = Tier(
         ),
         Supply(f"{_EAGLE_UTILS}.top_k_renorm_prob", "cpu.sampling_ops.keep_top_k"),
         Supply(f"{_EAGLE_UTILS}.top_p_renorm_prob", "cpu.sampling_ops.keep_top_p"),
+    ],
+    needs=("cpu",),
+)
+
+CPU_8_BITS = Tier(
+    "cpu_8_bits",
+    [
+        Around(
+            "srt.model_executor.model_runner.ModelRunner.maybe_apply_post_load_model_transforms",
+            "cpu.eight_bits.choose_accuracy",
+        ),
+        Around(
+            "srt.managers.scheduler.Scheduler.run_batch", "cpu.eight_bits.screen_if_greedy", "batch"
+        ),
+        Attributes(versions.REQUEST, "grammar custom_logit_processor return_sampling_mask"),
+        Attributes("srt.sampling.sampling_params.SamplingParams", "beam_width"),
     ],
     needs=("cpu",),
 )

@@ -7,7 +7,7 @@ import torch
 
 from sgl_eagle3_srt.base.weight_events import on_weights_changed
 from sgl_eagle3_srt.compat.patching import patched
-from sgl_eagle3_srt.cpu.kernels.linear import repack_weights
+from sgl_eagle3_srt.cpu.kernels.packing import repack_weights
 
 on_weights_changed(repack_weights)
 

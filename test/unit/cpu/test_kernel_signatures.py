@@ -11,7 +11,8 @@ from sgl_eagle3_srt.cpu.kernels.signatures import SIGNATURES, pack, parameters
 
 SCALARS = {"i64": int, "double": float}
 POINTERS = {"float": torch.float32, "real": "real", "int32_t": torch.int32, "uint8_t": torch.bool}
-POINTERS |= dict.fromkeys(("i64", "Weight", "Candidate"), torch.int64) | {"char": torch.uint64}
+POINTERS |= dict.fromkeys(("i64", "Weight", "CoarseWeight", "Candidate"), torch.int64)
+POINTERS["char"] = torch.uint64
 
 
 def c_fields(source, struct):

@@ -27,7 +27,7 @@ _AVX512 = ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw")
 # Fastest first. A processor that runs one runs those after it.
 INSTRUCTION_SETS = {
     "amx": InstructionSet(16, (*_AVX512, "-mamx-tile", "-mamx-bf16")),
-    "avx512bf16": InstructionSet(16, (*_AVX512, "-mavx512bf16")),
+    "avx512bf16": InstructionSet(16, (*_AVX512, "-mavx512bf16", "-mavx512vnni")),
     "avx512": InstructionSet(16, _AVX512),
     "avx2": InstructionSet(8, ("-mavx2",)),
 }
@@ -36,6 +36,7 @@ INSTRUCTION_SETS = {
 class Library:
     def __init__(self, instructions: InstructionSet) -> None:
         self.lanes = instructions.lanes
+        self.uses_amx = "-mamx-tile" in instructions.flags
         self._built = functools.cache(
             lambda real: build.load(instructions.flags + ("-DBFLOAT16",) * (real.itemsize == 2))
         )

@@ -19,6 +19,10 @@ _KINDS: dict[str, Kind] = {
     "i64*": torch.int64,
     "u64*": torch.uint64,
 }
+_LINEAR = (
+    "real* x, int x_stride rows inputs outputs, i64* weight, f32* bias?, "
+    "real* y?, f32* unrounded_y?"
+)
 _NGRAM_STATE = (
     "i32* text after, int capacity slots, i64* factors, int grams longest_gram longest_match, "
     "f32* counts, int cells, i64* match_edges, int edges sureness_levels cost_units"
@@ -32,10 +36,8 @@ SIGNATURES = {
         "i64* table_rows lengths query_starts, int requests, "
         "bool* mask?, int mask_stride tail heads kv_heads dim window, f32* sinks?, float scale"
     ),
-    "linear": (
-        "real* x, int x_stride rows inputs outputs, i64* weight, f32* bias?, "
-        "real* y?, f32* unrounded_y?"
-    ),
+    "coarse_linear": f"{_LINEAR}, i64* coarse is_screening?",
+    "linear": _LINEAR,
     "merge": (
         f"{_NGRAM_STATE}, i64* rows lengths tokens parents?, f32* scores?, int requests nodes, "
         "i64* candidates merged_tokens merged_parents, bool* looked_up"

@@ -104,11 +104,22 @@ static const operand *operands(const Linear *a, i64 first, i64 rows, i64 *stride
   return copy;
 }
 
+INLINE i64 bytes_of_a_panel(const Linear *a) {
+  return padded_inputs(a) * PANEL * (a->weight->is_bfloat16 ? 2 : 4);
+}
+
+void linear_panel(const Linear *a, i64 row, i64 p) {
+  i64 stride;
+  const operand *x = operands(a, row, 1, &stride);
+  const char *panel = a->weight->panels + p * bytes_of_a_panel(a);
+  multiply_any(a, (Tile){x, stride, row, p * PANEL, panel, {panel + PREFETCH_BYTES, LINE}}, 1);
+}
+
 void linear(const Linear *a) {
 #ifdef __AMX_BF16__
   if (a->weight->is_bfloat16) return linear_on_amx(a);
 #endif
-  const i64 panel_bytes = padded_inputs(a) * PANEL * (a->weight->is_bfloat16 ? 2 : 4);
+  const i64 panel_bytes = bytes_of_a_panel(a);
   const i64 block = MAX(4, BLOCK_BYTES / (a->inputs * 4 * MAX_ROWS)) * MAX_ROWS;
   for (i64 first = 0, stride; first < a->rows; first += block) {
     const i64 rows = MIN(block, a->rows - first), tiles = CEIL(rows, MAX_ROWS);

@@ -44,4 +44,7 @@ INLINE void write_sums(const Linear *a, i64 row, i64 column, vec low, vec high) 
   }
 }
 
+void linear(const Linear *);
 void linear_on_amx(const Linear *);
+// One row by one panel, on the calling thread alone, with the bits that `linear` gives without AMX.
+void linear_panel(const Linear *, i64 row, i64 panel);

@@ -1,0 +1,55 @@
+"""Where an 8-bit copy of the weights changes no reply: in drafts, and to screen the lm_head."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sgl_eagle3.variables import is_off
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.cpu.kernels.linear import Accuracy, is_screening
+
+VARIABLE = "SGL_EAGLE3_CPU_8BIT"
+
+# With any other value, a request may get another token than the one with the largest logit.
+_ARGMAX_SETTINGS = {
+    "top_k": 1,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "min_new_tokens": 0,
+    "logit_bias": None,
+    "beam_width": None,
+}
+
+
+def choose_accuracy(original: Callable[[Any], None], runner: Any) -> None:
+    original(runner)
+    if is_off(VARIABLE):
+        return
+    may_screen = versions.is_tested() and not runner.server_args.enable_watermark
+    for name, module in runner.model.named_modules():
+        if runner.is_draft_worker:
+            # The taps differ a thousandfold in size, and one scale for each row would lose most.
+            if not name.endswith("fc"):
+                module.eagle3_accuracy = Accuracy.COARSE
+        elif name.endswith("logits_processor") and may_screen:
+            module.eagle3_accuracy = Accuracy.SCREENED
+
+
+def screen_if_greedy(
+    original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kwargs: Any
+) -> Any:
+    switch = is_screening.numpy()
+    switch[0] = not batch.return_logprob and all(map(reads_only_the_argmax, batch.reqs))
+    try:
+        return original(scheduler, batch, *args, **kwargs)
+    finally:
+        switch[0] = False
+
+
+def reads_only_the_argmax(request: Any) -> bool:
+    settings = request.sampling_params
+    return (
+        request.grammar is None
+        and not (request.custom_logit_processor or request.return_sampling_mask)
+        and all(getattr(settings, name) == usual for name, usual in _ARGMAX_SETTINGS.items())
+    )
