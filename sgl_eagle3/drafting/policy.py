@@ -1,6 +1,5 @@
 """Chooses, for each batch, the size of draft that has lately given the most tokens per second."""
 
-import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,8 @@ _TRIAL_SHARE = 0.005  # of the time, which trying one size again may lose
 _PATIENCE_STEPS = 16
 _SPEEDUP_STEPS = 256
 _LEAST_LOSS = 0.1  # of a step: even a tie is not tried all the time
+# Of a step with drafts. Its time hides the head's prefill, and the tokens past a request's end.
+_HIDDEN_COST = 0.04
 
 
 class DraftSize(NamedTuple):
@@ -106,10 +107,10 @@ class AdaptivePolicy:
         if not seconds[ZERO_STEPS]:
             return ZERO_STEPS
         best = ZERO_STEPS
-        for below, size in itertools.pairwise(self.sizes):
-            timed = timings[size].seconds
+        for size in self.sizes[1:]:
+            timed = timings[size].seconds * (1 + _HIDDEN_COST)
             seconds[size] = timed or max(
-                seconds[below], seconds[ZERO_STEPS] * self._hoped_cost(size, batch)
+                _extrapolated(size, seconds), seconds[ZERO_STEPS] * self._hoped_cost(size, batch)
             )
             if tokens(size) / seconds[size] > tokens(best) / seconds[best]:
                 if not timed:
@@ -176,6 +177,15 @@ class AdaptivePolicy:
             if timings[size].waited > wait:
                 return size
         return None
+
+
+def _extrapolated(size: DraftSize, smaller: Mapping[DraftSize, float]) -> float:
+    """If further nodes cost half of what the last ones did, whose price included a head's step."""
+    *others, below = smaller
+    if not others:
+        return smaller[below]
+    for_each = max(0, smaller[below] - smaller[others[-1]]) / (below.nodes - others[-1].nodes)
+    return smaller[below] + for_each * (size.nodes - below.nodes) / 2
 
 
 def _met_a_stall(size: DraftSize, timings: Mapping[DraftSize, _Timing]) -> bool:

@@ -97,3 +97,20 @@ def test_a_draining_batch_tries_each_size_once_and_not_at_every_batch_size():
     policy = AdaptivePolicy(SIZES)
     shares = [share_of_best(policy, requests, 0.5, steps=6) for requests in range(32, 8, -1)]
     assert sum(share < 0.99 for share in shares) < len(SIZES)
+
+
+def test_a_full_machine_is_not_asked_to_try_ever_larger_sizes():
+    """Even when each further node would be accepted, the smallest draft shows what nodes cost."""
+    policy = AdaptivePolicy(sizes_up_to(DraftSize(3, 8), topk=4))
+    for _ in range(30):
+        size = policy.choose(16)
+        assert size.nodes <= 2
+        policy.observe(size, 16, [9] * (size.nodes - 1), seconds(size, 16))
+
+
+def test_it_rests_at_a_tie():
+    policy, chosen = AdaptivePolicy(SIZES[:2]), []
+    for _ in range(100):
+        chosen.append(size := policy.choose(16))
+        policy.observe(size, 16, [8] * size.steps, 0.148 if size.steps else 0.1)
+    assert chosen.count(ZERO_STEPS) > 80
