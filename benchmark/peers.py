@@ -1,4 +1,4 @@
-"""Other engines, as `bench` drives them: 16-bit weights, our threads, one request at a time."""
+"""llama.cpp as `bench` drives it: with our threads, and one request at a time."""
 
 import contextlib
 import time
@@ -7,7 +7,6 @@ from pathlib import Path
 
 import httpx
 import torch
-from transformers import AutoModelForCausalLM
 
 from sgl_eagle3.servers.client import Answer, TokenIds, loopback
 from sgl_eagle3.servers.sampling import Sampling
@@ -17,45 +16,10 @@ WEIGHTS = ("f16", "bf16", "q8_0")  # the last is lossy
 DRAFTS = {
     "no drafts": "",
     "our head": "--spec-type draft-eagle3 --model-draft {folder}/head.gguf --spec-draft-n-max 2",
-    "n-grams": "--spec-type ngram-simple",
-    # The defaults wait for a match of 12 tokens, and then draft 48.
+    # The defaults wait for a match of 12 tokens, and then draft 48, which is slower.
     "short n-grams": "--spec-type ngram-simple "
     "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
 }
-
-
-class Transformers:
-    def __init__(self, name: str, folder: str, **options: int) -> None:
-        self.name, self._options = name, options
-        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-
-    def answer(
-        self, prompt: TokenIds, max_new_tokens: int, cache_salt: str, sampling: Sampling
-    ) -> Answer:
-        assert sampling.is_greedy
-        clock, inputs = _Clock(), torch.tensor([prompt])
-        [text] = self._model.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=max_new_tokens,
-            do_sample=False,
-            streamer=clock,
-            **self._options,
-        )
-        start, first, *_, end = clock.times
-        return Answer(text[len(prompt) :].tolist(), 0, [], first - start, end - start)
-
-
-class _Clock:
-    """A streamer, which `generate` gives the prompt and then each step's tokens."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _tokens: object = None) -> None:
-        self.times.append(time.perf_counter())
-
-    end = put
 
 
 class LlamaCpp:

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 import torch
 from machine import GIB, RESULTS, save
-from peers import WEIGHTS, Transformers, llama_cpp
+from peers import WEIGHTS, llama_cpp
 from random_head import write_random_head
 from rich.console import Console
 
@@ -32,6 +32,7 @@ from sgl_eagle3.bench.progress import announce
 from sgl_eagle3.bench.report import Report
 from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS, Engine
 from sgl_eagle3.bench.schedule import Schedule
+from sgl_eagle3.check import Tree
 from sgl_eagle3.check.options import redacted
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.bench import shapes
@@ -45,31 +46,41 @@ from sgl_eagle3.servers.server import Server, Spawn
 
 ROUNDS = 5
 FEWEST_PROMPTS = 8
-EDITING = Path(__file__).with_name("editing.jsonl")
+QUOTING = "Complete this function. Answer with the whole function, docstring included.\n\n{}"
+BFLOAT16 = ("--dtype=bfloat16",)
+LLAMA_CPP = [(weights, "no drafts") for weights in WEIGHTS]
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
     prompts: int  # spread evenly over the file
+    new_tokens: int = MAX_NEW_TOKENS
     concurrencies: Sequence[int] = (1,)
     sampling: Sampling = GREEDY
     context_tokens: int = 0
     flags: Sequence[str] = ()
     stock: bool = True
-    ours: bool = True
     random_head: bool = False
+    second_shape: Tree | None = None  # for this plugin
+    llama_cpp: Sequence[tuple[str, str]] = ()  # its weights and drafts
 
 
 WORKLOADS = {
-    "chat": Workload(16),
-    "sampled": Workload(16, sampling=Sampling(temperature=0.7, top_p=0.9)),
-    "long-context": Workload(4, context_tokens=4000),
-    "gpu-defaults": Workload(16, flags=("--eagle3-lookup=off", "--eagle3-governor=off")),
-    "editing": Workload(8),
-    "random-head": Workload(10, stock=False, ours=False, random_head=True),
-    "load": Workload(40, (2, 4, 8, 16, 32), random_head=True),
-    "llama-cpp": Workload(10, stock=False),
-    "transformers": Workload(4, stock=False, ours=False),
+    "chat": Workload(12),
+    "bfloat16": Workload(6, flags=BFLOAT16, llama_cpp=[*LLAMA_CPP, ("bf16", "our head")]),
+    "sampled": Workload(8, sampling=Sampling(temperature=0.7, top_p=0.9)),
+    "long-context": Workload(2, context_tokens=4000, flags=BFLOAT16),
+    "gpu-defaults": Workload(
+        5, flags=("--eagle3-lookup=off", "--eagle3-governor=off"), second_shape=Tree(2, 1, 3)
+    ),
+    "quoting": Workload(5, flags=BFLOAT16, llama_cpp=[("bf16", "short n-grams")]),
+    "load": Workload(40, 64, (4, 16, 32), random_head=True),
+    **{
+        f"prefill-{tokens}": Workload(
+            2, 2, context_tokens=tokens, flags=BFLOAT16, stock=False, llama_cpp=LLAMA_CPP[1:2]
+        )
+        for tokens in (512, 2048)
+    },
 }
 
 
@@ -102,22 +113,12 @@ def peak_gib(server: Server) -> float:
     return round(kib * 1024 / GIB, 2)
 
 
-def peers_of(name: str, args: argparse.Namespace, running: contextlib.ExitStack) -> list[Engine]:
-    if name == "transformers":
-        lookup = Transformers("transformers, n-grams", args.target, prompt_lookup_num_tokens=7)
-        return [Transformers("transformers", args.target), lookup]
-    settings = {
-        "llama-cpp": [*((weights, "no drafts") for weights in WEIGHTS), (args.gguf, "our head")],
-        "editing": [(args.gguf, "n-grams"), (args.gguf, "short n-grams")],
-    }
-    chosen = settings.get(name, []) if args.llama_cpp else []
-    return [running.enter_context(llama_cpp(args.llama_cpp, *each)) for each in chosen]
-
-
 def schedule_of(workload: Workload, args: argparse.Namespace, scratch: Path) -> Schedule:
     flags = [*args.launch_flags, *workload.flags]
     lineup = Lineup.of(args.target, str(args.head), flags)
-    others = [lineup.ours] if workload.ours else []
+    others = [lineup.ours]
+    if shape := workload.second_shape:
+        others.append(dataclasses.replace(lineup.ours.with_shape(shape), name=f"ours at {shape}"))
     if workload.random_head:
         useless = Lineup.of(args.target, str(write_random_head(scratch, args.head)), flags).ours
         others.append(dataclasses.replace(useless, name="random head"))
@@ -128,13 +129,15 @@ def schedule_of(workload: Workload, args: argparse.Namespace, scratch: Path) -> 
 
 
 def run(name: str, args: argparse.Namespace, spawn: Spawn) -> None:
-    workload, path = WORKLOADS[name], EDITING if name == "editing" else args.prompts
+    workload, path = WORKLOADS[name], args.code if name == "quoting" else args.prompts
     rows = read_prompts(path)
+    if name == "quoting":
+        rows = [[row[-1] | {"content": QUOTING.format(row[-1]["content"])}] for row in rows]
     count = min(args.limit or workload.prompts, len(rows))
     chosen = [len(rows) * number // count for number in range(count)]
     concurrencies = (name == "load" and args.concurrency) or workload.concurrencies
     report = Report(
-        max_new_tokens=args.max_new_tokens,
+        max_new_tokens=args.max_new_tokens or workload.new_tokens,
         repeats=args.repeats,
         side_by_side=True,
         sampling=workload.sampling,
@@ -146,7 +149,8 @@ def run(name: str, args: argparse.Namespace, spawn: Spawn) -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
         schedule = schedule_of(workload, args, Path(scratch))
         announce(f"{name}: {schedule.describe(len(concurrencies))}")
-        peers = peers_of(name, args, running)
+        settings = workload.llama_cpp if args.llama_cpp else ()
+        peers = [running.enter_context(llama_cpp(args.llama_cpp, *each)) for each in settings]
         comparison = ServingComparison(peers, [rows[row] for row in chosen], concurrencies, report)
         schedule.run(comparison, spawn)
     print_report(report, Console(width=110))
@@ -174,10 +178,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("prompts", type=Path, help="a file of chat prompts")
+    add("code", type=Path, help="a file of functions to complete, for the quoting workload")
     add("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--limit", type=positive, metavar="N", help="prompts in every workload")
     add("--repeats", type=positive, default=ROUNDS, metavar="N", help=f"rounds (default: {ROUNDS})")
-    add("--max-new-tokens", type=positive, default=MAX_NEW_TOKENS, metavar="N")
+    add("--max-new-tokens", type=positive, metavar="N")
     add("--concurrency", type=positives, metavar="N,...", help="of the load workload")
     add("--context-tokens", type=positive, metavar="N", help="of the long-context workload")
     add("--stock-shapes", type=shapes, metavar="SHAPE,...", help="as in bench; one needs no trial")
@@ -185,7 +190,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--target", default=TARGET, help="another model than the demo's")
     add("--head", type=Path, default=HEAD, metavar="FOLDER", help="its head")
     add("--llama-cpp", type=Path, metavar="FOLDER", help="from build_llama_cpp.sh")
-    add("--gguf", choices=("f16", "bf16"), default="bf16", help="under its drafts; take the faster")
     args, args.launch_flags = parser.parse_known_args()
     args.suffix = f"-{args.tag}" if args.tag else ""
     return args
@@ -197,8 +201,7 @@ def main() -> None:
     args.target = str(local_folder(args.target))
     with quickest_spawn() as spawn:
         for name in args.only:
-            if name != "llama-cpp" or args.llama_cpp:
-                run(name, args, spawn)
+            run(name, args, spawn)
 
 
 if __name__ == "__main__":
