@@ -1,27 +1,18 @@
 """The manual's links lead somewhere, and its commands are ones that the program takes."""
 
 import re
-import shlex
-from pathlib import Path
 
 import pytest
 
 from sgl_eagle3.cli.main import parse_arguments
+from support.manual import PAGES, commands
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-
-def commands(page):
-    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S)
-    lines = "".join(blocks).replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True) for line in lines]
 
 
 @each_page
