@@ -9,6 +9,16 @@ from sgl_eagle3_srt.cpu.kernels.linear import Accuracy, is_screening
 
 VARIABLE = "SGL_EAGLE3_CPU_8BIT"
 
+# These hand on their logits as they are. Others may mask or cap them, and so move the argmax.
+SCREENED_MODELS = {
+    "GptOssForCausalLM",
+    "LlamaForCausalLM",
+    "MistralForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM",
+}
+
 # With any other value, a request may get another token than the one with the largest logit.
 _ARGMAX_SETTINGS = {
     "top_k": 1,
@@ -25,7 +35,8 @@ def choose_accuracy(original: Callable[[Any], None], runner: Any) -> None:
     original(runner)
     if is_off(VARIABLE):
         return
-    may_screen = versions.is_tested() and not runner.server_args.enable_watermark
+    is_known = versions.is_tested() and type(runner.model).__name__ in SCREENED_MODELS
+    may_screen = is_known and not runner.server_args.enable_watermark
     for name, module in runner.model.named_modules():
         if runner.is_draft_worker:
             # The taps differ a thousandfold in size, and one scale for each row would lose most.
