@@ -141,7 +141,7 @@ class AdaptivePolicy:
         if spent and plain:
             kept, tokens = 1 - 1 / _SPEEDUP_STEPS, 1 + sum(hits) / requests
             self._spent = kept * self._spent + spent
-            self._without_drafts = kept * self._without_drafts + tokens * plain
+            self._without_drafts = kept * self._without_drafts + tokens * min(plain, spent)
 
     def _hoped_cost(self, size: DraftSize, batch: int) -> float:
         """In steps without drafts, from the nearest batch size at which the draft size was timed.
@@ -189,7 +189,9 @@ def _extrapolated(size: DraftSize, smaller: Mapping[DraftSize, float]) -> float:
 
 
 def _met_a_stall(size: DraftSize, timings: Mapping[DraftSize, _Timing]) -> bool:
-    """Neither a node nor a step of the head can cost more than a whole step without drafts."""
+    """A node or a step of the head costs something, but less than a whole step without drafts."""
+    if size == ZERO_STEPS:
+        return any(0 < other.seconds < timings[size].seconds for other in timings.values())
     return timings[size].seconds > (size.nodes + size.steps) * timings[ZERO_STEPS].seconds
 
 

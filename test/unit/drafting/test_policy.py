@@ -114,3 +114,21 @@ def test_it_rests_at_a_tie():
         chosen.append(size := policy.choose(16))
         policy.observe(size, 16, [8] * size.steps, 0.148 if size.steps else 0.1)
     assert chosen.count(ZERO_STEPS) > 80
+
+
+def after_a_stall_without_drafts():
+    policy = AdaptivePolicy(SIZES)
+    for _ in range(2):
+        policy.observe(policy.choose(32), 32, [], 50 * seconds(ZERO_STEPS, 32))
+    return policy
+
+
+def test_a_stall_without_drafts_does_not_make_drafts_look_cheap():
+    assert share_of_best(after_a_stall_without_drafts(), 32, 0.3, steps=400) > 0.85
+
+
+def test_the_speedup_never_exceeds_the_accept_length():
+    policy = after_a_stall_without_drafts()
+    for _ in range(4):
+        policy.observe(SIZES[1], 32, [16], seconds(SIZES[1], 32))
+    assert policy.speedup <= 1.5
