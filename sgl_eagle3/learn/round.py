@@ -82,7 +82,11 @@ class Round:
         held_out += teacher.read(more, self._at(_HELD_OUT_SHARE), _HELD_OUT_SHARE * room)
         general = teacher.read(general_texts(self._served, teacher), math.inf, math.inf)
         room -= size_of(held_out + general)
-        return teacher.read(texts.training, self._at(_READING_SHARE), room), held_out, general
+        training = teacher.read(texts.training, self._at(_READING_SHARE), room)
+        if unread := len(texts.training) - len(training):
+            limit = "--disk-gib" if size_of(training) >= room else "--minutes"
+            self._say(f"the {unread:,} oldest answers were not read; raise {limit} to use them")
+        return training, held_out, general
 
     def _fit(
         self, drafter: Drafter, target: TargetWeights, texts: Sequence[Sample], leaving: float

@@ -72,4 +72,4 @@ def _way_to_a_better_head(report: Report) -> str:
         return "the head is rarely right, so run `sgl-eagle3 probe TARGET HEAD`"
     if not report.get("recording"):
         return "launch with --eagle3-record DIR, so that `sgl-eagle3 learn` can improve the head"
-    return "once some hundred new requests are recorded, run `sgl-eagle3 learn URL --out DIR`"
+    return "with 100 or more new requests recorded, run `sgl-eagle3 learn URL --out DIR`"

@@ -47,7 +47,8 @@ def _positions(report: Report) -> str:
     if not sources:
         return ""
     lines = [
-        f"Accepted of drafted tokens, in {report['rounds']:,} rounds since the launch:",
+        f"Accepted of drafted tokens, in {report['rounds']:,} rounds since the launch "
+        "(a tree has several at a position):",
         "position" + "".join(f"{source:>30}" for source in sources),
     ]
     for at in range(min(_MOST_POSITIONS, len(report["drafted"][sources[0]]))):

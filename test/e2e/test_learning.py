@@ -125,8 +125,9 @@ def test_the_served_states_are_the_targets(launch, head_of, more, env):
 def test_a_head_that_cannot_gain_is_kept(launch, target, head, tmp_path):
     with launch(*flags(target, head), *ADMIN, "--eagle3-record", tmp_path / "record") as server:
         send(server, 150, seed=0)
-        outcome = report("learn", server, "--out", tmp_path / "heads", "--minutes", 0.001)
-        assert outcome["result"] == "kept" and eagle.status(server)["swaps"] == {}
+        said = command("learn", server, "--out", tmp_path / "heads", "--minutes", 0.001, "--json")
+        assert json.loads(said.out)["result"] == "kept" and eagle.status(server)["swaps"] == {}
+        assert "raise --minutes" in said.err
     assert (tmp_path / "heads" / "current").resolve() == head.folder.resolve()
 
 
