@@ -48,7 +48,7 @@ ROUNDS = 5
 FEWEST_PROMPTS = 8
 QUOTING = "Complete this function. Answer with the whole function, docstring included.\n\n{}"
 BFLOAT16 = ("--dtype=bfloat16",)
-LLAMA_CPP = [(weights, "no drafts") for weights in WEIGHTS]
+PLAIN_LLAMA_CPP = [(weights, "no drafts") for weights in WEIGHTS]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,22 +62,27 @@ class Workload:
     stock: bool = True
     random_head: bool = False
     second_shape: Tree | None = None  # for this plugin
-    llama_cpp: Sequence[tuple[str, str]] = ()  # its weights and drafts
+    llama_cpp: Sequence[tuple[str | None, str]] = ()  # its weights, or those of --gguf, and drafts
 
 
 WORKLOADS = {
     "chat": Workload(12),
-    "bfloat16": Workload(6, flags=BFLOAT16, llama_cpp=[*LLAMA_CPP, ("bf16", "our head")]),
+    "bfloat16": Workload(6, flags=BFLOAT16, llama_cpp=[*PLAIN_LLAMA_CPP, (None, "our head")]),
     "sampled": Workload(8, sampling=Sampling(temperature=0.7, top_p=0.9)),
     "long-context": Workload(2, context_tokens=4000, flags=BFLOAT16),
     "gpu-defaults": Workload(
-        5, flags=("--eagle3-lookup=off", "--eagle3-governor=off"), second_shape=Tree(2, 1, 3)
+        5, flags=("--eagle3-lookup=off", "--eagle3-governor=off"), second_shape=Tree(3, 1, 4)
     ),
-    "quoting": Workload(5, flags=BFLOAT16, llama_cpp=[("bf16", "short n-grams")]),
+    "quoting": Workload(5, flags=BFLOAT16, llama_cpp=[(None, "short n-grams")]),
     "load": Workload(40, 64, (4, 16, 32), random_head=True),
     **{
         f"prefill-{tokens}": Workload(
-            2, 2, context_tokens=tokens, flags=BFLOAT16, stock=False, llama_cpp=LLAMA_CPP[1:2]
+            2,
+            2,
+            context_tokens=tokens,
+            flags=BFLOAT16,
+            stock=False,
+            llama_cpp=[(None, "no drafts")],
         )
         for tokens in (512, 2048)
     },
@@ -150,7 +155,10 @@ def run(name: str, args: argparse.Namespace, spawn: Spawn) -> None:
         schedule = schedule_of(workload, args, Path(scratch))
         announce(f"{name}: {schedule.describe(len(concurrencies))}")
         settings = workload.llama_cpp if args.llama_cpp else ()
-        peers = [running.enter_context(llama_cpp(args.llama_cpp, *each)) for each in settings]
+        peers = [
+            running.enter_context(llama_cpp(args.llama_cpp, weights or args.gguf, drafts))
+            for weights, drafts in settings
+        ]
         comparison = ServingComparison(peers, [rows[row] for row in chosen], concurrencies, report)
         schedule.run(comparison, spawn)
     print_report(report, Console(width=110))
@@ -190,6 +198,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--target", default=TARGET, help="another model than the demo's")
     add("--head", type=Path, default=HEAD, metavar="FOLDER", help="its head")
     add("--llama-cpp", type=Path, metavar="FOLDER", help="from build_llama_cpp.sh")
+    add("--gguf", choices=("f16", "bf16"), default="bf16", help="the faster on this processor")
     args, args.launch_flags = parser.parse_known_args()
     args.suffix = f"-{args.tag}" if args.tag else ""
     return args
