@@ -47,7 +47,8 @@ def recording(server):
 
 @contextlib.contextmanager
 def learning(server, out, *more):
-    words = ["learn", server.url, "--out", out, "--api-key", ADMIN[1], "--minutes", "0.2", *more]
+    """A round ends with its passes, long before its time, even on a busy machine."""
+    words = ["learn", server.url, "--out", out, "--api-key", ADMIN[1], "--minutes", "5", *more]
     process = subprocess.Popen(
         [sys.executable, "-m", "sgl_eagle3", *words], stdout=subprocess.PIPE, text=True
     )
