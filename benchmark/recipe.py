@@ -8,7 +8,6 @@ import argparse
 import itertools
 import json
 import math
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,15 +39,20 @@ CHANGES = {
 }
 
 
-def acceptance(folder, samples, held_out, recipe) -> float:
+def trained(folder, samples, recipe, adjust=lambda drafter, sizes: None, **plan_changes):
+    """`adjust` may change the first weights."""
     torch.manual_seed(0)
-    plan, target = plan_new_head(folder, DRAFT_VOCABULARY, None), TargetWeights.load(folder)
-    sizes = channel_sizes(samples)
+    plan = replace(plan_new_head(folder, DRAFT_VOCABULARY, None), **plan_changes)
+    target, sizes = TargetWeights.load(folder), channel_sizes(samples)
     drafter = new_drafter(plan, target, samples, sizes, recipe)
+    adjust(drafter, sizes)
     learner = Learner(Student(drafter, target, sizes, recipe, DEVICE), TrainGroup(device=DEVICE))
-    with tempfile.TemporaryDirectory() as scratch:
-        checkpoint = Path(scratch, "fit.pt")
-        fit(learner, samples, seconds=math.inf, checkpoint=checkpoint, report=lambda _: None)
+    fit(learner, samples, seconds=math.inf, checkpoint=None, report=lambda _: None)
+    return drafter
+
+
+def acceptance(folder, samples, held_out, recipe) -> float:
+    drafter = trained(folder, samples, recipe)
     right = [n for some in passes(held_out) for text in drafter.accepted(some, 1) for n in text]
     return sum(right) / len(right)
 

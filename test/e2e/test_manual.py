@@ -86,12 +86,11 @@ class Reader:
         assert eagle.status(self.served)["mode"] == "graph"
 
     def filled_in(self, word):
+        if not self.served and (SERVED in word or PLAIN in word):
+            self.serve(list(map(str, self.stand_ins["..."])))
         if SERVED in word:
-            if not self.served:
-                self.serve(list(map(str, self.stand_ins["..."])))
             word = word.replace(SERVED, self.served.url.removeprefix("http://"))
         if PLAIN in word:
-            self.serve(list(map(str, self.stand_ins["..."])))
             word = self.servers.enter_context(self.launch(*eagle.flags(self.target))).url
         return word.replace("$KEY", ADMIN[1]).replace("/heads/new", str(*self.stand_ins["HEAD"]))
 
