@@ -1,4 +1,9 @@
-"""SGLang's own test kits for speculative decoding, from its wheel, against our servers."""
+"""SGLang's own test kits for speculative decoding, from its wheel, against our servers.
+
+The accuracy, performance and parity kits need datasets, a GPU's thresholds or their own launch.
+SGLang refuses sampling masks under speculation. SmolLM2 never closes the JSON object of
+`test_constrained_decoding`, which the grammar kit stands in for.
+"""
 
 import pytest
 from sglang.test.kits import spec_server_kits as kits
