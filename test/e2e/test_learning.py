@@ -6,6 +6,7 @@ import signal
 import stat
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -15,6 +16,7 @@ from sgl_eagle3.check.findings import Refusal
 from sgl_eagle3.checkpoint.identity import identify
 from sgl_eagle3.servers.admin import AdminClient
 from sgl_eagle3.traffic.segments import read_newest_first
+from sgl_eagle3.train.recipe import Recipe
 from support import eagle, tiny
 from support.eagle import ADMIN, flags
 from support.operating import answer, command, report, unchanged_replies, until
@@ -123,11 +125,14 @@ def test_the_served_states_are_the_targets(launch, head_of, more, env):
 
 
 @slow
-def test_a_head_that_cannot_gain_is_kept(launch, target, head, tmp_path):
+def test_a_round_that_harms_the_head_swaps_nothing(launch, target, head, tmp_path, monkeypatch):
+    monkeypatch.setattr(Recipe, "for_traffic", lambda recipe, _: replace(recipe, learning_rate=30))
     with launch(*flags(target, head), *ADMIN, "--eagle3-record", tmp_path / "record") as server:
         send(server, 150, seed=0)
         said = command("learn", server, "--out", tmp_path / "heads", "--minutes", 0.001, "--json")
-        assert json.loads(said.out)["result"] == "kept" and eagle.status(server)["swaps"] == {}
+        outcome = json.loads(said.out)
+        assert outcome["traffic"]["interval"][1] < 0
+        assert outcome["result"] == "kept" and eagle.status(server)["swaps"] == {}
         assert "raise --minutes" in said.err
     assert (tmp_path / "heads" / "current").resolve() == head.folder.resolve()
 
