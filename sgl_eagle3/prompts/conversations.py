@@ -35,6 +35,7 @@ _WRAPPERS = ("request", "body")
 _EXTRA_FIELDS = ("input", "context")
 _SYSTEM_FIELDS = ("system", "system_prompt", "systeminstruction")
 _ANSWER_FIELDS = ("output", "response", "answer", "completion")
+_UNREAD_ANSWER_FIELDS = ("solution", "chosen")  # reported where a row is left without an answer
 KNOWN_FIELDS = (
     *(*PROMPT_FIELDS, *LESSER_FIELDS, *_WRAPPERS, *_EXTRA_FIELDS),
     *(*_SYSTEM_FIELDS, *_ANSWER_FIELDS, *REQUEST_FIELDS, "instructions"),
@@ -74,6 +75,8 @@ def to_conversation(row: Any, whole: bool, left_out: list[str]) -> Conversation:
             _take(fields, REASONING_FIELDS)
         if whole and _add_later_turns(chat, rest, left_out) and answer is not None:
             _add_answer(chat, name, answer, fields, left_out)
+    if not whole or chat[-1]["role"] == "assistant":
+        _take(fields, _UNREAD_ANSWER_FIELDS)
     left_out.extend(unread_fields(fields))
     return _finished(chat, left_out)
 

@@ -11,7 +11,7 @@ from sgl_eagle3.errors import UserError
 from sgl_eagle3.prompts.conversations import PROMPT_FIELDS, to_conversation
 from sgl_eagle3.prompts.csv_rows import csv_rows
 from sgl_eagle3.prompts.decoding import read_text
-from sgl_eagle3.prompts.fences import unfenced
+from sgl_eagle3.prompts.fences import FENCE, unfenced
 from sgl_eagle3.prompts.hub_dataset import dataset_files, names_a_dataset
 from sgl_eagle3.prompts.json_rows import JSON_LINES_SUFFIXES, json_rows
 from sgl_eagle3.prompts.messages import Conversation, UnusableRow
@@ -99,7 +99,9 @@ def _rows(path: Path) -> Iterable[Row | BadRow]:
             f"{path} holds templated text, and nothing tells where one chat ends",
             'write each chat as a line of a .jsonl file: {"text": "..."}',
         )
-    return lines
+    return [
+        BadRow(row.line, "a Markdown fence") if FENCE.fullmatch(row.value) else row for row in lines
+    ]
 
 
 def _listing(bad_rows: list[BadRow]) -> str:

@@ -15,6 +15,7 @@ _MEDIA_VALUE = re.compile(
 _CONTENT_NAME = re.compile(
     r"(?<![a-z])(tool|function|reasoning|thinking|thought|cot(?![a-z]))"
     r"|^(input|context|history|documents|choices|options|instructions|system|refusal)$"
+    r"|^(passage|article|document|solution|chosen)$"
 )
 
 

@@ -236,6 +236,8 @@ def test_a_templated_chat_is_not_cut_into_lines(tmp_path):
         ("p.csv", "```csv\r\nprompt\r\na\r\nb\r\n```\r\n", []),
         ("p.csv", "Here you are:\n```\nprompt\na\nb\n```\n\nAnything else?\n", [8]),
         ("p.md", "\n```csv\nprompt,id\na,1\n,2\nb,3\n```", [5]),
+        ("p.md", "Here you are:\r\n```csv\r\nprompt\r\na\r\nb\r\n```\r\n", []),
+        ("p.txt", "a\n```\nb\n```\n", [2, 4]),
         ("p.json", '~~~json\n[\n"a",\n"b"\n]\n~~~\n', []),
         ("p.txt", "```\na\nb\n```\n", []),
     ],
@@ -245,6 +247,22 @@ def test_a_markdown_fence_is_no_prompt(tmp_path, name, text, bad_lines):
     found = scan_prompts(tmp_path / name)
     assert found.conversations == [[turn("user", "a")], [turn("user", "b")]]
     assert [row.line for row in found.bad_rows] == bad_lines
+
+
+@pytest.mark.parametrize(
+    ("row", "whole", "is_named"),
+    [
+        ({"question": "Why?", "passage": "Because."}, False, True),
+        ({"problem": "1 + 1", "solution": "2"}, True, True),
+        ({"problem": "1 + 1", "solution": "2"}, False, False),
+        ({"prompt": "Hi", "chosen": "Hello"}, True, True),
+        ({"prompt": "Hi", "response": "Hey", "chosen": "Hello"}, True, False),
+    ],
+)
+def test_an_unread_passage_or_answer_is_named_where_it_is_missed(tmp_path, row, whole, is_named):
+    (tmp_path / "p.jsonl").write_text(json.dumps(row))
+    left_out = scan_prompts(tmp_path / "p.jsonl", whole).left_out
+    assert [f"'{list(row)[-1]}'" in each.reason for each in left_out] == [True] * is_named
 
 
 def test_a_fence_within_a_cell_is_text(tmp_path):
