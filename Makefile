@@ -15,7 +15,7 @@ OLDER := .venv/sglang-0.5.12 .venv/sglang-0.5.18 .venv/sglang-0.5.22
 .venv/sglang-0.5.12/.installed: ALSO := transformers==5.6.0 'tokenizers<=0.23.0'
 .venv/sglang-0.5.18/.installed: ALSO := transformers==5.12.1 'tokenizers<=0.23.0'
 $(NEWER)/.installed: ALSO := blake3 'meteorjson<4'
-# Other projects' code that the slow tests run against.
+# Other projects' code and chat templates that the slow tests run against.
 PEERS := .venv/peers
 
 # In the order of the folders, so that the long files start first.
@@ -57,7 +57,7 @@ $(BIN)/uv:
 	$(INSTALL) --no-deps --target $(@D) sglang==$* $(ALSO)
 	touch $@
 
-$(PEERS)/.installed: | $(BIN)/uv
+$(PEERS)/.installed: Makefile | $(BIN)/uv
 	$(INSTALL) --no-deps --target $(@D) mooncake-transfer-engine-non-cuda \
-		speculators==0.9.0 hs-connectors==0.9.0 pydantic-settings python-dotenv
+		speculators==0.9.0 hs-connectors==0.9.0 pydantic-settings python-dotenv trl==1.20.0
 	touch $@

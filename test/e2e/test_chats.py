@@ -1,7 +1,9 @@
 """Logged chats train a head on the very tokens that a server builds for the same requests."""
 
 import json
+import re
 import shutil
+from importlib.metadata import distribution
 
 import httpx
 import pytest
@@ -101,3 +103,26 @@ def test_smollm3s_own_template_and_tokenizer_give_the_servers_prompts(launch, tm
             assert ours == list(served_prompts(server, row))
     [omission] = [line for line in chat.omissions() if "tool calls" in line]
     assert omission.startswith("in 6 of the chats")
+
+
+@pytest.mark.parametrize(
+    ("template", "family"),
+    [("gptoss", "gpt_oss"), ("qwen3", "qwen3"), ("qwen3_5_think", "qwen3"), ("glm4moe", "llama")],
+)
+def test_published_templates_give_the_servers_prompts_and_whole_answers(
+    launch, tmp_path, template, family
+):
+    """The models' own templates, of which Hugging Face's TRL ships copies."""
+    target = tiny.Target(tmp_path / "target", family, max_position_embeddings=4096)
+    published = distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja")
+    shutil.copyfile(published, target.folder / "chat_template.jinja")
+    rows = [{"messages": agent_chats.messages(), **options} for options in OPTIONS[:2]]
+    chats, chat = read_prompts(write(tmp_path / "log.jsonl", rows), whole=True), Chat(target.folder)
+    with launch(*eagle.flags(target, graphs=eagle.EAGER)) as server:
+        for row, turns in zip(rows, chats, strict=True):
+            samples = list(chat.given_answers(turns))
+            assert [sample.prompt for sample in samples] == list(served_prompts(server, row))
+            call, answer = server.detokenize([sample.answer.tolist() for sample in samples])
+            assert re.search(r"Look it up\..*clock.*Oslo", call, re.DOTALL)
+            assert re.search(r"Say it\..*Half past nine\.", answer, re.DOTALL)
+    assert chat.omissions() == []
