@@ -105,5 +105,6 @@ def settings_from(args: argparse.Namespace) -> "Settings":
         "out": args.out.expanduser(),
         "max_prompt_tokens": args.max_prompt_tokens or _MAX_PROMPT_TOKENS,
         "is_prompt_limit_given": args.max_prompt_tokens is not None,
+        "began_in_first_release": False,  # until the run finds such files
     }
     return Settings(**{field.name: values[field.name] for field in fields(Settings)})

@@ -82,11 +82,14 @@ class Chat:
 
     def omissions(self) -> list[str]:
         """So far: a line for each kind of thing that the chats hold and their tokens do not."""
-        return [
+        lines = [
             f"in {len(chats):,} of the chats, such as '{shown(next(iter(chats.values())))}', "
             f"the chat template leaves out {what}"
-            for what, chats in list(self._omitted.items())[:_OMISSIONS_NAMED]
+            for what, chats in self._omitted.items()
         ]
+        if len(lines) > _OMISSIONS_NAMED:
+            lines[_OMISSIONS_NAMED:] = [f"and {len(lines) - _OMISSIONS_NAMED} more kinds of thing"]
+        return lines
 
     def _turn(self, conversation: Conversation, index: int) -> Sample | None:
         history = conversation[:index]

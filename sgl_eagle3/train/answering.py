@@ -12,6 +12,7 @@ from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, Teacher, answer_tokens
 from sgl_eagle3.train import corpus
 from sgl_eagle3.train.heartbeat import Heartbeat
+from sgl_eagle3.train.judge import FEWEST_TEXTS
 from sgl_eagle3.train.settings import Settings
 from sgl_eagle3.train.storage import read_manifest, write_manifest
 from sgl_eagle3.train.timetable import Timetable
@@ -61,7 +62,8 @@ class Answering:
         if ranks.rank == 0:
             write_manifest(manifest, count)
         limit = self._limit(has_more)
-        samples, held_out = corpus.hold_out(samples)
+        fewest = 1 if settings.began_in_first_release else FEWEST_TEXTS
+        samples, held_out = corpus.hold_out(samples, fewest)
         if samples and settings.keep_answers:  # a server accepts only what the target would say
             self._part = 1
             held_out = store.answered_by_target(held_out, count)
@@ -70,7 +72,8 @@ class Answering:
         for line in texts.skipped():
             self._output.say(line)
         cut = sum(len(each.answer) == settings.max_new_tokens for each in samples + held_out)
-        if 2 * cut > len(samples + held_out):  # as when the target reasons before it answers
+        # Most are cut if the target reasons first. A given answer may lose its tool call.
+        if 2 * cut > len(samples + held_out) or (cut and settings.keep_answers):
             self._output.say(
                 f"{cut:,} of {len(samples + held_out):,} answers end at --max-new-tokens "
                 f"{settings.max_new_tokens}; raise it for the head to learn how they go on"

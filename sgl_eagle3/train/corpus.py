@@ -15,6 +15,7 @@ from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import GoOn, Sample, Teacher
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
+from sgl_eagle3.train.judge import FEWEST_TEXTS
 from sgl_eagle3.train.settings import Settings
 from sgl_eagle3.train.storage import read_shard, write_shard
 
@@ -22,6 +23,10 @@ _T = TypeVar("_T")
 _SORTED_POOL = 1024  # prompts sorted by length together, so that a batch has little padding
 _HELD_OUT_TEXTS, _HELD_OUT_TOKENS = 64, 32_000
 _REASONS_NAMED = 5
+_REPEATS = {
+    True: "the same turn as in an earlier row",
+    False: "the same as an earlier prompt; later turns count only with --keep-answers",
+}
 
 
 def mix(files: Sequence[Sequence[_T]], seed: int) -> list[_T]:
@@ -39,7 +44,8 @@ class Texts:
         self._skipped: defaultdict[str, list[str]] = defaultdict(list)
 
     def __iter__(self) -> Iterator[Sample]:
-        limit = self._settings.max_prompt_tokens
+        settings, seen = self._settings, set[int]()
+        limit = settings.max_prompt_tokens
         for turns in self._conversations:
             opening = next(turn["content"] for turn in turns if turn["role"] == "user")
             try:
@@ -49,17 +55,27 @@ class Texts:
                 self._skipped[f"the chat template says: {refusal}"].append(opening)
                 continue
             for text in found:
+                tokens = text.tokens[: _full_length(text, settings)]
+                key = hash((text.prompt_length, *tokens.tolist()))
                 if text.prompt_length > limit:
                     self._skipped[f"longer than --max-prompt-tokens {limit}"].append(opening)
+                elif key in seen and not settings.began_in_first_release:
+                    # In a log of requests, each row holds all earlier turns of its chat again.
+                    self._skipped[_REPEATS[settings.keep_answers]].append(opening)
                 else:
-                    yield replace(text, tokens=text.tokens[: _full_length(text, self._settings)])
+                    seen.add(key)
+                    yield replace(text, tokens=tokens)
 
     def skipped(self) -> list[str]:
         """So far: a line for each of the first few reasons, and what the template left out."""
-        return [
+        reasons = list(self._skipped.items())
+        lines = [
             f"skipped {len(chats):,}, such as '{shown(chats[0][:40])}': {reason}"
-            for reason, chats in itertools.islice(self._skipped.items(), _REASONS_NAMED)
-        ] + self._chat.omissions()
+            for reason, chats in reasons[:_REASONS_NAMED]
+        ]
+        if others := sum(len(chats) for _, chats in reasons[_REASONS_NAMED:]):
+            lines.append(f"skipped {others:,} more, for other reasons")
+        return lines + self._chat.omissions()
 
 
 def unanswered(prompt: list[int]) -> Sample:
@@ -165,12 +181,18 @@ def read_usable(shards: Iterable[Path]) -> list[Sample]:
     return [sample for shard in shards for sample in read_shard(shard) if len(sample.answer) > 1]
 
 
-def hold_out(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Those to learn from, and up to a tenth to measure on. No prompt is in both."""
+def hold_out(
+    samples: Sequence[Sample], fewest: int = FEWEST_TEXTS
+) -> tuple[list[Sample], list[Sample]]:
+    """Those to learn from, and up to a tenth to measure on. No prompt is in both.
+
+    Long texts take long to measure, so fewer are held out, down to `fewest`.
+    """
     samples = random.Random(0).sample(samples, len(samples))
     distinct = list({tuple(sample.prompt): sample for sample in samples}.values())
     most = distinct[: min(_HELD_OUT_TEXTS, 1 + len(distinct) // 10)]
     before = itertools.accumulate((len(sample.tokens) for sample in most), initial=0)
     held = [s for s, tokens in zip(most, before, strict=False) if tokens < _HELD_OUT_TOKENS]
+    held = most[: max(len(held), fewest)]
     prompts = {tuple(sample.prompt) for sample in held}
     return [sample for sample in samples if tuple(sample.prompt) not in prompts], held

@@ -101,18 +101,22 @@ class _Run:
 
         def folder(settings: Settings) -> Path:
             limits = (settings.max_prompt_tokens, settings.max_new_tokens, settings.batch_tokens)
-            return runs / digest(target, self.plan.taps, limits, self.conversations)
+            texts = (target, self.plan.taps, limits, self.conversations)
+            if settings.began_in_first_release:
+                return runs / digest(*texts)
+            return runs / digest(*texts, settings.numeric_flags)
 
+        earlier = replace(asked, began_in_first_release=True)
         if not asked.is_prompt_limit_given and asked.max_prompt_tokens > _EARLIER_PROMPT_LIMIT:
-            earlier = replace(asked, max_prompt_tokens=_EARLIER_PROMPT_LIMIT)
-            is_begun = [any(folder(each).glob("features-*")) for each in (asked, earlier)]
-            if self.ranks.broadcast(is_begun == [False, True]):
-                self.settings = earlier
+            earlier = replace(earlier, max_prompt_tokens=_EARLIER_PROMPT_LIMIT)
+        is_begun = [any(folder(each).glob("features-*")) for each in (asked, earlier)]
+        if self.ranks.broadcast(is_begun == [False, True]):
+            self.settings = earlier
         self.work = make_folder(folder(self.settings))
         budget = self._budget()
         for line in budget.describe():
             self.say(line)
-        if self.settings != asked:
+        if self.settings.max_prompt_tokens != asked.max_prompt_tokens:
             self.say(
                 f"resuming with --max-prompt-tokens {_EARLIER_PROMPT_LIMIT}, as this run began; "
                 f"give --max-prompt-tokens {asked.max_prompt_tokens} to start afresh"
@@ -221,7 +225,8 @@ class _Run:
         )
         at_the_end = at_the_end or self._measure(drafter, held_out, teacher)
         self.say(f"at the end        {self._figures(at_the_end)}")
-        return student.finished(), Verdict(self.settings, at_the_end, at_the_start, answers.limit)
+        as_run = replace(self.settings, learning_rate=self.recipe.learning_rate)
+        return student.finished(), Verdict(as_run, at_the_end, at_the_start, answers.limit)
 
     def _student(self, samples: list[Sample], teacher: Teacher | None, is_resumed: bool) -> Student:
         torch.manual_seed(0)

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sgl_eagle3.check.flag_table import find_flag
+from sgl_eagle3.check.options import options_of
 from sgl_eagle3.teacher.engines import Engine
 
 # Prompt and answer slots in one batch. SGLang queues what its KV cache cannot hold at once.
 _BATCH_TOKENS = {"transformers": 40_000, "sglang": 160_000}
 _FULL_BATCH_MINUTES = 40
+_NUMERIC_FLAGS = ("--dtype", "--quantization", "--kv-cache-dtype", "--json-model-override-args")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,14 @@ class Settings:
     learning_rate: float | None
     window: int | None = None  # 0 for none
     is_prompt_limit_given: bool = True
+    # Such a run keeps its repeats and its held-out texts, which its checkpoint depends on.
+    began_in_first_release: bool = False
+
+    @property
+    def numeric_flags(self) -> list[tuple[str, list[str]]]:
+        """Those of the launch flags that change the target's answers and states."""
+        given = ((find_flag(o.name), o.values) for o in options_of(self.launch_flags) if o.name)
+        return sorted((f.name, values) for f, values in given if f and f.name in _NUMERIC_FLAGS)
 
     @property
     def longest_text(self) -> int:

@@ -92,7 +92,9 @@ class Verdict:
         settings, comparison = self.settings, self._comparison
         if comparison and comparison.texts >= FEWEST_TEXTS and comparison.is_a_clear_loss:
             keep = f"keep serving {shown(settings.start_from)}"
-            return f"{keep}, or run the same command with a lower --learning-rate"
+            rate = settings.learning_rate
+            lower = f"--learning-rate {rate / 3:.1g}" if rate else "a lower --learning-rate"
+            return f"{keep}, or run the same command with {lower}"
         if not self._pays:
             return f"run the same command with {self._more_data()}"
         words = ["sgl-eagle3", "bench", settings.target, str(settings.out), *settings.launch_flags]

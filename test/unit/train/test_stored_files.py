@@ -61,6 +61,12 @@ def test_an_interrupted_run_resumes_with_the_same_command(resume, words, monkeyp
     assert read_checkpoint(next(f for f in files if f.suffix == ".pt"))["update"] == 14
 
 
+def test_a_run_that_was_given_its_prompt_limit_resumes_too(resume):
+    stored = sorted((resume.folder / "plain").glob("work/*/*"))
+    said, files = resume("plain", "--max-prompt-tokens=512")
+    assert files == stored and re.findall(r"(\d+)%  loss", said)[0] == "64"
+
+
 def test_a_new_run_takes_long_prompts(resume):
     with (resume.folder / "prompts.jsonl").open("a") as prompts:
         print(json.dumps({"messages": [{"role": "user", "content": "x" * 600}]}), file=prompts)

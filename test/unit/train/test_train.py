@@ -4,6 +4,7 @@ import gc
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 from sgl_eagle3.check import check
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.samples import Sample
+from sgl_eagle3.teacher.engines import open_teacher
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
 from sgl_eagle3.train import budget, settings
 from sgl_eagle3.train.corpus import hold_out, mix, read_usable
@@ -75,6 +77,55 @@ def test_skipped_chats_are_counted_with_their_reason(train, target, tmp_path, ca
     said = capsys.readouterr().out
     assert re.search("skipped 13, such as 'question .*': the chat template says: no threes", said)
     assert re.search("skipped 18, .*longer than --max-prompt-tokens 10", said)
+
+
+def test_reasons_that_are_not_named_are_counted(train, target, tmp_path, capsys):
+    model = shutil.copytree(target.folder, tmp_path / "model")
+    text = "messages[0].content"
+    strict = f"{{{{ raise_exception({text}) if '3' in {text} else {text} }}}}"
+    (model / "chat_template.jinja").write_text(strict)
+    assert train(tmp_path / "head", "--epochs=1", model=model) == 0
+    assert "skipped 8 more, for other reasons" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "texts", "lines"),
+    [
+        (["--keep-answers"], 15, ["skipped 15, .*the same turn", "answers end at --max-new"]),
+        ([], 5, ["skipped 10, .*later turns count only with --keep-answers"]),
+    ],
+)
+def test_a_log_that_repeats_each_history_gives_each_turn_once(
+    train, target, tmp_path, capsys, options, texts, lines
+):
+    rows = []
+    for chat in range(5):
+        history = []
+        for turn in range(3):
+            answer = "long " * 9 if (chat, turn) == (0, 0) else "short"
+            history += [{"role": "user", "content": f"q{chat}.{turn}"}]
+            history += [{"role": "assistant", "content": answer}]
+            rows.append(json.dumps({"messages": history}))
+    (tmp_path / "prompts.txt").write_text("\n".join(rows))
+    template = "{% for t in messages %}{{ t.content }}{{ '>' * (t.role == 'user') }}{% endfor %}"
+    model = shutil.copytree(target.folder, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(template)
+    assert train(tmp_path / "head", "--epochs=1", *options, model=model) == 0
+    assert len(read_usable(shards(tmp_path / "head"))) == texts
+    said = capsys.readouterr().out
+    assert all(re.search(line, said) for line in lines)
+
+
+def test_only_flags_that_change_the_states_have_the_target_asked_again(
+    train, tmp_path, monkeypatch
+):
+    def in_transformers(spec, ranks):
+        return open_teacher(replace(spec, engine="transformers"), ranks)
+
+    monkeypatch.setattr("sgl_eagle3.train.run.open_teacher", in_transformers)
+    for flag, runs in (("--tp-size=2", 1), ("--tp-size=4", 1), ("--quantization=fp8", 2)):
+        assert train(tmp_path / "head", "--epochs=1", "--engine=sglang", flag) == 0
+        assert len(shards(tmp_path / "head")) == runs
 
 
 def test_a_target_replaced_in_its_folder_is_asked_again(train, tmp_path):
@@ -206,6 +257,11 @@ def test_a_repeated_prompt_is_never_both_learned_and_held_out():
     samples = [Sample(torch.tensor([number % 20, 1, 2]), None, 1) for number in range(100)]
     learned, held = ({sample.prompt[0] for sample in part} for part in hold_out(samples))
     assert len(held) == 3 and learned == set(range(20)) - held
+
+
+def test_enough_long_texts_are_held_out_for_an_interval():
+    samples = [Sample(torch.full([8000], number), None, 7990) for number in range(200)]
+    assert len(hold_out(samples)[1]) == 10
 
 
 def test_the_draft_vocabulary_takes_used_tokens_and_pads_with_the_lowest_ids():

@@ -87,6 +87,11 @@ def test_a_fine_tuned_head_is_held_against_its_start(before, after, said, follow
     assert found[1].startswith(said) and following in found[-1]
 
 
+def test_a_worse_head_gets_a_learning_rate_to_try():
+    found = lines(texts(*[1] * 10), "--from=old", "--learning-rate=3e-4", before=texts(*[2] * 10))
+    assert found[-1].endswith("--learning-rate 0.0001")
+
+
 def test_the_forecast_says_what_the_minutes_buy(monkeypatch):
     monkeypatch.setattr(estimate, "_usual_flops", lambda _: 1e15)
     monkeypatch.setattr(estimate, "_best_seconds", lambda _: 0.5)  # for each step of a batch
