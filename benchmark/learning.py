@@ -1,4 +1,4 @@
-"""Serves a file of prompts, runs `sgl-eagle3 learn`, and compares both heads on the last 200 rows.
+"""Serves a file of prompts, runs `sgl-eagle3 learn`, and compares both heads on its last rows.
 
 Writes results/learning.json and learning.png. What WORK holds already is not done again.
 """
@@ -29,7 +29,7 @@ CONFIGURATIONS = {
     "defaults": (),
 }
 KEY = "benchmark"
-NEW_TOKENS, MEASURED_ROWS, ROUNDS = 128, 200, 5
+NEW_TOKENS, ROUNDS = 128, 5
 IN_FLIGHT = 16  # while the recording is filled; all else goes one request at a time
 SECONDS_BETWEEN_REQUESTS, ROWS_AROUND, WINDOW = 15, 48, 16
 
@@ -128,12 +128,13 @@ def main():
     parser.add_argument("prompts")
     parser.add_argument("work", type=Path)
     parser.add_argument("--rows", type=int, default=1100, help="to serve first")
+    parser.add_argument("--measured", type=int, default=200, help="rows to compare the heads on")
     parser.add_argument("--minutes", type=float, default=13)
     args = parser.parse_args()
     conversations, done = read_prompts(args.prompts), args.work / "learned.json"
     with quickest_spawn() as spawn:
         if not done.exists():
-            learned = serve_and_learn(args, conversations[:-MEASURED_ROWS], spawn)
+            learned = serve_and_learn(args, conversations[: -args.measured], spawn)
             done.write_text(json.dumps(learned))
         results = {"prompts": Path(args.prompts).name, "learn": json.loads(done.read_text())}
         # On a server each, since a swap back to the old head would fail its trial.
@@ -146,7 +147,7 @@ def main():
             pair = [Contender(name, lineup.ours.flags) for name, lineup in lineups.items()]
             with started(pair, spawn) as servers:
                 wait_until_ready(*servers)
-                prompts = list(map(servers[0].tokenize, conversations[-MEASURED_ROWS:]))
+                prompts = list(map(servers[0].tokenize, conversations[-args.measured :]))
                 results[configuration] = compare(servers, prompts)
             print(json.dumps(results), flush=True)
     save("learning", results)
