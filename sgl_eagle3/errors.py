@@ -37,3 +37,9 @@ def shown(value: object) -> str:
     if len(text) > QUOTE_LIMIT:
         text = f"{text[: QUOTE_LIMIT // 2]}...{text[-QUOTE_LIMIT // 2 :]}"
     return printable(text).replace("\n", "\\n")
+
+
+def first_few(lines: list[str], limit: int, more: str) -> list[str]:
+    """At most `limit` of them, and then a line that counts the rest."""
+    rest = len(lines) - limit
+    return [*lines[:limit], f"and {rest} {more}"] if rest > 0 else lines

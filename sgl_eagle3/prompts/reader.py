@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sgl_eagle3.errors import UserError
+from sgl_eagle3.errors import UserError, first_few
 from sgl_eagle3.prompts.conversations import PROMPT_FIELDS, to_conversation
 from sgl_eagle3.prompts.csv_rows import csv_rows
 from sgl_eagle3.prompts.decoding import read_text
@@ -105,10 +105,7 @@ def _rows(path: Path) -> Iterable[Row | BadRow]:
 
 
 def _listing(bad_rows: list[BadRow]) -> str:
-    lines = [f"\n  line {row.line}: {row.reason}" for row in bad_rows[:_BAD_ROWS_NAMED]]
-    if len(bad_rows) > _BAD_ROWS_NAMED:
-        lines.append(f"\n  and {len(bad_rows) - _BAD_ROWS_NAMED} more")
-    return "".join(lines)
+    return _indented([f"line {row.line}: {row.reason}" for row in bad_rows], "more")
 
 
 def _tally(left_out: list[BadRow]) -> str:
@@ -116,8 +113,10 @@ def _tally(left_out: list[BadRow]) -> str:
     for each in left_out:
         lines[each.reason].append(each.line)
     kinds = [
-        f"\n  in {len(found):,}, first on line {found[0]}: {what}" for what, found in lines.items()
+        f"in {len(found):,}, first on line {found[0]}: {what}" for what, found in lines.items()
     ]
-    if len(kinds) > _BAD_ROWS_NAMED:
-        kinds[_BAD_ROWS_NAMED:] = [f"\n  and {len(kinds) - _BAD_ROWS_NAMED} more kinds"]
-    return "".join(kinds)
+    return _indented(kinds, "more kinds")
+
+
+def _indented(lines: list[str], more: str) -> str:
+    return "".join(f"\n  {line}" for line in first_few(lines, _BAD_ROWS_NAMED, more))

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, first_few, shown
 from sgl_eagle3.prompts import Conversation, Message
 from sgl_eagle3.prompts.messages import first_question
 from sgl_eagle3.prompts.template import Template, lacks_reasoning
@@ -87,9 +87,7 @@ class Chat:
             f"the chat template leaves out {what}"
             for what, chats in self._omitted.items()
         ]
-        if len(lines) > _OMISSIONS_NAMED:
-            lines[_OMISSIONS_NAMED:] = [f"and {len(lines) - _OMISSIONS_NAMED} more kinds of thing"]
-        return lines
+        return first_few(lines, _OMISSIONS_NAMED, "more kinds of thing")
 
     def _turn(self, conversation: Conversation, index: int) -> Sample | None:
         history = conversation[:index]

@@ -192,7 +192,6 @@ def hold_out(
     distinct = list({tuple(sample.prompt): sample for sample in samples}.values())
     most = distinct[: min(_HELD_OUT_TEXTS, 1 + len(distinct) // 10)]
     before = itertools.accumulate((len(sample.tokens) for sample in most), initial=0)
-    held = [s for s, tokens in zip(most, before, strict=False) if tokens < _HELD_OUT_TOKENS]
-    held = most[: max(len(held), fewest)]
+    held = most[: max(fewest, sum(tokens < _HELD_OUT_TOKENS for tokens in before))]
     prompts = {tuple(sample.prompt) for sample in held}
     return [sample for sample in samples if tuple(sample.prompt) not in prompts], held

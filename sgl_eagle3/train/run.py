@@ -109,10 +109,11 @@ class _Run:
         earlier = replace(asked, began_in_first_release=True)
         if not asked.is_prompt_limit_given and asked.max_prompt_tokens > _EARLIER_PROMPT_LIMIT:
             earlier = replace(earlier, max_prompt_tokens=_EARLIER_PROMPT_LIMIT)
-        is_begun = [any(folder(each).glob("features-*")) for each in (asked, earlier)]
+        work, earlier_work = folder(asked), folder(earlier)
+        is_begun = [any(each.glob("features-*")) for each in (work, earlier_work)]
         if self.ranks.broadcast(is_begun == [False, True]):
-            self.settings = earlier
-        self.work = make_folder(folder(self.settings))
+            self.settings, work = earlier, earlier_work
+        self.work = make_folder(work)
         budget = self._budget()
         for line in budget.describe():
             self.say(line)
