@@ -8,8 +8,11 @@ lose a match, because each hit is compared with the text.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from sgl_eagle3.drafting.transfer import to_device
 
 LONGEST_MATCH = 24
 
@@ -18,6 +21,7 @@ _SLOTS_PER_TOKEN = 4
 _MOST_BYTES = 128 << 20
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 8, 1 << 17
 _NO_TOKEN = -1
+_PIECE = 16  # tokens, which is what the smallest kernel appends at once
 
 
 class Continuation(NamedTuple):
@@ -39,15 +43,24 @@ class NgramProposer:
         in_gram = torch.arange(max(GRAMS)) < torch.tensor(GRAMS)[:, None]
         self.factors = (odd * in_gram).to(device)  # [grams, tokens back]
 
-    def start(self, row: int, tokens: Sequence[int]) -> None:
-        """Gives a row to a new text. Nothing of the last one stays."""
-        self.text[row], self.after[row] = _NO_TOKEN, 0
-        kept = torch.tensor([list(tokens[-self.capacity :])], dtype=torch.long, device="cpu")
-        # An image's placeholders lie past the vocabulary, and must never be drafted.
-        kept = kept.masked_fill_(kept >= self._vocab_size, 0)
-        where = torch.tensor([[row], [len(tokens) - kept.shape[1]], [kept.shape[1]]], device="cpu")
-        rows, lengths, counts = where.to(self.text.device, non_blocking=True)
-        self.append(rows, lengths, kept.to(self.text.device, non_blocking=True), counts)
+    def clear(self, rows: Tensor) -> None:
+        self.text.index_fill_(0, rows, _NO_TOKEN)
+        self.after.index_fill_(0, rows, 0)
+
+    def in_pieces(self, rows: Sequence[int], texts: Sequence[Sequence[int]]) -> Tensor:
+        """[pieces, 3 + tokens] on the device: each one's row, root and count, and its tokens."""
+        pieces = []
+        for row, text in zip(rows, texts, strict=True):
+            # The last piece's padding must not wrap around the ring.
+            kept = np.asarray(text)[_PIECE - self.capacity :]
+            # An image's placeholders lie past the vocabulary, and must never be drafted.
+            kept = np.where(kept < self._vocab_size, kept, 0)
+            starts = np.arange(0, len(kept), _PIECE)
+            tokens = np.pad(kept, (0, -len(kept) % _PIECE), constant_values=_NO_TOKEN)
+            roots, counts = len(text) - len(kept) - 1 + starts, (len(kept) - starts).clip(0, _PIECE)
+            columns = np.full_like(starts, row), roots, counts, tokens.reshape(-1, _PIECE)
+            pieces.append(np.column_stack(columns))
+        return to_device(np.concatenate(pieces).astype(np.int32), self.text.device)
 
     def append(self, rows: Tensor, lengths: Tensor, tokens: Tensor, counts: Tensor) -> None:
         """Adds the first `counts` of each row of `tokens` to texts of `lengths` tokens."""

@@ -1,201 +1,191 @@
-"""Chooses, for each batch, the size of draft that has lately given the most tokens per second."""
+"""Chooses each step's draft size and its budget of tokens, for the most tokens per second."""
 
-import math
-from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from functools import lru_cache
 from typing import NamedTuple
 
-_MEMORY_STEPS = 64  # of one request; acceptance further back fades
-_LEAST_WEIGHT = 4
-_TRIAL_STEPS = 2
-_TRIAL_SHARE = 0.005  # of the time, which trying one size again may lose
-_PATIENCE_STEPS = 16
+import numpy as np
+
+from sgl_eagle3.drafting.acceptance import Acceptance
+from sgl_eagle3.drafting.sizes import NO_DRAFTS, Choice, DraftSize, Ladder
+from sgl_eagle3.drafting.step_costs import Array, StepCosts
+
+_STEPS_BETWEEN_FITS = 32
+_TRIAL_STEPS = 2  # that are timed
+_TRIAL_SHARE = 0.005  # of the time, which trying other choices may lose
+_LONGEST_WAIT = 256  # steps between trials
+_LEAST_LOSS = 0.05  # of a step: even a tie is not tried all the time
 _SPEEDUP_STEPS = 256
-_LEAST_LOSS = 0.1  # of a step: even a tie is not tried all the time
 # Of a step with drafts. Its time hides the head's prefill, and the tokens past a request's end.
-_HIDDEN_COST = 0.04
+_HIDDEN_COST = 0.02
 
 
-class DraftSize(NamedTuple):
-    steps: int  # of the head
-    nodes: int  # that the target verifies for each request, the root included
+class Step(NamedTuple):
+    """A decode step that has ended."""
+
+    choice: Choice
+    requests: int
+    accepted: int  # drafts, in the whole batch
+    chances: Array | None  # [requests, drafts]
+    seconds: float | None  # not every step can be timed
 
 
-ZERO_STEPS = DraftSize(0, 1)
-_CHAINS = (DraftSize(1, 2), DraftSize(2, 3), DraftSize(4, 5))
-_TREES = (DraftSize(1, 2), DraftSize(2, 4), DraftSize(3, 8))
-MOST_SMALLER_SIZES = 1 + len(_TREES)
+class _Menu(NamedTuple):
+    """Every choice for one number of requests, size by size."""
+
+    choices: list[Choice]
+    places: dict[DraftSize, slice]
+    tokens: Array
+    terms: Array
 
 
-def sizes_up_to(top: DraftSize, topk: int) -> list[DraftSize]:
-    """Few, since each has graphs of its own. No two have the same steps."""
-    usual = _CHAINS if topk == 1 else _TREES
-    return [ZERO_STEPS, *(s for s in usual if s.steps < top.steps and s.nodes < top.nodes), top]
-
-
-class Acceptance:
-    """How often the likeliest node is accepted, the second likeliest, and so on.
-
-    A smaller draft is the start of a larger one, so each step measures all lower sizes too.
-    """
-
-    def __init__(self, drafts: int) -> None:
-        self._rates = [0.5 / (1 + rank) for rank in range(drafts)]
-        self._weights = [_MEMORY_STEPS / 2] * drafts
-
-    def observe(self, hits: Sequence[int], requests: int) -> None:
-        fading = (1 - 1 / _MEMORY_STEPS) ** requests
-        self._weights = [max(_LEAST_WEIGHT, weight * fading) for weight in self._weights]
-        rates = self._rates
-        for rank, count in enumerate(hits):
-            self._weights[rank] += requests
-            rates[rank] += (count - requests * rates[rank]) / self._weights[rank]
-        if hits:
-            # Nodes that were not drafted follow those that were, so a run of copying switches up.
-            falloff = max(0.0, rates[len(hits) - 1]) ** (1 / len(hits))
-            for rank in range(len(hits), len(rates)):
-                rates[rank] = min(rates[rank - 1], max(rates[rank], rates[rank - 1] * falloff))
-
-    def tokens(self, size: DraftSize) -> float:
-        return 1 + sum(self._rates[: size.nodes - 1])
-
-
-@dataclass
-class _Timing:
-    samples: deque[float] = field(default_factory=lambda: deque(maxlen=_TRIAL_STEPS + 1))
-    fresh: int = 0  # samples since `waited` began
-    waited: float = 0.0  # seconds in other sizes
-    patience: float = math.inf
+class _Forecast(NamedTuple):
+    requests: int
+    menu: _Menu
+    seconds: Array  # of each choice
+    earned: Array  # tokens
+    best: int
 
     @property
-    def seconds(self) -> float:
-        """Zero until there has been a whole trial. Noise only ever adds time."""
-        return min(self.samples) if len(self.samples) >= _TRIAL_STEPS else 0
+    def speed(self) -> float:
+        return float(self.earned[self.best] / self.seconds[self.best])
 
-    def add(self, seconds: float) -> None:
-        self.samples.append(seconds)
-        self.fresh += 1
-        if self.fresh == _TRIAL_STEPS:
-            self.fresh, self.waited, self.patience = 0, 0.0, 4 * self.patience
+    def loss(self, index: int) -> float:
+        """The seconds by which a step of that choice falls behind the best."""
+        behind = self.seconds[index] - self.earned[index] / self.speed
+        return float(max(behind, _LEAST_LOSS * self.seconds[self.best]))
 
 
 class AdaptivePolicy:
-    def __init__(self, sizes: Sequence[DraftSize]) -> None:
-        self.sizes = sizes
-        self._acceptance = Acceptance(sizes[-1].nodes - 1)
-        self._timings: defaultdict[int, dict[DraftSize, _Timing]] = defaultdict(
-            lambda: {size: _Timing() for size in sizes}
-        )
-        self._held_back: tuple[Sequence[int], int] = ((), 0)
+    """Only what is known before a step samples goes into its choice, which keeps it exact."""
+
+    def __init__(self, ladder: Ladder) -> None:
+        self.ladder = ladder
+        self.must_draft = False  # with the head, for those who watch it
+        self._costs = StepCosts(ladder)
+        self._acceptance = {size: Acceptance(size) for size in ladder.sizes}
+        self._menu = lru_cache(64)(self._new_menu)
+        self._forecast: _Forecast | None = None
+        self._steps_to_fit = 0
+        self._clock = self._allowance = 0.0  # seconds: in all, and that trials may lose
+        self._last_seen: defaultdict[Choice | DraftSize, float] = defaultdict(float)
+        self._trial: Choice | None = None
+        self._trial_steps = self._trial_timings = 0
         self._spent = self._without_drafts = 0.0  # seconds for the recent tokens, fading
-        self.must_draft = False
 
     @property
     def speedup(self) -> float | None:
         """Of the recent steps, over steps without drafts at the same batch sizes."""
         return self._without_drafts / self._spent if self._spent else None
 
-    def choose(self, requests: int) -> DraftSize:
-        fastest = self._fastest(requests)
-        return max(fastest, self.sizes[1]) if self.must_draft else fastest
+    def choose(self, requests: int) -> Choice:
+        if not self._clock:
+            return Choice(NO_DRAFTS, requests)
+        forecast = self._forecast_for(requests)
+        choices, chosen = forecast.menu.choices, forecast.best
+        if self._trial and (self._trial_timings >= _TRIAL_STEPS or self._trial not in choices):
+            tried = self._nearest(forecast, self._trial)
+            self._allowance -= self._trial_steps * forecast.loss(tried)
+            self._trial = None
+        # A trial that met a stall must not hold up the next for long.
+        most_debt = _LONGEST_WAIT * _TRIAL_SHARE * forecast.seconds[chosen]
+        self._allowance = max(self._allowance, -most_debt)
+        if self._trial is None and self._allowance > 0:
+            self._trial = choices[self._most_overdue(forecast)]
+            self._trial_steps = self._trial_timings = 0
+        if self._trial:
+            self._trial_steps += 1
+            chosen = choices.index(self._trial)
+        if self.must_draft and not choices[chosen].size.steps:
+            with_head = np.array([size.steps > 0 for size, _ in choices])
+            chosen = int((with_head * forecast.earned / forecast.seconds).argmax())
+        return choices[chosen]
 
-    def _fastest(self, requests: int) -> DraftSize:
-        batch = _batch_class(requests)
-        timings, tokens = self._timings[batch], self._acceptance.tokens
-        seconds = {ZERO_STEPS: timings[ZERO_STEPS].seconds}
-        if not seconds[ZERO_STEPS]:
-            return ZERO_STEPS
-        best = ZERO_STEPS
-        for size in self.sizes[1:]:
-            timed = timings[size].seconds * (1 + _HIDDEN_COST)
-            seconds[size] = timed or max(
-                _extrapolated(size, seconds), seconds[ZERO_STEPS] * self._hoped_cost(size, batch)
-            )
-            if tokens(size) / seconds[size] > tokens(best) / seconds[best]:
-                if not timed:
-                    return size
-                best = size
-        # A size that loses the lead may only have met a stall, so it is soon tried again.
-        timings[best].patience = _PATIENCE_STEPS * seconds[best]
-        for size, timing in timings.items():
-            if timing.patience == math.inf and _met_a_stall(size, timings):
-                timing.patience = timings[best].patience
-        return self._due_for_a_trial(timings, seconds, best) or best
+    def budget(self, choice: Choice, chances: Array) -> int:
+        """Better than the choice's own, where the host has the draft's chances without waiting."""
+        if choice == self._trial or not self._clock:
+            return choice.tokens
+        forecast = self._forecast_for(len(chances))
+        place = forecast.menu.places[choice.size]
+        tokens = forecast.menu.tokens[place]
+        earned = np.append(0, -np.sort(-chances, axis=None)).cumsum()[tokens - len(chances)]
+        worth = self._acceptance[choice.size].trust * earned / forecast.speed
+        return int(tokens[(worth - forecast.seconds[place]).argmax()])
 
-    def observe(
-        self, size: DraftSize, requests: int, hits: Sequence[int], seconds: float | None
-    ) -> None:
-        """`hits` counts the requests that accepted each node. Not every step can be timed."""
-        # One step late, so that no choice depends on the token that was just sampled.
-        self._acceptance.observe(*self._held_back)
-        self._held_back = hits, requests
-        timings = self._timings[_batch_class(requests)]
-        if seconds:
-            for each, timing in timings.items():
-                if each == size:
-                    timing.add(seconds)
-                else:
-                    timing.waited += seconds
-        spent, plain = timings[size].seconds, timings[ZERO_STEPS].seconds
-        if spent and plain:
-            kept, tokens = 1 - 1 / _SPEEDUP_STEPS, 1 + sum(hits) / requests
-            self._spent = kept * self._spent + spent
-            self._without_drafts = kept * self._without_drafts + tokens * min(plain, spent)
+    def observe(self, step: Step) -> None:
+        choice, requests = step.choice, step.requests
+        if step.chances is not None:
+            verified = choice.tokens - requests
+            self._acceptance[choice.size].observe(step.chances, verified, step.accepted)
+        if not step.seconds:
+            return
+        self._steps_to_fit -= 1
+        self._trial_timings += choice == self._trial
+        if self._costs.observe(choice, requests, step.seconds) or self._trial:
+            self._steps_to_fit = 0
+        seconds = step.seconds
+        if (forecast := self._forecast) and forecast.requests == requests:
+            seconds = min(seconds, forecast.seconds[self._nearest(forecast, choice)])  # no stalls
+            kept, plain = 1 - 1 / _SPEEDUP_STEPS, min(seconds, forecast.seconds[0])
+            self._spent = kept * self._spent + seconds
+            earned = 1 + step.accepted / requests
+            self._without_drafts = kept * self._without_drafts + earned * plain
+            self._allowance += _TRIAL_SHARE * seconds
+        self._clock += seconds
+        self._last_seen[choice] = self._last_seen[choice.size] = self._clock
 
-    def _hoped_cost(self, size: DraftSize, batch: int) -> float:
-        """In steps without drafts, from the nearest batch size at which the draft size was timed.
+    def _forecast_for(self, requests: int) -> _Forecast:
+        if self._steps_to_fit <= 0:
+            self._costs.fit()
+            self._steps_to_fit, self._forecast = _STEPS_BETWEEN_FITS, None
+        if self._forecast is None or self._forecast.requests != requests:
+            self._forecast = self._new_forecast(requests)
+        return self._forecast
 
-        That cost rises with the batch, and at best in proportion.
-        """
-        timed = [
-            other
-            for other, timings in self._timings.items()
-            if timings[size].seconds and not _met_a_stall(size, timings)
-        ]
-        if not timed:
-            return 1
-        nearest = min(timed, key=lambda other: abs(math.log(other / batch)))
-        there = self._timings[nearest]
-        extra = there[size].seconds / (there[ZERO_STEPS].seconds or math.inf) - 1
-        return 1 + extra * min(1, batch / nearest)
+    def _new_forecast(self, requests: int) -> _Forecast:
+        menu = self._menu(requests)
+        seconds = self._costs.hoped_seconds(menu.terms)
+        earned = np.empty_like(seconds)
+        for size, place in menu.places.items():
+            # More tokens never take less time, whatever noise has made of the prices.
+            seconds[place] = np.maximum.accumulate(seconds[place])
+            seconds[place] *= 1 + _HIDDEN_COST * (size != NO_DRAFTS)
+            verified = menu.tokens[place] / requests - 1
+            # A draft holds each smaller one, whose steps may be more recent.
+            within = (self._acceptance[each] for each in menu.places if each.fits_in(size))
+            accepted = np.max([each.drafts_accepted(verified) for each in within], 0)
+            earned[place] = requests * (1 + accepted)
+        return _Forecast(requests, menu, seconds, earned, int((earned / seconds).argmax()))
 
-    def _due_for_a_trial(
-        self,
-        timings: Mapping[DraftSize, _Timing],
-        seconds: Mapping[DraftSize, float],
-        best: DraftSize,
-    ) -> DraftSize | None:
-        tokens, place = self._acceptance.tokens, self.sizes.index(best)
-        speed = tokens(best) / seconds[best]
-        for index, size in enumerate(self.sizes):
-            wait = timings[size].patience
-            is_hopeful = index > place and tokens(size) / seconds[self.sizes[index - 1]] > speed
-            if is_hopeful or abs(index - place) <= 1:
-                loss = max(_LEAST_LOSS * seconds[size], seconds[size] - tokens(size) / speed)
-                wait = min(wait, _TRIAL_STEPS * loss / _TRIAL_SHARE)
-            if timings[size].waited > wait:
-                return size
-        return None
+    def _new_menu(self, requests: int) -> _Menu:
+        choices: list[Choice] = []
+        places = {}
+        for size in self.ladder.sizes:
+            first = len(choices)
+            choices += [Choice(size, tokens) for tokens in self.ladder.budgets(size, requests)]
+            places[size] = slice(first, len(choices))
+        tokens = np.array([choice.tokens for choice in choices])
+        return _Menu(choices, places, tokens, self._costs.terms(choices, requests))
 
+    def _most_overdue(self, forecast: _Forecast) -> int:
+        """Of each other size's best choice, and the budgets next to the best one."""
+        menu, best, waits = forecast.menu, forecast.best, {}
+        # A trial that verifies no draft would not show whether its chances can be trusted.
+        speeds = forecast.earned / forecast.seconds * (menu.tokens > forecast.requests)
+        for size, place in menu.places.items():
+            if size != menu.choices[best].size:
+                waits[place.start + int(speeds[place].argmax())] = self._last_seen[size]
+                continue
+            for index in {best - 1, best + 1}.intersection(range(place.start, place.stop)):
+                waits[index] = self._last_seen[menu.choices[index]]
+        # A choice that looks far worse than it can be has met a stall, and must get another turn.
+        most = forecast.seconds[best]
+        chosen = max(waits, key=lambda at: (self._clock - waits[at]) / min(most, forecast.loss(at)))
+        if menu.choices[chosen].size != menu.choices[best].size:
+            self._acceptance[menu.choices[chosen].size].grow_stale()
+        return chosen
 
-def _extrapolated(size: DraftSize, smaller: Mapping[DraftSize, float]) -> float:
-    """If further nodes cost half of what the last ones did, whose price included a head's step."""
-    *others, below = smaller
-    if not others:
-        return smaller[below]
-    for_each = max(0, smaller[below] - smaller[others[-1]]) / (below.nodes - others[-1].nodes)
-    return smaller[below] + for_each * (size.nodes - below.nodes) / 2
-
-
-def _met_a_stall(size: DraftSize, timings: Mapping[DraftSize, _Timing]) -> bool:
-    """A node or a step of the head costs something, but less than a whole step without drafts."""
-    if size == ZERO_STEPS:
-        return any(0 < other.seconds < timings[size].seconds for other in timings.values())
-    return timings[size].seconds > (size.nodes + size.steps) * timings[ZERO_STEPS].seconds
-
-
-def _batch_class(requests: int) -> int:
-    """Rounds up to 1, 2, ... 8, 10, 12, 14, 16, 20, and so on."""
-    unit = 1 << max(0, requests.bit_length() - 3)
-    return -(-requests // unit) * unit
+    @staticmethod
+    def _nearest(forecast: _Forecast, choice: Choice) -> int:
+        place = forecast.menu.places[choice.size]
+        return place.start + int(abs(forecast.menu.tokens[place] - choice.tokens).argmin())

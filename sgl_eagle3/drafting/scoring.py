@@ -68,19 +68,20 @@ class CandidateScorer:
         cells[:, :count] += sureness
         return Candidates(trees, depths, cells, F.pad(past_shared < 0, (count, 0)))
 
-    def best_tree(self, candidates: Candidates) -> tuple[Trees, Tensor]:
-        """As many nodes as the head drafted, the likeliest first; and which were looked up."""
+    def best_tree(self, candidates: Candidates) -> tuple[Trees, Tensor, Tensor]:
+        """As many nodes as the head drafted, the likeliest first; if looked up; their costs."""
         # No child costs less than its parent, and a stable sort keeps the parent first in a tie.
-        order = self._costs(candidates).argsort(stable=True)
-        kept = order[:, : order.shape[1] // 2]
-        return candidates.trees.only(kept), kept >= kept.shape[1]
+        costs, kept = (each.chunk(2, 1)[0] for each in self._costs(candidates).sort(stable=True))
+        return candidates.trees.only(kept), kept >= kept.shape[1], costs.contiguous()
 
-    def best_chain(self, candidates: Candidates) -> Tensor:
-        """The head's chain or the continuation, whichever promises more tokens after they part."""
+    def best_chain(self, candidates: Candidates) -> tuple[Tensor, Tensor]:
+        """The head's chain or the continuation, whichever promises more, and its nodes' costs."""
         head, found = candidates.trees.tokens.chunk(2, 1)
-        of_head, of_found = chances_of(self._costs(candidates)).chunk(2, 1)
-        gain = (of_found - of_head).masked_fill_(head.eq(found).cumprod(1).bool(), 0)
-        return torch.where(gain.sum(1, keepdim=True) > 0, found, head)
+        of_head, of_found = self._costs(candidates).chunk(2, 1)
+        have_parted = head.eq(found).cumprod(1) == 0
+        gain = (chances_of(of_found) - chances_of(of_head)) * have_parted
+        is_own = have_parted & (gain.sum(1, keepdim=True) > 0)
+        return torch.where(is_own, found, head), torch.where(is_own, of_found, of_head)
 
     def learn(self, candidates: Candidates, tokens: Tensor, counts: Tensor) -> None:
         """The first `counts` of each row of `tokens` are what the target went on with."""

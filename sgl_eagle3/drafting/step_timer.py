@@ -3,12 +3,12 @@
 from collections import deque
 from dataclasses import dataclass
 
-from sgl_eagle3.drafting.policy import DraftSize
+from sgl_eagle3.drafting.sizes import Choice
 
 
 @dataclass
 class _Step:
-    size: DraftSize
+    choice: Choice
     is_typical: bool
 
 
@@ -28,13 +28,13 @@ class StepTimer:
         for step in self._in_flight:
             step.is_typical = False
 
-    def decode_launched(self, size: DraftSize, has_extra_work: bool = False) -> None:
+    def decode_launched(self, choice: Choice, has_extra_work: bool = False) -> None:
         for step in self._in_flight:
-            step.is_typical &= step.size == size and not has_extra_work
-        self._in_flight.append(_Step(size, self._follows_decode and not has_extra_work))
+            step.is_typical &= step.choice == choice and not has_extra_work
+        self._in_flight.append(_Step(choice, self._follows_decode and not has_extra_work))
         self._follows_decode = True
 
-    def decode_ended(self, now: float) -> tuple[DraftSize, float | None]:
-        """The oldest step's size, and its seconds if they are that size's own."""
+    def decode_ended(self, now: float) -> tuple[Choice, float | None]:
+        """The oldest step's choice, and its seconds if they are that choice's own."""
         step, seconds, self._last_end = self._in_flight.popleft(), now - self._last_end, now
-        return step.size, seconds if step.is_typical else None
+        return step.choice, seconds if step.is_typical else None

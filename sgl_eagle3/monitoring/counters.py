@@ -17,7 +17,7 @@ class Round(NamedTuple):
 
     drafted: Sequence[Draft]
     accepted: Sequence[Draft]
-    is_first_choice_right: bool  # the head's, even where lookup has replaced it
+    is_first_choice_right: bool | None  # the head's, verified or not; None if the head rested
 
 
 class _Step(NamedTuple):
@@ -39,7 +39,8 @@ class DraftCounters:
         self.rounds += len(rounds)
         self.drafted.update(chain.from_iterable(each.drafted for each in rounds))
         self.accepted.update(accepted)
-        self._recent.append(_Step(len(rounds), len(accepted), bool(rounds[0].drafted)))
+        has_drafts = any(each.drafted for each in rounds)
+        self._recent.append(_Step(len(rounds), len(accepted), has_drafts))
 
     def forget_recent(self) -> None:
         self._recent.clear()

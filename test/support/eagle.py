@@ -19,7 +19,10 @@ LOOKUP, GOVERNOR = ("--eagle3-lookup", "on"), ("--eagle3-governor", "on")
 ADMIN = ("--admin-api-key", "tests")  # without one, 1.0.1 refuses to change a running server
 _AS_ADMIN = {"Authorization": f"Bearer {ADMIN[1]}"}
 # Drafting never pays on a tiny model, so tests make every switch between two of four sizes happen.
-SWITCHING = {"TEST_DRAFT_SIZES": "3,3,0,0,3,3,1,1,3,3,2,2,0,0,2,2,1,1,0,0,1,1,2,2,3"}
+SWITCHING = {
+    "TEST_DRAFT_SIZES": "3,3,0,0,3,3,1,1,3,3,2,2,0,0,2,2,1,1,0,0,1,1,2,2,3",
+    "TEST_BUDGETS": "-2,-1,-2,-3,-1,1,-2,-1,0",
+}
 _PORTS = itertools.count(20000 + os.getpid() % 100 * 100, 20)
 
 

@@ -11,11 +11,15 @@ from sgl_eagle3.drafting.tree import Beam
 VOCABULARY = 5
 
 
+def start(proposer, row, text):
+    NgramDrafter(proposer, proposer.text.device).start([row], [text])
+
+
 def repetitive_text(rng, length):
     text = []
     while len(text) < length:
-        start = rng.randint(0, len(text))
-        text += text[start : start + rng.randint(0, 60)] + rng.choices(range(VOCABULARY), k=3)
+        at = rng.randint(0, len(text))
+        text += text[at : at + rng.randint(0, 60)] + rng.choices(range(VOCABULARY), k=3)
     return text
 
 
@@ -63,8 +67,7 @@ def assert_drafts_as_torch(cls, sizes, is_tree, device="cpu", requests=3, seed=0
     lengths = [(250, 1, 700)[request % 3] for request in range(requests)]
     texts = [repetitive_text(rng, length + sum(sizes) + len(sizes) + 1) for length in lengths]
     for drafter in drafters:
-        for row, text, length in zip(rows.tolist(), texts, lengths, strict=True):
-            drafter.proposer.start(row, text[:length])
+        drafter.start(rows.tolist(), [text[:at] for text, at in zip(texts, lengths, strict=True)])
 
     sources = set()
     for drafts in sizes:
@@ -78,9 +81,9 @@ def assert_drafts_as_torch(cls, sizes, is_tree, device="cpu", requests=3, seed=0
             if is_tree:
                 merged = [d.beam(rows, roots, tokens, Beam(*beam, topk), scores) for d in drafters]
             else:
-                merged = [drafter.chain(rows, roots, tokens) for drafter in drafters]
+                merged = [drafter.chain(rows, roots, tokens, scores) for drafter in drafters]
             assert listed(merged[1]) == listed(merged[0]), f"{merged[1]}, not {merged[0]}"
-            assert fast.looked_up.equal(plain.looked_up)
+            assert fast.looked_up.equal(plain.looked_up) and fast.costs.equal(plain.costs)
             sources.update(plain.looked_up.flatten().tolist())
 
         counts = [rng.randint(1, drafts + 1) for _ in truths]

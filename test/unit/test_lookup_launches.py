@@ -2,7 +2,9 @@
 
 import importlib.util
 import sys
+from array import array
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,9 +18,9 @@ from sgl_eagle3.drafting.dispatch import ngram_drafter_for
 from sgl_eagle3.drafting.fused.drafter import FusedNgramDrafter
 from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
+from sgl_eagle3.drafting.tree import Beam
 
 TOPKS = pytest.mark.parametrize("topk", [1, 4], ids=["chain", "tree"])
-TO_HOST = "to host"
 
 
 class Launches(TorchDispatchMode):
@@ -40,10 +42,6 @@ class Launches(TorchDispatchMode):
         self.names.append(kernel.__name__)
         self.variants.add((kernel.__name__, str(bind(*args)[1])))
 
-    def to_host(self, tensor):
-        self.names += [TO_HOST] if tensor.is_contiguous() else ["contiguous", TO_HOST]
-        return tensor
-
 
 @pytest.fixture
 def launches(monkeypatch):
@@ -54,13 +52,12 @@ def launches(monkeypatch):
 
 @pytest.fixture
 def started(monkeypatch, launches):
-    """Makes a `DraftMerger`, from a copy of its module that spares the import of SGLang."""
-    no_sglang = SimpleNamespace(eagle_worker_v2=None)
-    monkeypatch.setitem(sys.modules, "sglang.srt.speculative", no_sglang)
-    spec = importlib.util.find_spec("sgl_eagle3_srt.adaptive.merger")
-    merger = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(merger)
-    merger.to_host = launches.to_host
+    """Makes a `DraftMerger`, from copies of its modules that spare the import of SGLang."""
+    monkeypatch.setitem(sys.modules, "sglang.srt.managers", SimpleNamespace(utils=None))
+    for name in ("base.draft_trace", "adaptive.merger"):
+        spec = importlib.util.find_spec(f"sgl_eagle3_srt.{name}")
+        monkeypatch.setitem(sys.modules, spec.name, merger := importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(merger)
 
     def start(topk, most_drafts):
         drafter = FusedNgramDrafter(NgramProposer(20, 100, 10, "cpu"), "cpu")
@@ -77,7 +74,7 @@ def decode(launches, lookup, topk, requests, drafts):
     tokens = torch.arange(drafts).repeat(requests, 1)
     expanded = torch.arange(-1, topk * drafts).repeat(requests, 1)
     kept = torch.arange(drafts + 9).repeat(requests, 1)[:, :drafts]
-    scores = torch.ones(requests, drafts + 9)[:, :drafts] if topk > 1 else None
+    scores = torch.ones(requests, drafts + 9)[:, :drafts]
     result = SimpleNamespace(
         next_token_ids=torch.zeros(requests * (drafts + 1), dtype=torch.int32),
         accept_lens=torch.ones(requests, dtype=torch.int32),
@@ -86,16 +83,15 @@ def decode(launches, lookup, topk, requests, drafts):
     launches.names.clear()
     with launches:
         if drafts:
-            drafted = expanded, kept, tokens, scores
-            lookup.build_verify_input(lambda *_, **__: result, batch, None, *drafted, topk=topk)
+            lookup.merge(batch, (tokens, scores, Beam(expanded, kept, topk) if topk > 1 else None))
         lookup.note_accepted(batch, result)
     return launches.names
 
 
 @TOPKS
-def test_a_step_is_three_launches_and_three_copies(launches, started, topk):
+def test_a_step_is_four_launches_and_no_copy_to_the_host(launches, started, topk):
     merge, lookup = "merge_beam" if topk > 1 else "merge_chain", started(topk, 7)
-    expected = [TO_HOST, merge, "note_accepted", "add_", TO_HOST, TO_HOST]
+    expected = ["clone", merge, "note_accepted", "add_"]
     assert decode(launches, lookup, topk, requests=3, drafts=7) == expected
     assert decode(launches, lookup, topk, requests=3, drafts=0) == ["note_accepted"]
 
@@ -108,10 +104,34 @@ def test_nothing_compiles_after_start_up(launches, started, topk):
         names = decode(launches, lookup, topk, requests, drafts)
         assert ("note_accepted" in names) == (drafts <= 32)
 
-    rows, lengths = torch.arange(3).repeat(2, 1)
-    prefill = SimpleNamespace(req_pool_indices=rows, seq_lens=lengths, reqs=(), decoding_reqs=None)
-    lookup.start_texts(prefill, first_tokens=torch.arange(3))
-    assert len(compiled) == 2 and launches.variants == compiled
+    prefill(launches, lookup, [5, 40, 17])
+    assert len(compiled) == 2 + (topk > 1) and launches.variants == compiled
+
+
+def prefill(launches, lookup, lengths):
+    rows, texts = torch.arange(len(lengths)), [array("q", [1] * length) for length in lengths]
+    requests = [
+        Mock(
+            kv=SimpleNamespace(req_pool_idx=row),
+            extend_end=len(text),
+            full_untruncated_fill_ids=text,
+            get_fill_ids=text.__copy__,
+        )
+        for row, text in enumerate(texts)
+    ]
+    batch = SimpleNamespace(
+        req_pool_indices=rows, seq_lens=torch.tensor(lengths), reqs=requests, decoding_reqs=None
+    )
+    launches.names.clear()
+    with launches:
+        lookup.start_texts(batch, first_tokens=rows)
+    return list(launches.names)
+
+
+def test_the_prompts_of_a_prefill_share_a_few_launches(launches, started):
+    lookup = started(1, 7)
+    one, many = prefill(launches, lookup, [40]), prefill(launches, lookup, [3, 900] * 10)
+    assert one == many and len(many) <= 14, many
 
 
 @pytest.mark.parametrize(

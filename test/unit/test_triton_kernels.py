@@ -47,11 +47,11 @@ def lookup_case(block, **others):
     )
 
 
-MERGED = {"merged": "*i64", "looked_up": "*u1"}
+MERGED = {"merged": "*i64", "looked_up": "*u1", "merged_costs": "*i64"}
+MERGED |= {"scores": "*fp32", "scores_stride": "i32"}
 BEAM = {
     **dict.fromkeys(["expanded", "kept", "merged_expanded", "merged_kept"], "*i64"),
-    **dict.fromkeys(["expanded_stride", "kept_stride", "scores_stride", "topk", "width"], "i32"),
-    "scores": "*fp32",
+    **dict.fromkeys(["expanded_stride", "kept_stride", "topk", "width"], "i32"),
 }
 LOOKUP = {
     "merge_chain": MERGED | {"chances": "*i64", "highest_cost": "i32"},

@@ -22,12 +22,21 @@ class DeferredDraftExtend:
         self._steps: list[list[Tensor]] = []
         self._requests = 0
 
-    def add(self, taps: Tensor, tokens: Tensor, positions: Tensor, slots: Tensor) -> None:
-        if len(tokens) != self._requests:  # a request has left, and its slots may have new owners
+    def add(self, batch: Any, result: Any, verified: Tensor | None) -> None:
+        """The accepted tokens lie first among a request's nodes, and so among `verified` rows."""
+        requests, nodes = len(batch.reqs), result.speculative_num_draft_tokens
+        if requests != self._requests:  # a request has left, and its slots may have new owners
             self.write()
-        self._requests = len(tokens)
-        self._steps.append([each.clone() for each in (taps, tokens, positions, slots)])
-        if len(self._steps) * self._requests >= _MOST_TOKENS:
+        self._requests = requests
+        positions, slots = batch.seq_lens, batch.out_cache_loc
+        if nodes > 1:
+            depths = torch.arange(nodes, device=slots.device)
+            positions = (positions[:, None] + depths).flatten()
+            # The others go to slot 0, as padding does, lest they overwrite a later step's.
+            slots = slots * (depths < result.accept_lens[:, None]).flatten()
+        columns = result.logits_output.hidden_states, result.next_token_ids, positions, slots
+        self._steps.append([c.clone() if verified is None else c[verified] for c in columns])
+        if sum(len(taps) for taps, *_ in self._steps) >= _MOST_TOKENS:
             self.write()
 
     def write_prefill(self, batch: Any, taps: Tensor, first_tokens: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.speculative import eagle_worker_v2 as stock
 
-from sgl_eagle3.drafting.policy import MOST_SMALLER_SIZES
+from sgl_eagle3.drafting.sizes import MOST_SMALLER_SIZES
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.status import status_of
 

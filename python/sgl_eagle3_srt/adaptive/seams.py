@@ -7,6 +7,7 @@ from sgl_eagle3_srt.control.seams import START_COMMUNICATORS
 from sgl_eagle3_srt.speculative.seams import CREATE_WORKER, WORKER
 
 _BATCHES = "srt.managers.schedule_batch"
+_RUNNER = "srt.model_executor.runner.decode_cuda_graph_runner"
 
 ADAPTIVE = Tier(
     "adaptive",
@@ -14,7 +15,6 @@ ADAPTIVE = Tier(
         Around(CREATE_WORKER, "adaptive.worker.choose_class", "server_args"),
         Requires(f"{WORKER}.organize_draft_results", "score_list token_list parents_list"),
         Requires(f"{WORKER}.build_eagle_verify_input", "parent_list draft_probs topk num_steps"),
-        Requires(f"{WORKER}.run_eagle_verify", "finalize_tree_path"),
         Requires(f"{WORKER}.log_info_on_rank0"),
         Requires(f"{WORKER}.get_available_gpu_memory", "device gpu_id"),
         Around("srt.arg_groups.memory_hook.reserve_for_graph_mb", "adaptive.memory.reserve"),
@@ -35,8 +35,19 @@ ADAPTIVE = Tier(
             f"{WORKER}.EagleDraftInput",
             "bonus_tokens num_tokens_per_req num_tokens_for_logprob_per_req",
         ),
-        Attributes(f"{WORKER}.EagleDraftWorker", "draft hot_token_id"),
-        Attributes(f"{WORKER}.EAGLEWorkerV2", "verify forward_batch_generation"),
+        Attributes(f"{WORKER}.EagleDraftWorker", "draft hot_token_id topk tree_mask_mode"),
+        Attributes(f"{WORKER}.EAGLEWorkerV2", "forward_batch_generation topk"),
+        Attributes(
+            f"{_RUNNER}.DecodeCudaGraphRunner",
+            "_build_ragged_verify_token_buckets _capture_one_stream _capture_ragged_verify_layout "
+            "get_spec_info can_run_graph load_batch execute capture_bs captured_req_width "
+            "require_gathered_buffer use_ngram_embedding",
+        ),
+        Requires(f"{_RUNNER}.ragged_verify_compact_graphs_enabled"),
+        Attributes(
+            "srt.model_executor.model_runner.ModelRunner",
+            "_get_attention_backend init_new_workspace attn_backend forward",
+        ),
         Requires(f"{WORKER}.EAGLEWorkerV2._stub_skipped_draft_extend", "batch batch_output"),
         Requires(
             f"{WORKER}.EAGLEWorkerV2.build_adaptive_runtime_state", "speculative_num_draft_tokens"
@@ -52,7 +63,8 @@ ADAPTIVE = Tier(
         ),
         Attributes(
             "srt.managers.utils.GenerationBatchResult",
-            "next_token_ids accept_lens accept_index logits_output",
+            "next_token_ids accept_lens accept_index logits_output next_draft_input "
+            "speculative_num_draft_tokens",
         ),
     ],
     needs=("speculative",),

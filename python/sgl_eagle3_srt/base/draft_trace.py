@@ -1,29 +1,38 @@
 """What a step drafted, beyond what SGLang's result says. It rides on that result.
 
-Copies to the host are only queued. They have arrived once SGLang has waited for the result.
+It goes to the host with the result, on SGLang's copy stream, and has arrived when the result has.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from sglang.srt.managers import utils
 from torch import Tensor
+
+_ATTRIBUTE = "_eagle3_trace"
 
 
 @dataclass
 class DraftTrace:
-    """Each is a tensor or an array in the order of the requests. A chain of the head's has none."""
+    """Tensors or arrays in the order of the requests. None lies in a graph's own memory."""
 
-    positions: Any = None  # of each node, the root first
+    positions: Any = None  # of each node of a tree, the root first
     first_choices: Any = None  # the head's likeliest first token
     looked_up: Any = None  # of each node but the root
+    chances: Any = None  # that each of those is accepted
     paths: Any = None  # the accepted nodes, counted through the batch
+    verify_lens: Any = None  # how many of its nodes counted, if not all
 
 
 def trace_of(result: Any) -> DraftTrace:
-    trace: DraftTrace = vars(result).setdefault("_eagle3_trace", DraftTrace())
+    trace: DraftTrace = vars(result).setdefault(_ATTRIBUTE, DraftTrace())
     return trace
 
 
-def to_host(tensor: Tensor) -> Tensor:
-    """A copy on a CPU too, where the next step may reuse the buffer."""
-    return tensor.to("cpu", non_blocking=True, copy=True)
+def copy_to_host(original: Callable[..., None], result: Any, *args: Any, **kwargs: Any) -> None:
+    if trace := vars(result).get(_ATTRIBUTE):
+        for name, value in vars(trace).items():
+            if isinstance(value, Tensor):
+                setattr(trace, name, utils._async_d2h(value))
+    original(result, *args, **kwargs)

@@ -1,7 +1,7 @@
 """Small tiers, so that a lost seam costs one flag's effect or one report and no more."""
 
 from sgl_eagle3_srt.compat import versions
-from sgl_eagle3_srt.compat.hooks import Around, Attributes
+from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires
 from sgl_eagle3_srt.compat.tier import Tier
 
 _ARGS = "srt.server_args.ServerArgs"
@@ -13,6 +13,10 @@ START_DISPATCHER = "srt.managers.scheduler.Scheduler.init_request_dispatcher"
 PROCESS_RESULT = "srt.managers.scheduler.Scheduler.process_batch_result"
 CHECK_ARGUMENTS = f"{_ARGS}.check_server_args"
 REQUESTS = Attributes(versions.REQUEST, "rid is_retracted finished")  # for requests.py
+TRACE = (
+    Around("srt.managers.utils.GenerationBatchResult.copy_to_cpu", "base.draft_trace.copy_to_host"),
+    Requires("srt.managers.utils._async_d2h"),
+)
 
 FLAGS = [
     Tier("flags", [Around(f"{_ARGS}.add_cli_args", "base.flags.add_flags", "parser")]),

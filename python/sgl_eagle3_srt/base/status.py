@@ -23,6 +23,7 @@ class Status:
     graphs: dict[str, bool] = field(default_factory=dict)  # whether each runner has captured
     launch: Launch | None = None  # as it was checked
     # Between the governor and those who watch or steer it.
+    draft_size: tuple[int, int] | None = None  # steps and draft tokens
     speedup: float | None = None
     needs_drafts: bool = False
     is_paused: bool = False

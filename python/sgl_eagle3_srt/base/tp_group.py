@@ -6,7 +6,7 @@ A rank that fails says so in its next vote, wherever its peers cast theirs. Then
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import NoReturn, TypeVar
@@ -68,13 +68,16 @@ class TpGroup:
             dist.all_gather_object(values, value, self._group)
         return values
 
-    def broadcast(self, number: int) -> int:
-        """Rank 0's number, on every rank."""
-        if self._group is None:
-            return number
-        shared = torch.tensor([number], device="cpu")
-        dist.broadcast(shared, 0, self._group)
-        return int(shared)
+    def start_broadcast(self, numbers: list[int]) -> Callable[[], list[int]]:
+        """Returns at once. Calling the result gives rank 0's numbers, on every rank."""
+        shared = torch.tensor(numbers, device="cpu")
+        sending = dist.broadcast(shared, 0, self._group, async_op=True)
+
+        def received() -> list[int]:
+            sending.wait()
+            return list(shared.tolist())
+
+        return received
 
     @contextlib.contextmanager
     def sync_errors(self, stage: str) -> Iterator[None]:

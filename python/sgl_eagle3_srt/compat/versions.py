@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import Any, Literal
 
 from sgl_eagle3_srt.compat.hooks import Attributes, Replace, Seam, exists, first_broken
+from sgl_eagle3_srt.compat.patching import patched
 
 TESTED = ("0.5.23", "1.0.1")
 
@@ -98,9 +99,26 @@ def graph_backend_base() -> Any:
     return pkgutil.resolve_name(f"sglang.{GRAPH_BACKEND}")
 
 
+def _kv_ids(runner: Any) -> Any:
+    return runner.runner_ids if hasattr(runner, "runner_ids") else runner.kv_index_translator
+
+
 def translates_kv_slots(runner: Any) -> bool:
-    ids = runner.runner_ids if hasattr(runner, "runner_ids") else runner.kv_index_translator
-    return bool(ids.is_translating)
+    return bool(_kv_ids(runner).is_translating)
+
+
+def make_ragged(forward_batch: Any, runner: Any, layout: Any, rows: Any) -> None:
+    """The forward then writes those rows' KV alone. 1.0.1 reads the layout from the batch."""
+    slots = getattr(forward_batch, "iteration_ids", None) or forward_batch.kv_loc_plan
+    slots.bind(forward_batch, _kv_ids(runner), cols=rows)
+    forward_batch.ragged_verify_layout = layout
+
+
+def sampling_eagerly(worker: Any) -> contextlib.AbstractContextManager[None]:
+    """1.0.1 can sample inside a graph, where no hook runs."""
+    if hasattr(worker, "_post_verify_graphs"):
+        return patched(worker, "_post_verify_graphs", None)
+    return contextlib.nullcontext()
 
 
 def window_kv_indptr(triton_backend: Any, layer: Any) -> Any:

@@ -21,6 +21,8 @@ from sgl_eagle3_srt.cpu.kernels.attention import Layer, Layout, attend
 class CpuAttentionBackend(AttentionBackend):
     """Reads lengths straight from the batch, which in a graph is the runner's own buffers."""
 
+    verifies_ragged_trees = supports_ragged_verify_graph = True
+
     def __init__(self, model_runner: Any, branch_mask: Tensor | None = None) -> None:
         super().__init__()
         self.req_to_token_pool = model_runner.req_to_token_pool
@@ -34,6 +36,7 @@ class CpuAttentionBackend(AttentionBackend):
             requests = len(self.req_to_token_pool.req_to_token)
             masks = torch.ones(requests * nodes * nodes, dtype=torch.bool)
             self._verify_mask = VerifyMask(masks, TreeMaskMode.QLEN_ONLY, requests)
+            self.ragged_starts = torch.zeros(requests + 1, dtype=torch.long)
 
     @property
     def verify_mask(self) -> VerifyMask | None:
@@ -49,6 +52,9 @@ class CpuAttentionBackend(AttentionBackend):
         return 1
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        if ragged := _ragged_layout(forward_batch):
+            starts = ragged.padded_to_bucket(padded_bs=forward_batch.batch_size).qo_indptr_device
+            self.ragged_starts[: len(starts)] = starts
         if in_capture:
             self.init_forward_metadata(forward_batch)
 
@@ -64,7 +70,9 @@ class CpuAttentionBackend(AttentionBackend):
             nodes = forward_batch.spec_info.draft_token_num
             mask = self._verify_mask.buffer[: requests * nodes * nodes].view(-1, nodes, nodes)
 
-        if mask is not None:
+        if _ragged_layout(forward_batch):
+            starts = self.ragged_starts[: requests + 1]
+        elif mask is not None:
             starts = torch.arange(requests + 1) * mask.shape[1]
         elif mode.is_decode():
             starts = torch.arange(requests + 1)
@@ -105,6 +113,10 @@ class CpuAttentionBackend(AttentionBackend):
         return attend(q.flatten(1), k.flatten(1), v.flatten(1), slots, self._layout, cache)
 
     forward_decode = forward_extend
+
+
+def _ragged_layout(forward_batch: Any) -> Any:
+    return getattr(forward_batch.spec_info, "ragged_verify_layout", None)
 
 
 class CpuDraftBackend(AttentionBackend):

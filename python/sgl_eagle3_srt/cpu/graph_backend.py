@@ -91,6 +91,17 @@ class RunnerGraphs:
         graph.replay()
         return output
 
+    def replay_ragged(self, starts: Array, verify_lens: Array, **inputs: Array) -> Any:
+        """The graph's spare requests get no tokens, so nothing is padded."""
+        tokens = len(inputs["input_ids"])
+        starts[1 : 1 + len(verify_lens)] = verify_lens.cumsum()
+        starts[1 + len(verify_lens) : 1 + tokens] = tokens
+        for name, values in inputs.items():
+            self._buffer(name)[: len(values)] = values
+        graph, output = self._graphs[tokens]
+        graph.replay()
+        return output
+
 
 class TargetGraphRunner(DecodeCudaGraphRunner):
     def _record_in_graph_metadata_prep_done(self) -> None:

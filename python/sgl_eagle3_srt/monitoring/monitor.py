@@ -56,7 +56,7 @@ class Monitor:
         for request, counts, each in zip(requests, is_counted, rounds_of(result), strict=True):
             if counts:
                 rounds.append(each)
-                if each.drafted:
+                if each.is_first_choice_right is not None:
                     record.observe(request.rid, request.spec_verify_ct, each.is_first_choice_right)
         if rounds:
             self.counters.add(rounds)
@@ -91,15 +91,16 @@ class Monitor:
         return "stepped_aside" if self.counters.rarely_drafts else "drafting"
 
     def to_json(self) -> dict[str, Any]:
+        steps, nodes = self.status.draft_size or (
+            getattr(self._worker, "speculative_num_steps", 0),
+            getattr(self._worker, "speculative_num_draft_tokens", 1),
+        )
         return {
             "state": self.state,
             "head": self.head.to_json(),
             "on_trial": self.is_on_trial,
             "swaps": dict(self.swaps),
-            "draft_size": {
-                "steps": getattr(self._worker, "speculative_num_steps", 0),
-                "draft_tokens": getattr(self._worker, "speculative_num_draft_tokens", 1),
-            },
+            "draft_size": {"steps": steps, "draft_tokens": nodes},
             "speedup": self.status.speedup,
             "first_choice_rate": self.record.watch.rate,
             **self.counters.to_json(),

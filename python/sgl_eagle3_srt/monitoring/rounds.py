@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sgl_eagle3.monitoring.counters import HEAD, SOURCES, Draft, Round
-from sgl_eagle3_srt.base.draft_trace import to_host, trace_of
+from sgl_eagle3_srt.base.draft_trace import trace_of
 
 
 def trace_tree(original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kw: Any) -> Any:
@@ -13,18 +13,21 @@ def trace_tree(original: Callable[..., Any], worker: Any, batch: Any, *args: Any
     if worker.topk == 1 or not worker.speculative_num_steps or batch.forward_mode.is_idle():
         return original(worker, batch, *args, **kw)
     tree = batch.spec_info
-    positions, tokens = to_host(tree.positions), to_host(tree.draft_token)
     result = original(worker, batch, *args, **kw)
     trace = trace_of(result)
-    trace.positions, trace.first_choices = positions, tokens[1 :: tree.draft_token_num]
+    trace.positions, trace.first_choices = (
+        tree.positions,
+        tree.draft_token[1 :: tree.draft_token_num],
+    )
     return result
 
 
 def rounds_of(result: Any) -> list[Round]:
     trace, counts = trace_of(result), result.num_correct_drafts_per_req_cpu
     nodes = result.speculative_num_draft_tokens
-    if trace.first_choices is None:
-        return [_round_of_a_chain(nodes - 1, count) for count in counts]
+    lens = [nodes] * len(counts) if trace.verify_lens is None else trace.verify_lens.tolist()
+    if trace.first_choices is None and trace.looked_up is None:
+        return list(map(_round_of_a_chain, lens, counts))
 
     def rows(values: Any, otherwise: Any) -> Any:
         if values is None:
@@ -32,26 +35,29 @@ def rounds_of(result: Any) -> list[Round]:
         return values.reshape(len(counts), -1).tolist()
 
     rounds = []
-    for count, token, first_choice, (root, *positions), looked_up, path in zip(
+    for count, verified, token, [first_choice], (root, *positions), looked_up, path in zip(
         counts,
+        lens,
         result.next_token_ids.tolist()[::nodes],
-        trace.first_choices.tolist(),
+        rows(trace.first_choices, [None]),
         rows(trace.positions, range(nodes)),
         rows(trace.looked_up, [False] * (nodes - 1)),
         rows(trace.paths, None),
         strict=True,
     ):
-        drafted = [(SOURCES[own], at - root) for own, at in zip(looked_up, positions, strict=True)]
+        has_head = first_choice is not None
+        sources = (SOURCES[own or not has_head] for own in looked_up[: verified - 1])
+        drafted = [(source, at - root) for source, at in zip(sources, positions, strict=False)]
         accepted = _chain(count)
         if path:
             accepted = tuple(drafted[node % nodes - 1] for node in path[1 : count + 1])
-        rounds.append(Round(drafted, accepted, token == first_choice))
+        rounds.append(Round(drafted, accepted, token == first_choice if has_head else None))
     return rounds
 
 
 @functools.cache
-def _round_of_a_chain(drafted: int, accepted: int) -> Round:
-    return Round(_chain(drafted), _chain(accepted), accepted > 0)
+def _round_of_a_chain(verified: int, accepted: int) -> Round:
+    return Round(_chain(verified - 1), _chain(accepted), accepted > 0 if verified > 1 else None)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """This tier runs after every step, where there is no fallback, so it probes what it reads too."""
 
-from sgl_eagle3_srt.base.seams import PROCESS_RESULT, REQUESTS, START_DISPATCHER
+from sgl_eagle3_srt.base.seams import PROCESS_RESULT, REQUESTS, START_DISPATCHER, TRACE
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around, Attributes
 from sgl_eagle3_srt.compat.tier import Tier
@@ -14,6 +14,7 @@ MONITORING = Tier(
         Around(START_DISPATCHER, "monitoring.monitor.install"),
         Around(PROCESS_RESULT, "monitoring.monitor.count_results", "batch result"),
         Around(f"{_WORKER}.verify", "monitoring.rounds.trace_tree", "batch"),
+        *TRACE,
         REQUESTS,
         Attributes(versions.REQUEST, "spec_verify_ct"),
         Attributes(_WORKER, "topk speculative_num_steps speculative_num_draft_tokens"),

@@ -1,3 +1,4 @@
+from sgl_eagle3_srt.base.seams import TRACE
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires
 from sgl_eagle3_srt.compat.tier import Tier
@@ -23,8 +24,12 @@ SPECULATIVE = Tier(
             "cuda_graph_runner_for_draft_extend",
         ),
         Attributes(
-            f"{WORKER}.EAGLEWorkerV2", "alloc_memory_pool init_attention_backends init_cuda_graphs"
+            f"{WORKER}.EAGLEWorkerV2",
+            "alloc_memory_pool init_attention_backends init_cuda_graphs verify",
         ),
+        Requires("srt.speculative.eagle_worker_common.eagle_sample", "verify_input"),
+        Attributes("srt.sampling.sampling_params.SamplingParams", "custom_params"),
+        *TRACE,
         Attributes(f"{_DRAFT}.EAGLEDraftCudaGraphRunner", "capture capture_one_shape backend"),
         Attributes(f"{_EXTEND}.EAGLEDraftExtendCudaGraphRunner", "capture_one_shape buffers"),
         Requires(f"{_DRAFT}.maybe_flashinfer_autotune_speculative_draft"),

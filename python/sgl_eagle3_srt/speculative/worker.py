@@ -1,11 +1,13 @@
-"""SGLang's EAGLE worker, with every start-up stage checked and voted on. Decoding is untouched."""
+"""SGLang's EAGLE worker, with every start-up stage checked and voted on. A step is SGLang's."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.speculative import eagle_worker_v2 as stock
+from torch import Tensor
 
+from sgl_eagle3_srt.base.draft_trace import trace_of
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.base.tp_group import RankFailure
 from sgl_eagle3_srt.compat.patching import patched
@@ -14,6 +16,7 @@ from sgl_eagle3_srt.speculative import fallback, startup
 from sgl_eagle3_srt.speculative.draft_extend_runner import Eagle3DraftExtendGraphRunner
 from sgl_eagle3_srt.speculative.draft_runner import Eagle3DraftGraphRunner
 from sgl_eagle3_srt.speculative.guarded_capture import eager_would_fail_too, strands_memory
+from sgl_eagle3_srt.speculative.verify_lens import accepting_within, requested_lens
 
 _RUNNERS = {
     stock.EAGLEDraftCudaGraphRunner: Eagle3DraftGraphRunner,
@@ -104,6 +107,19 @@ class Eagle3Worker(stock.EAGLEWorkerV2):
     def init_cuda_graphs(self) -> None:
         with self.group.sync_errors("graphs"):
             super().init_cuda_graphs()
+
+    def verify_lens(self, batch: Any) -> Tensor | None:
+        """How many of each request's nodes count in this step, unless all do."""
+        nodes = self.speculative_num_draft_tokens
+        return requested_lens(batch, nodes) if nodes > 1 else None
+
+    def verify(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if (verify_lens := self.verify_lens(batch)) is None:
+            return super().verify(batch, *args, **kwargs)
+        with accepting_within(verify_lens, self):
+            result = super().verify(batch, *args, **kwargs)
+        trace_of(result).verify_lens = verify_lens
+        return result
 
 
 def choose_class(original: Any, algorithm: Any, server_args: Any) -> Any:

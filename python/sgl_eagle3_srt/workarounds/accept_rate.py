@@ -11,6 +11,7 @@ import torch
 from sglang.srt.managers.scheduler_components import metrics_reporter
 from sglang.srt.runtime_context import get_server_args, get_spec
 
+from sgl_eagle3_srt.base.draft_trace import trace_of
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.compat.patching import patched
 
@@ -22,7 +23,9 @@ def _size_varies() -> bool:
 
 def count_verified(original: Callable[..., Any], reporter: Any, batch: Any, result: Any) -> Any:
     if _size_varies():
-        result.cap_lens = torch.full_like(result.accept_lens, result.speculative_num_draft_tokens)
+        if (lens := trace_of(result).verify_lens) is None:
+            lens = torch.full_like(result.accept_lens, result.speculative_num_draft_tokens)
+        result.cap_lens = lens
     return original(reporter, batch, result)
 
 

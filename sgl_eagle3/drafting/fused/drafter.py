@@ -40,8 +40,7 @@ class FusedNgramDrafter(NgramDrafter):
         token = zero[:, None]
         if is_tree:
             self.beam(zero, zero, token, Beam.with_parents(token), token + 1)
-        else:
-            self.chain(zero, zero, token)
+        self.chain(zero, zero, token, token + 1)  # a tree's smallest sizes are chains
         self._offered = self._no_offer
         self.accept(zero, zero, token, zero)  # none is accepted, and nothing is learnt
 
@@ -61,12 +60,13 @@ class FusedNgramDrafter(NgramDrafter):
         )
         return outputs[1], Beam(expanded, kept, count)
 
-    def chain(self, rows: Tensor, roots: Tensor, tokens: Tensor) -> Tensor:
-        if self._is_tree or tokens.shape[1] > self._block:
-            return super().chain(rows, roots, tokens)
+    def chain(self, rows: Tensor, roots: Tensor, tokens: Tensor, scores: Tensor) -> Tensor:
+        if tokens.shape[1] > self._block:
+            return super().chain(rows, roots, tokens, scores)
         outputs = self._new_outputs(tokens)
         kernels.merge_chain[(len(tokens),)](
             *self._arguments(rows, roots, tokens, torch.long),
+            *_strided(scores, torch.float32),
             *(self._chances, _HIGHEST_COST, *outputs, self._block),
         )
         return outputs[1]
@@ -90,11 +90,12 @@ class FusedNgramDrafter(NgramDrafter):
         rows, roots = rows.long().contiguous(), roots.long().contiguous()
         return self._texts, self._scorer, rows, roots, *_strided(tokens, dtype), tokens.shape[1]
 
-    def _new_outputs(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For the candidates, the merged tokens, and which of those were looked up."""
+    def _new_outputs(self, tokens: Tensor) -> tuple[Tensor, ...]:
+        """For the candidates, the merged tokens, which of those were looked up, and their costs."""
         self._offered = self._no_offer.new_empty(len(tokens), 2, FIELDS.value, self._block)
         self.looked_up = tokens.new_empty(tokens.shape, dtype=torch.bool)
-        return self._offered, self._no_offer.new_empty(tokens.shape), self.looked_up
+        merged, self.costs = (self._no_offer.new_empty(tokens.shape) for _ in range(2))
+        return self._offered, merged, self.looked_up, self.costs
 
 
 def _strided(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:

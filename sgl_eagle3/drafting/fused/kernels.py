@@ -12,10 +12,11 @@ from sgl_eagle3.drafting.fused.scoring import FIELDS, Scorer, clear_tally, offer
 from sgl_eagle3.drafting.fused.tree import ancestors_of, bits, unpacked
 
 _BATCH = ["rows", "roots", "tokens", "tokens_stride", "count"]
-_BEAM = ["expanded", "expanded_stride", "kept", "kept_stride", "topk", "scores", "scores_stride"]
+_SCORES = ["scores", "scores_stride"]
+_BEAM = ["expanded", "expanded_stride", "kept", "kept_stride", "topk"]
 
 
-@triton.jit(do_not_specialize=_BATCH)
+@triton.jit(do_not_specialize=[*_BATCH, *_SCORES])
 def merge_chain(
     texts: Texts,
     scorer: Scorer,
@@ -24,11 +25,14 @@ def merge_chain(
     tokens: tl.tensor,
     tokens_stride: tl.tensor,
     count: tl.tensor,
+    scores: tl.tensor,
+    scores_stride: tl.tensor,
     chances: tl.tensor,  # by cost; a table, because Triton's `exp` only approximates torch's
     highest_cost: tl.tensor,
     candidates: tl.tensor,
     merged: tl.tensor,
     looked_up: tl.tensor,
+    merged_costs: tl.tensor,
     block: tl.constexpr,
 ) -> None:
     request, nodes = tl.program_id(0), tl.arange(0, block)
@@ -37,10 +41,10 @@ def merge_chain(
         clear_tally(scorer)
     head = tl.load(tokens + request * tokens_stride + nodes, is_node, other=0)
     row, length = tl.load(rows + request), tl.load(roots + request) + 1
-    certain = tl.full([block], 1, tl.float32)
+    probabilities = _given_parents(scores + request * scores_stride, nodes, is_node, block)
     candidates += request * 2 * FIELDS * block
     found, is_shared, costs, own_costs = offer(
-        texts, scorer, row, length, head, bits(nodes) - 1, certain, count, candidates, block
+        texts, scorer, row, length, head, bits(nodes) - 1, probabilities, count, candidates, block
     )
 
     of_head = tl.load(chances + tl.minimum(costs, highest_cost))
@@ -48,9 +52,10 @@ def merge_chain(
     is_own = ~is_shared & (tl.sum(tl.where(is_shared, 0, of_found - of_head), 0) > 0)
     tl.store(merged + request * count + nodes, tl.where(is_own, found, head), is_node)
     tl.store(looked_up + request * count + nodes, is_own, is_node)
+    tl.store(merged_costs + request * count + nodes, tl.where(is_own, own_costs, costs), is_node)
 
 
-@triton.jit(do_not_specialize=[*_BATCH, *_BEAM, "width"])
+@triton.jit(do_not_specialize=[*_BATCH, *_BEAM, *_SCORES, "width"])
 def merge_beam(
     texts: Texts,
     scorer: Scorer,
@@ -69,6 +74,7 @@ def merge_beam(
     candidates: tl.tensor,
     merged: tl.tensor,
     looked_up: tl.tensor,
+    merged_costs: tl.tensor,
     merged_kept: tl.tensor,
     merged_expanded: tl.tensor,
     width: tl.tensor,  # of `merged_expanded`
@@ -85,9 +91,7 @@ def merge_beam(
     is_parent = (sources.to(tl.int32)[:, None] == numbers[None, :]) & is_node[None, :]
     parents = tl.max(tl.where(is_parent, nodes[None, :] + 1, 0), 1)
     ancestors = ancestors_of(parents, count, block)
-    scores += request * scores_stride
-    of_parents = tl.load(scores + parents - 1, parents > 0, other=1)
-    probabilities = tl.div_rn(tl.load(scores + nodes, is_node, other=0), of_parents)
+    probabilities = _given_parents(scores + request * scores_stride, parents, is_node, block)
     candidates += request * 2 * FIELDS * block
     found, is_shared, costs, own_costs = offer(
         texts, scorer, row, length, head, ancestors, probabilities, count, candidates, block
@@ -103,9 +107,15 @@ def merge_beam(
     )
     first = request * count
     merged_expanded += request * width
-    outputs = (merged + first, looked_up + first, merged_kept + first, merged_expanded)
-    _place(outputs, count, ranks, head, new_parents, False)
-    _place(outputs, count, own_ranks, found, own_parents, True)
+    outputs = (
+        merged + first,
+        looked_up + first,
+        merged_costs + first,
+        merged_kept + first,
+        merged_expanded,
+    )
+    _place(outputs, count, ranks, head, new_parents, costs, False)
+    _place(outputs, count, own_ranks, found, own_parents, own_costs, True)
     rest = tl.arange(0, block * block)
     tl.store(merged_expanded + rest, -1, (rest == 0) | (rest > count) & (rest < width))
 
@@ -137,6 +147,15 @@ def note_accepted(
 
 
 @triton.jit
+def _given_parents(
+    scores: tl.tensor, parents: tl.tensor, is_node: tl.tensor, block: tl.constexpr
+) -> tl.tensor:
+    """Each node's probability, from those of the paths. `parents` count the root as 0."""
+    of_parents = tl.load(scores + parents - 1, is_node & (parents > 0), other=1)
+    return tl.div_rn(tl.load(scores + tl.arange(0, block), is_node, other=0), of_parents)
+
+
+@triton.jit
 def _ranks(of: tl.tensor, keys: tl.tensor, own_keys: tl.tensor) -> tl.tensor:
     heads, owns = keys[None, :] < of[:, None], own_keys[None, :] < of[:, None]
     return tl.sum(heads.to(tl.int32) + owns.to(tl.int32), 1)
@@ -156,12 +175,14 @@ def _place(
     ranks: tl.tensor,
     tokens: tl.tensor,
     parents: tl.tensor,
+    costs: tl.tensor,
     is_own: tl.constexpr,
 ) -> None:
     """Writes the nodes that made it, as `Beam.with_parents` numbers them."""
-    merged, looked_up, kept, expanded = outputs
+    merged, looked_up, merged_costs, kept, expanded = outputs
     is_kept = ranks < count
     tl.store(merged + ranks, tokens, is_kept)
     tl.store(looked_up + ranks, is_own, is_kept)
+    tl.store(merged_costs + ranks, costs, is_kept)
     tl.store(kept + ranks, parents * count + ranks, is_kept)
     tl.store(expanded + 1 + ranks, parents * count + ranks, is_kept)

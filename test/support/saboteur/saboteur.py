@@ -4,6 +4,8 @@ TEST_FAULT=NAME:RANK  that rank, or `all`, fails as `FAULTS[NAME]` says
 TEST_SPY=FOLDER       each eager forward of the head is saved there
 TEST_OVERLAP=1        the overlap scheduler runs, as it does on CUDA
 TEST_DRAFT_SIZES=0,3,...    the governor chooses these sizes, by index, over and over
+TEST_BUDGETS=-1,0,...       and these of a size's budgets, by default the whole draft
+TEST_RAGGED=chains|none     what the backend verifies in ragged batches, as fa3 or as triton
 TEST_TEXTS_STARTED=FILE  the length of each text that lookup hashes anew is noted there
 TEST_FUSED_LOOKUP=1   lookup takes its Triton kernels, which need TRITON_INTERPRET=1 here
 TEST_BREAK_TIERS=A,B  SGLang lacks a name that each of these tiers needs
@@ -32,6 +34,7 @@ from sglang.srt.speculative import eagle_worker_v2
 from sgl_eagle3_srt import tiers
 from sgl_eagle3_srt.base import watchdog
 from sgl_eagle3_srt.compat.hooks import Requires
+from sgl_eagle3_srt.cpu.attention import CpuAttentionBackend
 
 HEAD = "sglang.srt.models.llama_eagle3.LlamaForCausalLMEagle3"
 MLA_HEAD = "sglang.srt.models.kimi_k25_eagle3.Eagle3DeepseekV2ForCausalLM"
@@ -217,25 +220,39 @@ def gather_rows(indices, *buffers):
     return tuple(buffer[indices] for buffer in buffers)
 
 
-def switch_through(indices):
-    order = itertools.cycle(indices)
+def switch_through(sizes, budgets):
+    sizes, budgets = (itertools.cycle(map(int, each.split(","))) for each in (sizes, budgets))
+
+    def at(values, index):
+        return values[max(-len(values), min(index, len(values) - 1))]
 
     def choose(original, policy, requests):
-        original(policy, requests)
-        return policy.sizes[min(next(order), len(policy.sizes) - 1)]
+        choice, size = original(policy, requests), at(policy.ladder.sizes, next(sizes))
+        tokens = at(policy.ladder.budgets(size, requests), next(budgets))
+        return choice._replace(size=size, tokens=tokens)
 
-    HookRegistry.register(
-        "sgl_eagle3.drafting.policy.AdaptivePolicy.choose", choose, HookType.AROUND
-    )
+    def budget(original, policy, choice, chances):
+        original(policy, choice, chances)
+        return choice.tokens
+
+    for hook in (choose, budget):
+        target = f"sgl_eagle3.drafting.policy.AdaptivePolicy.{hook.__name__}"
+        HookRegistry.register(target, hook, HookType.AROUND)
+
+
+def limit_ragged_batches(kind):
+    del CpuAttentionBackend.verifies_ragged_trees
+    CpuAttentionBackend.supports_ragged_verify_graph = kind == "chains"
 
 
 def note_started_texts(path):
-    def start(original, proposer, row, tokens):
+    def start(original, drafter, rows, texts):
         with open(path, "a") as file:
-            print(len(tokens), file=file)
-        original(proposer, row, tokens)
+            print(*map(len, texts), file=file)
+        original(drafter, rows, texts)
 
-    HookRegistry.register("sgl_eagle3.drafting.ngram.NgramProposer.start", start, HookType.AROUND)
+    target = "sgl_eagle3.drafting.ngram_drafter.NgramDrafter.start"
+    HookRegistry.register(target, start, HookType.AROUND)
 
 
 def fuse_lookup():
@@ -277,7 +294,9 @@ def install():
     if os.environ.get("TEST_FUSED_LOOKUP"):
         fuse_lookup()
     if sizes := os.environ.get("TEST_DRAFT_SIZES"):
-        switch_through(map(int, sizes.split(",")))
+        switch_through(sizes, os.environ.get("TEST_BUDGETS", "-1"))
+    if kind := os.environ.get("TEST_RAGGED"):
+        limit_ragged_batches(kind)
     if fault := os.environ.get("TEST_FAULT"):
         name, rank = fault.split(":")
         inject(name, rank)

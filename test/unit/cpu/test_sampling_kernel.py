@@ -42,7 +42,9 @@ def test_tokens_follow_the_filtered_distribution(c_kernels, from_logits, top_k, 
 def test_each_request_has_its_own_settings_and_argmax_takes_the_first_of_equals(c_kernels):
     logits = torch.zeros(4, VOCAB).index_fill_(1, torch.tensor([333, 699]), 1.0)
     both = Filters(*map(torch.cat, zip(filters(top_k=1), filters(top_k=2), strict=True)))
-    tokens = sample(logits, torch.tensor([1, 2] * 50), both, torch.ones(2), rows_per_request=2)
+    tokens = sample(
+        logits, torch.tensor([1, 2] * 50), both, torch.ones(2), torch.tensor([0, 1] * 50)
+    )
     assert (set(tokens[::2].tolist()), set(tokens[1::2].tolist())) == ({333}, {333, 699})
 
 

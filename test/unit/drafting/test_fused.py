@@ -25,7 +25,7 @@ def assert_nan_scores_leave_a_tree():
     """NaN sorts first, so a child may come before its parent. The merge must not keep that."""
     drafter = FusedNgramDrafter(NgramProposer(1, 100, 10, "cpu"), "cpu")
     drafter.compile(4, is_tree=True)
-    drafter.proposer.start(0, [1, 2, 3, 1, 2])
+    drafter.start([0], [[1, 2, 3, 1, 2]])
     rows, roots = torch.tensor([[0], [4]])
     tokens, parents = torch.tensor([[[5, 6, 3, 8]], [[2, 3, 0, 0]]])
     scores = torch.tensor([[torch.nan, torch.nan, 0.9, 0.1]])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sgl_eagle3.drafting.ngram import LONGEST_MATCH, NgramProposer
+from support.lookup_steps import start
 
 
 def ask(lookup, row, length, count=4):
@@ -13,7 +14,7 @@ def ask(lookup, row, length, count=4):
 
 def looked_up(text, count=4, context=512):
     lookup = NgramProposer(2, context, 1 << 20, "cpu")
-    lookup.start(1, text)
+    start(lookup, 1, text)
     return ask(lookup, 1, len(text), count)
 
 
@@ -36,8 +37,8 @@ def test_image_placeholders_are_never_drafted():
 def test_no_text_reaches_another_request():
     lookup = NgramProposer(2, 512, 100, "cpu")
     for row in (0, 1):
-        lookup.start(row, [*range(1, 60)] * 20)
-    lookup.start(1, [5, 6, 7])
+        start(lookup, row, [*range(1, 60)] * 20)
+    start(lookup, 1, [5, 6, 7])
     tokens, matched = ask(lookup, 1, 3, count=8)
     assert matched == 0 and set(tokens) <= {5, 6, 7}
 
@@ -47,7 +48,7 @@ def test_appending_in_steps_equals_starting_with_the_whole(seed):
     rng = random.Random(seed)
     text = [rng.randrange(4) for _ in range(300)]
     lookup, length = NgramProposer(3, 512, 100, "cpu"), 5
-    lookup.start(2, text[:length])
+    start(lookup, 2, text[:length])
     while length < len(text) - 8:
         count = rng.randint(1, 8)
         rejected = [rng.randrange(4) for _ in range(8 - count)]
@@ -72,5 +73,5 @@ def test_memory_is_bounded_and_a_longer_text_keeps_its_end():
     lookup = NgramProposer(2048, 1 << 20, 1 << 20, "cpu")
     assert lookup.text.nbytes + lookup.after.nbytes <= 128 << 20
     text = [*range(3 * lookup.capacity)]
-    lookup.start(0, text + text[-40:-30])
+    start(lookup, 0, text + text[-40:-30])
     assert ask(lookup, 0, len(text) + 10) == (text[-30:-26], 10)

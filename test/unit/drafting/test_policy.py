@@ -1,134 +1,171 @@
-"""The policy against simulated machines, whose best size is known."""
+"""The policy against simulated machines, whose best choice is known."""
 
-import random
-
+import numpy as np
 import pytest
 
-from sgl_eagle3.drafting.policy import ZERO_STEPS, AdaptivePolicy, DraftSize, sizes_up_to
+from sgl_eagle3.drafting.policy import AdaptivePolicy, Step
+from sgl_eagle3.drafting.sizes import NO_DRAFTS, Choice, DraftSize, Ladder, RaggedGraphs
 
-SIZES = sizes_up_to(DraftSize(4, 5), topk=1)
+FULL, BATCHES = DraftSize(4, 5), (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+GRAPHS = RaggedGraphs(sorted({n * width for n in BATCHES for width in (1, 5)})[:-1], True)
+DENSE = Ladder.up_to(FULL, 1, BATCHES)
+RAGGED = Ladder.up_to(FULL, 1, BATCHES, GRAPHS, has_lookup=True)
+LADDERS = pytest.mark.parametrize("ladder", [DENSE, RAGGED], ids=["dense", "ragged"])
 
 
-def seconds(size, requests):
+class Machine:
     """Eight rows come free, and each further one costs."""
-    return 0.01 * (max(1, requests * size.nodes / 8) + 0.04 * size.steps)
+
+    def __init__(self, ladder, seed=0):
+        self.ladder, self.policy = ladder, AdaptivePolicy(ladder)
+        self.rng, self.choices = np.random.default_rng(seed), []
+
+    def seconds(self, choice, requests):
+        (steps, nodes), tokens = choice
+        padded = self.ladder.padded(requests)
+        rows = padded * nodes if tokens == requests * nodes else tokens
+        return 0.01 * (max(1, rows / 8) + 0.02 * (nodes > 1) + steps * (0.04 + 0.005 * padded))
+
+    def chances(self, size, requests, acceptance, quoting):
+        """The first `quoting` requests get all nodes from lookup, if there is room for them."""
+        depths = np.arange(1, size.nodes)
+        chances = np.tile(acceptance**depths * (depths <= size.steps), (requests, 1))
+        chances[:quoting] = 0.95**depths
+        return chances
+
+    def earned(self, choice, requests, *traffic):
+        chances = self.chances(choice.size, requests, *traffic)
+        return requests - np.sort(-chances, axis=None)[: choice.tokens - requests].sum()
+
+    def step(self, requests, acceptance, quoting=0, stall=0, boast=None):
+        choice = self.policy.choose(requests)
+        earned = self.earned(choice, requests, acceptance, quoting)
+        seconds, drafts = self.seconds(choice, requests), choice.tokens - requests
+        accepted = self.rng.binomial(drafts, (earned - requests) / max(1, drafts))
+        said = self.chances(choice.size, requests, boast or acceptance, quoting)
+        noise = self.rng.normal(1, 0.03) * (20 if self.rng.random() < 0.01 else 1)
+        timed = seconds * noise + stall
+        self.policy.observe(Step(choice, requests, accepted, said if said.size else None, timed))
+        self.choices.append(choice)
+        return earned, seconds
+
+    def share_of_best(self, requests, acceptance, quoting=0, steps=1000, **more):
+        earned, spent = np.sum(
+            [self.step(requests, acceptance, quoting, **more) for _ in range(steps)], 0
+        )
+        choices = (
+            Choice(size, tokens)
+            for size in self.ladder.sizes
+            for tokens in self.ladder.budgets(size, requests)
+        )
+        best = max(
+            self.earned(choice, requests, acceptance, quoting) / self.seconds(choice, requests)
+            for choice in choices
+        )
+        return earned / spent / best
 
 
-def tokens(size, acceptance):
-    return sum(acceptance**depth for depth in range(size.nodes))
-
-
-def share_of_best(policy, requests, acceptance, steps=1000, seed=0):
-    rng, made, spent = random.Random(seed), 0.0, 0.0
-    for _ in range(steps):
-        size = policy.choose(requests)
-        hits, going = [], requests
-        for _ in range(size.nodes - 1):
-            hits.append(going := sum(rng.random() < acceptance for _ in range(going)))
-        hiccup = 20 if rng.random() < 0.01 else 1
-        policy.observe(size, requests, hits, seconds(size, requests) * rng.gauss(1, 0.03) * hiccup)
-        made, spent = made + tokens(size, acceptance), spent + seconds(size, requests)
-    return made / spent / max(tokens(size, acceptance) / seconds(size, requests) for size in SIZES)
-
-
+@LADDERS
 @pytest.mark.parametrize("requests", [1, 3, 4, 16, 33])
 @pytest.mark.parametrize("acceptance", [0, 0.3, 0.6, 0.9])
-def test_it_comes_close_to_the_best_size(requests, acceptance):
-    assert share_of_best(AdaptivePolicy(SIZES), requests, acceptance) > 0.96
+def test_it_comes_close_to_the_best_choice(ladder, requests, acceptance):
+    assert Machine(ladder).share_of_best(requests, acceptance) > 0.96
 
 
-def test_it_comes_back_when_the_load_falls():
-    policy = AdaptivePolicy(SIZES)
-    share_of_best(policy, 32, 0.7)
-    assert policy.choose(32) == ZERO_STEPS
-    assert share_of_best(policy, 1, 0.7, steps=200) > 0.93
+def test_those_who_quote_get_the_spare_tokens():
+    machine = Machine(RAGGED)
+    assert machine.share_of_best(4, 0.1, quoting=1) > 0.96
+    assert machine.choices[-100:].count(Choice(DraftSize(0, 5), 8)) > 85
 
 
-def test_it_comes_back_when_acceptance_returns():
-    policy = AdaptivePolicy(SIZES)
-    share_of_best(policy, 1, 0)
-    assert share_of_best(policy, 1, 0.8) > 0.9
+@LADDERS
+def test_a_head_that_is_sure_and_wrong_is_not_believed(ladder):
+    assert Machine(ladder).share_of_best(4, 0, boast=0.99) > 0.95
 
 
-def test_it_comes_back_after_a_stall():
-    policy = AdaptivePolicy(SIZES)
-    share_of_best(policy, 1, 0.8)
-    for _ in range(5):
-        size = policy.choose(1)
-        policy.observe(size, 1, [1] * (size.nodes - 1), 0.5)
-    assert share_of_best(policy, 1, 0.8, steps=300) > 0.93
+@LADDERS
+def test_it_comes_back_when_the_load_falls(ladder):
+    machine = Machine(ladder)
+    machine.share_of_best(32, 0.7)
+    assert machine.choices[-50:].count(Choice(NO_DRAFTS, 32)) > 40
+    assert machine.share_of_best(1, 0.7, steps=200) > 0.93
 
 
+@LADDERS
+def test_it_comes_back_when_acceptance_returns(ladder):
+    machine = Machine(ladder)
+    machine.share_of_best(1, 0)
+    assert machine.share_of_best(1, 0.8) > 0.9
+
+
+@LADDERS
+def test_it_comes_back_after_a_stall(ladder):
+    machine = Machine(ladder)
+    machine.share_of_best(1, 0.8)
+    machine.share_of_best(1, 0.8, steps=5, stall=0.5)
+    assert machine.share_of_best(1, 0.8, steps=300) > 0.93
+
+
+@LADDERS
 @pytest.mark.parametrize("requests", [1, 4])
-@pytest.mark.parametrize("plain_steps_stall_too", [False, True])
-def test_a_stall_in_the_first_trial_does_not_end_drafting(requests, plain_steps_stall_too):
+@pytest.mark.parametrize("first_sound_steps", [0, 2])
+def test_a_stall_at_the_start_does_not_end_drafting(ladder, requests, first_sound_steps):
     """As when the server warms up while another is loading."""
-    policy = AdaptivePolicy(SIZES)
-    for _ in range(6):
-        size = policy.choose(1)
-        stall = 0.5 if size.steps or plain_steps_stall_too else 0
-        policy.observe(size, 1, [1] * (size.nodes - 1), seconds(size, 1) + stall * size.nodes)
-    share_of_best(policy, 1, 0.8, steps=3)
-    assert share_of_best(policy, requests, 0.8, steps=300) > 0.9
+    machine = Machine(ladder)
+    for step in range(8):
+        machine.step(1, 0.8, stall=0.5 * (step >= first_sound_steps))
+    assert machine.share_of_best(requests, 0.8, steps=400) > 0.9
 
 
-def test_no_choice_depends_on_the_last_steps_tokens():
-    lucky, unlucky = AdaptivePolicy(SIZES), AdaptivePolicy(SIZES)
-    for policy, hits in ((lucky, 500), (unlucky, 0)):
-        share_of_best(policy, 1, 0.3)
-        policy.observe(SIZES[-1], 500, [hits] * 4, None)
-    assert lucky.choose(1) == unlucky.choose(1)
-    for policy in (lucky, unlucky):
-        policy.observe(ZERO_STEPS, 1, [], None)
-    assert lucky.choose(1) > unlucky.choose(1)
+@LADDERS
+def test_a_stall_without_drafts_does_not_make_drafts_look_cheap(ladder):
+    machine = Machine(ladder)
+    machine.step(32, 0.3, stall=2)
+    assert machine.share_of_best(32, 0.3, steps=400) > 0.9
 
 
+@LADDERS
+def test_a_draining_batch_does_not_start_over_at_each_size(ladder):
+    machine = Machine(ladder)
+    machine.share_of_best(32, 0.5, steps=50)
+    shares = [machine.share_of_best(requests, 0.5, steps=6) for requests in range(32, 8, -1)]
+    assert np.mean(shares) > 0.95
+
+
+def test_a_budget_follows_the_chances_of_the_step_itself():
+    machine = Machine(RAGGED)
+    machine.share_of_best(4, 0.6)
+    choice = Choice(FULL, 0)
+    sure, unsure = (machine.policy.budget(choice, np.full((4, 4), each)) for each in (1.0, 0.05))
+    assert sure == 20 and unsure <= 8
+
+
+@LADDERS
+def test_a_head_that_is_being_judged_drafts_under_any_load(ladder):
+    machine = Machine(ladder)
+    machine.share_of_best(32, 0, steps=50)
+    machine.policy.must_draft = True
+    machine.share_of_best(32, 0, steps=50)
+    assert {choice.size.steps for choice in machine.choices[50:]} <= {1, 2, 4}
+
+
+def test_the_speedup_is_the_tokens_gained_over_the_time_that_they_cost():
+    machine = Machine(DENSE)
+    assert machine.policy.speedup is None
+    machine.share_of_best(1, 0.8, steps=2000)
+    best, plain = Choice(FULL, 5), Choice(NO_DRAFTS, 1)
+    gain = machine.earned(best, 1, 0.8, 0) * machine.seconds(plain, 1) / machine.seconds(best, 1)
+    assert machine.policy.speedup == pytest.approx(gain, rel=0.1)
+
+
+@pytest.mark.parametrize("ragged", [None, GRAPHS, GRAPHS._replace(take_full_size=False)])
 @pytest.mark.parametrize("topk", [1, 2, 8])
 @pytest.mark.parametrize("steps", range(1, 8))
-def test_sizes_rise_and_can_be_filled(topk, steps):
-    nodes = steps + 1 if topk == 1 else min(2 * steps + 1, 12)
-    sizes = sizes_up_to(DraftSize(steps, nodes), topk)
-    assert len({size.steps for size in sizes}) == len({size.nodes for size in sizes}) == len(sizes)
-    assert sizes == sorted(sizes)
-    assert all(size.nodes - 1 <= topk + (size.steps - 1) * topk**2 for size in sizes[1:])
-
-
-def test_a_draining_batch_tries_each_size_once_and_not_at_every_batch_size():
-    policy = AdaptivePolicy(SIZES)
-    shares = [share_of_best(policy, requests, 0.5, steps=6) for requests in range(32, 8, -1)]
-    assert sum(share < 0.99 for share in shares) < len(SIZES)
-
-
-def test_a_full_machine_is_not_asked_to_try_ever_larger_sizes():
-    """Even when each further node would be accepted, the smallest draft shows what nodes cost."""
-    policy = AdaptivePolicy(sizes_up_to(DraftSize(3, 8), topk=4))
-    for _ in range(30):
-        size = policy.choose(16)
-        assert size.nodes <= 2
-        policy.observe(size, 16, [9] * (size.nodes - 1), seconds(size, 16))
-
-
-def test_it_rests_at_a_tie():
-    policy, chosen = AdaptivePolicy(SIZES[:2]), []
-    for _ in range(100):
-        chosen.append(size := policy.choose(16))
-        policy.observe(size, 16, [8] * size.steps, 0.148 if size.steps else 0.1)
-    assert chosen.count(ZERO_STEPS) > 80
-
-
-def after_a_stall_without_drafts():
-    policy = AdaptivePolicy(SIZES)
-    for _ in range(2):
-        policy.observe(policy.choose(32), 32, [], 50 * seconds(ZERO_STEPS, 32))
-    return policy
-
-
-def test_a_stall_without_drafts_does_not_make_drafts_look_cheap():
-    assert share_of_best(after_a_stall_without_drafts(), 32, 0.3, steps=400) > 0.85
-
-
-def test_the_speedup_never_exceeds_the_accept_length():
-    policy = after_a_stall_without_drafts()
-    for _ in range(4):
-        policy.observe(SIZES[1], 32, [16], seconds(SIZES[1], 32))
-    assert policy.speedup <= 1.5
+def test_each_size_can_be_filled_and_has_a_state_of_its_own(ragged, topk, steps):
+    full = DraftSize(steps, steps + 1 if topk == 1 else min(2 * steps + 1, 12))
+    sizes = Ladder.up_to(full, topk, BATCHES, ragged, has_lookup=True).sizes
+    assert sizes[0] == NO_DRAFTS and sizes[-1] == full
+    built = [size for size in sizes if size.nodes < full.nodes]
+    assert len({size.steps for size in [*built, full]}) == len(built) + 1
+    assert all(size.nodes - 1 <= topk + (size.steps - 1) * topk**2 for size in built[1:])
+    assert all(size.steps <= 1 for size in sizes[:-1] if size not in built)

@@ -7,6 +7,7 @@ from sgl_eagle3.drafting.ngram import Continuation, NgramProposer
 from sgl_eagle3.drafting.scoring import CandidateScorer
 from sgl_eagle3.drafting.tree import Trees
 from sgl_eagle3_srt.cpu.kernels.graph import Graph
+from support.lookup_steps import start
 
 
 def tree_of(*paths):
@@ -51,7 +52,7 @@ def test_what_is_accepted_overrules_the_match_length(matched, truth):
     def choices():
         tree = offered(merger, HEAD, SURENESS, [6, 7, 8, 9], matched)
         line = offered(merger, chain, [0.5] * 4, [6, 7, 8, 9], matched)
-        first = paths_of(merger.best_tree(tree)[0])[0][0], merger.best_chain(line)[0, 0].item()
+        first = paths_of(merger.best_tree(tree)[0])[0][0], merger.best_chain(line)[0][0, 0].item()
         merger.learn(tree, torch.tensor([truth]), torch.tensor([3]))
         merger.learn(line, torch.tensor([truth]), torch.tensor([3]))
         return first
@@ -95,6 +96,6 @@ def test_a_whole_step_reads_nothing_on_the_host():
 
     graph = Graph()
     trees = graph.record(step)
-    lookup.start(0, [*range(10, 43), *range(10, 35)])
+    start(lookup, 0, [*range(10, 43), *range(10, 35)])
     graph.replay()
     assert paths_of(trees)[-1] == (35, 36, 37, 38)

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from sgl_eagle3.drafting.policy import DraftSize
+from sgl_eagle3.drafting.sizes import NO_DRAFTS, Choice, DraftSize
 from sgl_eagle3.drafting.step_timer import StepTimer
 
-PREFILL = None
-LAUNCH_SECONDS = {DraftSize(0, 1): 1, DraftSize(1, 2): 3, DraftSize(3, 4): 7, PREFILL: 50}
+PREFILL, FULL = None, DraftSize(3, 4)
+LAUNCH_SECONDS = {Choice(NO_DRAFTS, 1): 1, Choice(FULL, 2): 3, Choice(FULL, 4): 7, PREFILL: 50}
 
 
 @pytest.mark.parametrize("overlaps", [False, True])

@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from sgl_eagle3.drafting.policy import ZERO_STEPS, AdaptivePolicy, DraftSize
 from sgl_eagle3.monitoring.head_record import HeadRecord
 from sgl_eagle3.monitoring.trial import Score, has_passed, is_clearly_worse
 from sgl_eagle3.monitoring.watch import HeadWatch
@@ -66,14 +65,3 @@ def test_a_request_that_began_under_the_old_head_stays_out_of_the_trial():
     record.observe("old", rounds=9, is_right=False)
     record.observe("new", rounds=1, is_right=True)
     assert record.tallies == {"new": [1, 1]}
-
-
-def test_the_speedup_is_the_tokens_gained_over_the_time_that_they_cost():
-    size = DraftSize(1, 2)
-    policy = AdaptivePolicy([ZERO_STEPS, size])
-    assert policy.speedup is None
-    for _ in range(3):
-        policy.observe(ZERO_STEPS, 4, [], 0.010)
-    for _ in range(2000):
-        policy.observe(size, 4, [2], 0.012)
-    assert policy.speedup == pytest.approx(1.5 / 1.2, rel=1e-3)

@@ -5,6 +5,7 @@ checks for every feature, costs a CPU milliseconds. It is the reference, and tak
 """
 
 import os
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +16,8 @@ from sglang.srt.runtime_context import get_schedule, get_server_args, get_spec
 from sglang.srt.speculative.eagle_info import EagleDraftInput
 from torch import Tensor
 
-from sgl_eagle3_srt.adaptive.merger import parents_of
+from sgl_eagle3.drafting.tree import Beam
+from sgl_eagle3_srt.adaptive.merger import Draft
 from sgl_eagle3_srt.adaptive.worker import AdaptiveWorker
 from sgl_eagle3_srt.base.draft_trace import trace_of
 from sgl_eagle3_srt.compat import versions
@@ -24,6 +26,8 @@ from sgl_eagle3_srt.cpu.attention import CpuAttentionBackend
 from sgl_eagle3_srt.cpu.graph_backend import Array, RunnerGraphs, as_array
 from sgl_eagle3_srt.cpu.kernels.library import library
 from sgl_eagle3_srt.cpu.kernels.sampling import Filters, sample
+
+Draw = Callable[[list[int]], list[int]]  # the target's token after each of these nodes
 
 
 def register() -> None:
@@ -40,15 +44,19 @@ class CpuFastPath:
 
     def __init__(self, worker: Any) -> None:
         draft, target = worker.draft_worker, worker.target_worker.model_runner
-        self._steps, self._topk = worker.speculative_num_steps, worker.topk
+        self._steps, self._topk = worker.speculative_num_steps, draft.topk
         self._nodes = nodes = worker.speculative_num_draft_tokens
-        self._merger, self._target_ids = draft.merger, draft.hot_token_id
+        self._worker, self._draft_worker = worker, draft
         self._draft = RunnerGraphs(draft.cuda_graph_runner) if self._steps > 1 else None
         self._verify = RunnerGraphs(target.decode_cuda_graph_runner)
         self._extend = RunnerGraphs(draft.cuda_graph_runner_for_draft_extend)
         self._pool, self._dtype = target.token_to_kv_pool, target.dtype
         self._table = worker.req_to_token_pool.req_to_token.numpy()
-        self._masks = target.attn_backend.verify_mask.buffer.numpy().reshape(-1, nodes, nodes)
+        self._masks = _masks_of(target.attn_backend, nodes)
+        if self._steps and draft.governor and (ragged := draft.governor.states.ragged):
+            self._ragged = RunnerGraphs(ragged.runner)
+            self._ragged_masks = _masks_of(ragged.backend, nodes)
+            self._ragged_starts = ragged.backend.ragged_starts.numpy()
         self._columns = np.arange(max(nodes, self._topk * self._steps))
         graphs = filter(None, (self._draft, self._verify, self._extend))
         self._most_requests = min(each.most_requests for each in graphs)
@@ -71,21 +79,34 @@ class CpuFastPath:
         tokens, parents = np.zeros((2, len(rows), nodes), np.int64)
         tokens[:, 0] = batch.spec_info.bonus_tokens.numpy()
         if self._steps:
-            drafted = self._merger.merge(batch, *self._drafted(batch, slots))
-            tokens[:, 1:], parents[:, 1:] = (each.numpy() for each in drafted)
-        slots = slots[:, :nodes].ravel()
-        depths = self._write_masks(parents)
-        output = self._verify.replay(
-            req_pool_indices=rows,
-            seq_lens=lengths,
-            input_ids=tokens.ravel(),
-            positions=(lengths[:, None] + depths).ravel(),
-            out_cache_loc=slots,
-        )
+            draft = self._draft_worker.short_draft(batch) or self._drafted(batch, slots)
+            drafted, beam = self._draft_worker.merge(batch, draft)
+            tokens[:, 1:] = drafted.numpy()
+            parents[:, 1:] = beam.kept.numpy() // beam.topk if beam else self._columns[: nodes - 1]
+        slots, packing = slots[:, :nodes].ravel(), self._draft_worker.packing
+        depths = _write_masks(self._ragged_masks if packing else self._masks, parents)
+        of_requests = {"req_pool_indices": rows, "seq_lens": lengths}
+        of_nodes = {
+            "input_ids": tokens.ravel(),
+            "positions": (lengths[:, None] + depths).ravel(),
+            "out_cache_loc": slots,
+        }
+        if packing:
+            lens, packed, output_rows = (each.numpy() for each in packing)
+            of_nodes = {name: values[packed] for name, values in of_nodes.items()}
+            output = self._ragged.replay_ragged(
+                self._ragged_starts, lens, **of_requests, **of_nodes
+            )
+        else:
+            output_rows = np.arange(tokens.size)
+            output = self._verify.replay(**of_requests, **of_nodes)
 
-        paths, accepted = _walk(tokens, parents, output.next_token_logits, batch.sampling_info)
+        if (verify_lens := self._worker.verify_lens(batch)) is not None:
+            tokens[self._columns[:nodes] >= verify_lens.numpy()[:, None]] = -1
+        draw = _sampler(output.next_token_logits, output_rows, nodes, batch.sampling_info)
+        paths, accepted = _walk(tokens, parents, draw)
         counts = (paths >= 0).sum(1, dtype=np.int32)
-        taps = self._as_states(as_array(output.hidden_states)[paths.ravel()])
+        taps = self._as_states(as_array(output.hidden_states)[output_rows[paths.ravel()]])
         sources = paths.ravel()
         if (moved := np.flatnonzero((sources >= 0) & (sources != np.arange(len(sources))))).size:
             self._pool.move_kv_cache(*map(torch.from_numpy, (slots[moved], slots[sources[moved]])))
@@ -101,9 +122,9 @@ class CpuFastPath:
             accept_index=torch.from_numpy(paths),
             new_seq_lens=torch.from_numpy(lengths + counts),
         )
-        if self._topk > 1 and self._steps:
+        if self._steps:
             trace = trace_of(result)
-            trace.positions, trace.first_choices = depths, tokens[:, 1]
+            trace.positions, trace.verify_lens = depths, verify_lens
         return result
 
     def extend(self, batch: Any, result: Any) -> None:
@@ -123,15 +144,13 @@ class CpuFastPath:
         state.topk_p, state.topk_index = logits.softmax(-1).topk(self._topk)
         state.hidden_states = self._as_states(as_array(output.hidden_states)[:requests].copy())
 
-    def _drafted(self, batch: Any, slots: Array) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The head's tokens, their parents and, in a tree, their scores."""
+    def _drafted(self, batch: Any, slots: Array) -> Draft:
         state, lengths, topk = batch.spec_info, batch.seq_lens.numpy(), self._topk
-        requests, drafts = len(lengths), self._nodes - 1
-        if self._draft is None:
-            tokens = state.topk_index[:, :drafts]
-            tokens = tokens if self._target_ids is None else self._target_ids[tokens]
-            return tokens, torch.zeros_like(tokens), state.topk_p[:, :drafts] if topk > 1 else None
-        expanded, kept, tokens, scores = self._draft.replay(
+        if self._draft is None:  # one step, whose guesses the draft extend has made
+            tokens, scores = (x[:, : self._nodes - 1] for x in (state.topk_index, state.topk_p))
+            siblings = Beam.with_parents(torch.zeros_like(tokens)) if topk > 1 else None
+            return Draft(self._draft_worker.in_target_vocabulary(tokens), scores, siblings)
+        drafted = self._draft.replay(
             req_pool_indices=batch.req_pool_indices.numpy(),
             seq_lens=lengths,
             topk_p=state.topk_p.numpy(),
@@ -140,24 +159,39 @@ class CpuFastPath:
             positions=lengths.repeat(topk),
             out_cache_loc=slots[:, : topk * self._steps].ravel(),
         )
-        if topk == 1:
-            return tokens[:requests], torch.arange(drafts), None
-        return tokens[:requests], parents_of(expanded, kept, topk)[:requests], scores[:requests]
+        return self._draft_worker.draft_of(*(each[: len(lengths)] for each in drafted))
 
     def _as_states(self, bits: Array) -> Tensor:
         return torch.from_numpy(bits).view(self._dtype)
 
-    def _write_masks(self, parents: Array) -> Array:
-        """Lets each node see itself and its ancestors, and returns its depth."""
-        masks, requests = self._masks[: len(parents)], np.arange(len(parents))
-        masks[:] = np.eye(self._nodes, dtype=bool)
-        for node in range(1, self._nodes):
-            masks[:, node] |= masks[requests, parents[:, node]]
-        depths: Array = masks.sum(2) - 1
-        return depths
+
+def _masks_of(backend: Any, nodes: int) -> Array:
+    masks: Array = backend.verify_mask.buffer.numpy().reshape(-1, nodes, nodes)
+    return masks
 
 
-def _walk(tokens: Array, parents: Array, logits: Tensor, sampling: Any) -> tuple[Array, Array]:
+def _write_masks(masks: Array, parents: Array) -> Array:
+    """Lets each node see itself and its ancestors, and returns its depth."""
+    masks, requests, nodes = masks[: len(parents)], np.arange(len(parents)), parents.shape[1]
+    masks[:] = np.eye(nodes, dtype=bool)
+    for node in range(1, nodes):
+        masks[:, node] |= masks[requests, parents[:, node]]
+    depths: Array = masks.sum(2) - 1
+    return depths
+
+
+def _sampler(logits: Tensor, rows: Array, nodes: int, sampling: Any) -> Draw:
+    """`rows` are those of the batch's nodes among the logits."""
+    filters = Filters(sampling.top_ks, sampling.top_ps, sampling.min_ps)
+
+    def draw(at: list[int]) -> list[int]:
+        chosen, owners = torch.from_numpy(rows[at]), torch.tensor([node // nodes for node in at])
+        return list(sample(logits, chosen, filters, sampling.temperatures, owners).tolist())
+
+    return draw
+
+
+def _walk(tokens: Array, parents: Array, draw: Draw) -> tuple[Array, Array]:
     """Each request's accepted nodes, as rows of the batch or -1, and the target's token at each.
 
     Every token is drawn from the target alone. The draft only decides whether the next is at hand.
@@ -170,11 +204,9 @@ def _walk(tokens: Array, parents: Array, logits: Tensor, sampling: Any) -> tuple
         for row, (parent, token) in enumerate(links)
         if row % nodes
     }
-    filters = Filters(sampling.top_ks, sampling.top_ps, sampling.min_ps)
     rows, depth = list(range(0, tokens.size, nodes)), 0
     while rows:
-        drawn = sample(logits, torch.tensor(rows), filters, sampling.temperatures, nodes).tolist()
-        steps = list(zip(rows, drawn, strict=True))
+        steps = list(zip(rows, draw(rows), strict=True))
         for row, token in steps:
             paths[row // nodes, depth], accepted[row // nodes, depth] = row, token
         rows, depth = [children[step] for step in steps if step in children], depth + 1

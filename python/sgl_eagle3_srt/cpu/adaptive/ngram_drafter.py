@@ -27,10 +27,10 @@ class CompiledNgramDrafter(NgramDrafter):
     def tree(
         self, rows: Tensor, roots: Tensor, tokens: Tensor, parents: Tensor, scores: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return self._merge(rows, roots, tokens, _words(parents), scores.float().contiguous())
+        return self._merge(rows, roots, tokens, _words(parents), scores)
 
-    def chain(self, rows: Tensor, roots: Tensor, tokens: Tensor) -> Tensor:
-        return self._merge(rows, roots, tokens, None, None)[0]
+    def chain(self, rows: Tensor, roots: Tensor, tokens: Tensor, scores: Tensor) -> Tensor:
+        return self._merge(rows, roots, tokens, None, scores)[0]
 
     def accept(self, rows: Tensor, roots: Tensor, tokens: Tensor, counts: Tensor) -> None:
         offered, self._offered = self._offered, None
@@ -46,14 +46,15 @@ class CompiledNgramDrafter(NgramDrafter):
         roots: Tensor,
         tokens: Tensor,
         parents: Tensor | None,
-        scores: Tensor | None,
+        scores: Tensor,
     ) -> tuple[Tensor, Tensor]:
         requests, nodes = shape = tokens.shape
         self._offered = torch.empty(requests, 2 * nodes, _CANDIDATE_FIELDS, dtype=torch.long)
         merged = torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=torch.long)
         given = map(_words, (rows, roots + 1, tokens))
         self.looked_up = torch.empty(shape, dtype=torch.bool)
-        outputs = self._offered, *merged, self.looked_up
+        self.costs, scores = torch.empty(shape, dtype=torch.long), scores.float().contiguous()
+        outputs = self._offered, *merged, self.looked_up, self.costs
         launch("merge", *self._state, *given, parents, scores, *shape, *outputs)
         return merged
 

@@ -23,7 +23,7 @@ class Layout:
     table_rows: Tensor  # [requests] int64
     lengths: Tensor  # [requests] int64
     query_starts: Tensor  # [requests + 1] int64
-    mask: Tensor | None = None  # [requests, queries, tail] bool
+    mask: Tensor | None = None  # [requests, most queries, tail] bool
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,8 @@ def _visible(layout: Layout, request: int, queries: int, window: int) -> Tensor:
         length = max(length, queries)  # a graph's padding rows are shorter than their queries
         seen = torch.ones(queries, length, dtype=torch.bool).tril(length - queries)
     else:
-        seen = torch.cat([torch.ones(queries, length, dtype=torch.bool), layout.mask[request]], 1)
+        tail = layout.mask[request, :queries]
+        seen = torch.cat([torch.ones(queries, length, dtype=torch.bool), tail], 1)
     if window >= 0:  # a query's keys stand at consecutive positions, and it is the last
         seen &= seen.sum(1, keepdim=True) - seen.cumsum(1) <= window
     return seen

@@ -17,17 +17,18 @@ class Filters(NamedTuple):
 
 
 def sample(
-    scores: Tensor,  # [requests x rows_per_request, vocabulary]
+    scores: Tensor,  # [rows, vocabulary]
     rows: Tensor,
     filters: Filters,
     temperatures: Tensor | None = None,  # with them the scores are logits, else probabilities
-    rows_per_request: int = 1,
+    requests: Tensor | None = None,  # whose each row is; by default a request has one
 ) -> Tensor:
     """A token for each of `rows`. The seed is torch's, so all ranks draw alike."""
     tokens, seed = torch.empty_like(rows), int(torch.randint(1 << 62, ()))
+    requests = rows if requests is None else requests
     launch(
         "sample",
-        *(scores.contiguous(), scores.shape[1], rows, len(rows), rows_per_request),
+        *(scores.contiguous(), scores.shape[1], rows, requests, len(rows)),
         *(temperatures, filters.top_ps, filters.min_ps, filters.top_ks, seed, tokens),
     )
     return tokens

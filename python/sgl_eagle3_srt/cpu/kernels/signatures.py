@@ -39,8 +39,8 @@ SIGNATURES = {
     "coarse_linear": f"{_LINEAR}, i64* coarse is_screening?",
     "linear": _LINEAR,
     "merge": (
-        f"{_NGRAM_STATE}, i64* rows lengths tokens parents?, f32* scores?, int requests nodes, "
-        "i64* candidates merged_tokens merged_parents, bool* looked_up"
+        f"{_NGRAM_STATE}, i64* rows lengths tokens parents?, f32* scores, int requests nodes, "
+        "i64* candidates merged_tokens merged_parents, bool* looked_up, i64* costs"
     ),
     "move_rows": "u64* buffers, i64* row_bytes, int buffer_count, i64* to from, int moves",
     "note_accepted": (
@@ -53,7 +53,7 @@ SIGNATURES = {
         "i64* positions, real* cos_sin, int table_rows rotary_dim"
     ),
     "sample": (
-        "f32* scores, int vocabulary, i64* rows, int count rows_per_request, "
+        "f32* scores, int vocabulary, i64* rows requests, int count, "
         "f32* temperatures? top_ps min_ps, i32* top_ks, int seed, i64* tokens"
     ),
     "silu_and_mul": "real* gate_up y, int rows width",

@@ -58,12 +58,13 @@ static void price(const State *s, Candidate *all, i64 i, i64 kind, i64 matched, 
 
 typedef struct {
   State state;
-  const i64 *rows, *lengths, *tokens, *parents;  // a chain has neither parents nor scores
+  const i64 *rows, *lengths, *tokens, *parents;  // a chain has no parents
   const float *scores;
   i64 requests, nodes;
   Candidate *candidates;
   i64 *merged_tokens, *merged_parents;
   uint8_t *looked_up;
+  i64 *costs;
 } Merge;
 
 // Fills in a request's candidates. Returns how many of the continuation the head has drafted too.
@@ -82,7 +83,7 @@ static i64 offer(const Merge *a, i64 request, Candidate *all) {
     if (is_shared[i]) shared++, last_shared = i;
     const i64 kind = is_shared[i] ? SHARED : is_on_path ? RIVAL : ELSEWHERE;
     const float *scores = a->scores + first;
-    const float chance = !a->scores ? 1 : parent < 0 ? scores[i] : scores[i] / scores[parent];
+    const float chance = parent < 0 ? scores[i] : scores[i] / scores[parent];
     price(&a->state, all, i, kind, matched, chance);
   }
   for (i64 i = 0; i < n; i++) {
@@ -93,35 +94,42 @@ static i64 offer(const Merge *a, i64 request, Candidate *all) {
   return shared;
 }
 
-static void best_tree(const Candidate *all, i64 n, i64 *tokens, i64 *parents, uint8_t *looked_up) {
+// Makes a candidate the request's merged node at that place.
+INLINE void place(const Merge *a, i64 request, i64 node, const Candidate *all, i64 candidate) {
+  const i64 at = request * a->nodes + node;
+  a->merged_tokens[at] = all[candidate].token, a->costs[at] = all[candidate].cost;
+  a->looked_up[at] = candidate >= a->nodes;
+}
+
+static void best_tree(const Merge *a, i64 request, const Candidate *all) {
+  const i64 n = a->nodes;
   i64 ranks[2 * n];
   for (i64 i = 0; i < 2 * n; i++) {
     ranks[i] = 0;
     for (i64 j = 0; j < 2 * n; j++) ranks[i] += all[j].cost < all[i].cost + (j < i);
     if (ranks[i] >= n) continue;
-    tokens[ranks[i]] = all[i].token, looked_up[ranks[i]] = i >= n;
-    parents[ranks[i]] = all[i].parent < 0 ? 0 : ranks[all[i].parent] + 1;
+    place(a, request, ranks[i], all, i);
+    a->merged_parents[request * n + ranks[i]] = all[i].parent < 0 ? 0 : ranks[all[i].parent] + 1;
   }
 }
 
-static void best_chain(const Candidate *all, i64 n, i64 shared, float units, i64 *tokens,
-                       uint8_t *looked_up) {
+static void best_chain(const Merge *a, i64 request, const Candidate *all, i64 shared) {
+  const i64 n = a->nodes;
+  const float units = a->state.cost_units;
   i64 gain = 0;
   for (i64 i = shared; i < n; i++)
     gain += (i64)(units * units * expf(all[n + i].cost / -units)) -
             (i64)(units * units * expf(all[i].cost / -units));
-  for (i64 i = 0; i < n; i++)
-    tokens[i] = all[gain > 0 ? n + i : i].token, looked_up[i] = gain > 0 && i >= shared;
+  for (i64 i = 0; i < n; i++) place(a, request, i, all, gain > 0 && i >= shared ? n + i : i);
 }
 
 void merge(const Merge *a) {
 #pragma omp single
-  for (i64 request = 0, n = a->nodes; request < a->requests; request++) {
-    Candidate *all = a->candidates + request * 2 * n;
-    i64 shared = offer(a, request, all), *tokens = a->merged_tokens + request * n;
-    uint8_t *looked_up = a->looked_up + request * n;
-    if (a->parents) best_tree(all, n, tokens, a->merged_parents + request * n, looked_up);
-    else best_chain(all, n, shared, a->state.cost_units, tokens, looked_up);
+  for (i64 request = 0; request < a->requests; request++) {
+    Candidate *all = a->candidates + request * 2 * a->nodes;
+    const i64 shared = offer(a, request, all);
+    if (a->parents) best_tree(a, request, all);
+    else best_chain(a, request, all, shared);
   }
 }
 

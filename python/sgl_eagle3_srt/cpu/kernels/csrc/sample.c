@@ -9,8 +9,8 @@
 typedef struct {
   const float *scores;  // logits, or probabilities where there are no temperatures
   i64 vocabulary;
-  const i64 *rows;
-  i64 count, rows_per_request;
+  const i64 *rows, *requests;
+  i64 count;
   const float *temperatures, *top_ps, *min_ps;  // by request
   const int32_t *top_ks;
   i64 seed;
@@ -66,8 +66,8 @@ static i64 token_at(double mass, float floor, const float *weights, i64 blocks, 
   return token;
 }
 
-static i64 draw(const Sample *a, i64 row, uint64_t random) {
-  const i64 request = row / a->rows_per_request, blocks = CEIL(a->vocabulary, BLOCK);
+static i64 draw(const Sample *a, i64 row, i64 request, uint64_t random) {
+  const i64 blocks = CEIL(a->vocabulary, BLOCK);
   const float *scores = a->scores + row * a->vocabulary, top = largest(scores, a->vocabulary);
   if (a->top_ks[request] <= 1) {
     for (i64 token = 0; token < a->vocabulary; token++)
@@ -100,5 +100,6 @@ static i64 draw(const Sample *a, i64 row, uint64_t random) {
 
 void sample(const Sample *a) {
 #pragma omp for schedule(static)
-  for (i64 j = 0; j < a->count; j++) a->tokens[j] = draw(a, a->rows[j], a->seed + j);
+  for (i64 j = 0; j < a->count; j++)
+    a->tokens[j] = draw(a, a->rows[j], a->requests[j], a->seed + j);
 }

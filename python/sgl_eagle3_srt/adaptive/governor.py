@@ -1,0 +1,101 @@
+"""Puts the policy's choices into effect, step by step, and tells it how each step went."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from sgl_eagle3.drafting.budget import verify_lens_within
+from sgl_eagle3.drafting.policy import AdaptivePolicy, Step
+from sgl_eagle3.drafting.sizes import NO_DRAFTS, Choice, DraftSize
+from sgl_eagle3.drafting.step_timer import StepTimer
+from sgl_eagle3_srt.adaptive.states import RuntimeStates
+from sgl_eagle3_srt.base.draft_trace import DraftTrace, trace_of
+from sgl_eagle3_srt.base.status import Status
+from sgl_eagle3_srt.base.tp_group import TpGroup
+from sgl_eagle3_srt.speculative.verify_lens import requested_lens, wants_drafts
+
+
+class Governor:
+    """Switches down before a step, and up after one: more drafts need KV slots and a warm head."""
+
+    def __init__(self, states: RuntimeStates, group: TpGroup, status: Status) -> None:
+        self.states, self._group, self._status = states, group, status
+        self._ladder = states.ladder
+        self.size = self._wanted = self._ladder.sizes[-1]
+        self.tokens = 0  # the budget of the step under way
+        self.steps_in: Counter[DraftSize] = Counter()
+        self._policy, self._timer = AdaptivePolicy(self._ladder), StepTimer()
+        self._chances: Tensor | None = None
+        self._in_flight: deque[DraftTrace] = deque()
+        self._announced: Callable[[], list[int]] = lambda: [0, 1, 1]
+
+    @property
+    def head_rests(self) -> bool:
+        """In the next step."""
+        return self._wanted.steps == 0
+
+    @property
+    def needs_no_draft_graph(self) -> bool:
+        return self.size.steps <= 1 and self.size != self._ladder.sizes[-1]
+
+    def after_prefill(self) -> None:
+        self._timer.prefill_launched()
+
+    def before_decode(self, batch: Any) -> None:
+        requests = len(batch.reqs)
+        if self._status.is_paused or not any(map(wants_drafts, batch.reqs)):
+            self._wanted, tokens = NO_DRAFTS, requests
+        else:
+            self._wanted, tokens = self._choose(requests)
+        if self._wanted.fits_in(self.size):
+            self._switch()
+        budgets = self._ladder.budgets(self.size, requests)
+        self.tokens = min(budgets, key=lambda budget: abs(budget - tokens))
+
+    def spend(self, batch: Any, chances: Tensor) -> Tensor | None:
+        """Each request's verified length, unless the budget covers the whole draft."""
+        if (requested := requested_lens(batch, self.size.nodes)) is not None:
+            chances = chances * (requested > 1)[:, None]
+        self._chances = chances
+        if chances.is_cpu and self._group.count == 1:
+            self.tokens = self._policy.budget(Choice(self.size, self.tokens), chances.numpy())
+        is_whole = self.tokens == len(chances) * self.size.nodes
+        return None if is_whole else verify_lens_within(self.tokens, chances)
+
+    def after_decode(self, result: Any) -> None:
+        self.steps_in[self.size] += 1
+        chances, self._chances = self._chances, None
+        if self._group.rank == 0:
+            self._in_flight.append(trace := trace_of(result))
+            trace.chances = chances
+            is_atypical = self.head_rests != (self.size.steps == 0)
+            self._timer.decode_launched(Choice(self.size, self.tokens), is_atypical)
+        self._switch()
+
+    def on_step_end(self, accepted: list[int]) -> None:
+        """SGLang has waited for the step's results, so its trace has arrived too."""
+        if self._group.rank != 0:
+            return
+        choice, seconds = self._timer.decode_ended(time.perf_counter())
+        chances = self._in_flight.popleft().chances
+        chances = None if chances is None else np.asarray(chances)
+        self._policy.observe(Step(choice, len(accepted), sum(accepted), chances, seconds))
+        self._status.speedup = self._policy.speedup
+
+    def _choose(self, requests: int) -> Choice:
+        """Several ranks take what rank 0 chose a step ago, so that none waits for its word."""
+        self._policy.must_draft = self._status.needs_drafts
+        if self._group.count == 1:
+            return self._policy.choose(requests)
+        sizes, (index, tokens, earlier_requests) = self._ladder.sizes, self._announced()
+        size, budget = self._policy.choose(requests) if self._group.rank == 0 else (NO_DRAFTS, 0)
+        self._announced = self._group.start_broadcast([sizes.index(size), budget, requests])
+        return Choice(sizes[index], tokens * requests // earlier_requests)
+
+    def _switch(self) -> None:
+        self.size = self._status.draft_size = self._wanted
+        self.states.apply(self.size)

@@ -1,0 +1,90 @@
+"""The graphs and backends of each draft size, as SGLang's adaptive runtime states."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.runtime_context import get_context, get_spec
+from sglang.srt.speculative import eagle_worker_v2 as stock
+
+from sgl_eagle3.drafting.sizes import DraftSize, Ladder
+from sgl_eagle3_srt.adaptive.ragged import RaggedVerifier, ragged_graphs_for
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.patching import patched
+
+
+class RuntimeStates:
+    """Builds all of them. The sizes of the full width share the launch's own."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker, target = worker, worker.target_worker.model_runner
+        self._full = self._applied = DraftSize(
+            worker.speculative_num_steps, worker.speculative_num_draft_tokens
+        )
+        self._tree_topk = worker.topk
+        # A recurrent layer's states are laid out for the launch's topk.
+        self._chain_topk = worker.topk if mambaish_config(target.model_config) else 1
+        batches = getattr(target.decode_cuda_graph_runner, "capture_bs", ())
+        graphs = ragged_graphs_for(worker)
+        self.ladder = Ladder.up_to(self._full, worker.topk, batches, graphs, worker.status.lookup)
+        self._states = {self._full: _current_state(worker)}
+        for size in self.ladder.sizes:
+            if size.nodes < self._full.nodes:
+                with _verifying_with(self._topk_of(size)), versions.building_runtime_states(worker):
+                    self._states[size] = worker.build_adaptive_runtime_state(*size)
+        self.ragged: RaggedVerifier | None = None
+        if graphs and self.ladder.ragged_sizes:
+            topk = worker.topk if graphs.take_full_size else 1
+            with _verifying_with(topk):
+                self.ragged = RaggedVerifier(worker, graphs, topk)
+
+    def apply(self, size: DraftSize) -> None:
+        size = size if size in self._states else self._full
+        if size == self._applied:
+            return
+        self._states[self._applied] = _current_state(self._worker)  # a weight update may recapture
+        self._applied, self._worker.topk = size, self._topk_of(size)
+        with _unlogged():
+            self._worker.apply_runtime_state(self._states[size])
+
+    def _topk_of(self, size: DraftSize) -> int:
+        """The target's. A chain takes a backend's plain path, where a tree takes a slower one."""
+        return self._chain_topk if size.nodes <= 2 and size != self._full else self._tree_topk
+
+
+@contextlib.contextmanager
+def _verifying_with(topk: int) -> Iterator[None]:
+    """Attention backends read it when they are built. The head keeps the launch's."""
+    launched = get_spec().speculative_eagle_topk
+    with _unlogged():
+        get_context().override("sgl_eagle3", speculative_eagle_topk=topk)
+    try:
+        yield
+    finally:
+        with _unlogged():
+            get_context().override("sgl_eagle3", speculative_eagle_topk=launched)
+
+
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    """SGLang would log each switch, and add it to a list that only grows."""
+    with (
+        patched(stock, "log_info_on_rank0", lambda *_: None),
+        patched(get_context(), "_overrides_log", []),
+    ):
+        yield
+
+
+def _current_state(worker: Any) -> Any:
+    draft, target = worker.draft_worker, worker.target_worker.model_runner
+    return stock.SpecRuntimeState(
+        speculative_num_steps=get_spec().speculative_num_steps,
+        speculative_num_draft_tokens=get_spec().speculative_num_draft_tokens,
+        draft_attn_backend=draft.draft_attn_backend,
+        cuda_graph_runner=draft.cuda_graph_runner,
+        target_attn_backend=target.attn_backend,
+        target_graph_runner=target.decode_cuda_graph_runner,
+        draft_extend_attn_backend=draft.draft_extend_attn_backend,
+        cuda_graph_runner_for_draft_extend=draft.cuda_graph_runner_for_draft_extend,
+    )
