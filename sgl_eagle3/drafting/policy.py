@@ -1,10 +1,10 @@
 """Chooses each step's draft size and its budget of tokens, for the most tokens per second."""
 
-from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sgl_eagle3.drafting.acceptance import Acceptance
 from sgl_eagle3.drafting.sizes import NO_DRAFTS, Choice, DraftSize, Ladder
@@ -12,7 +12,7 @@ from sgl_eagle3.drafting.step_costs import Array, StepCosts
 
 _STEPS_BETWEEN_FITS = 32
 _TRIAL_STEPS = 2  # that are timed
-_TRIAL_SHARE = 0.005  # of the time, which trying other choices may lose
+_TRIAL_SHARE = 0.005  # of the time, which trying other sizes may lose
 _LONGEST_WAIT = 256  # steps between trials
 _LEAST_LOSS = 0.05  # of a step: even a tie is not tried all the time
 _SPEEDUP_STEPS = 256
@@ -35,7 +35,7 @@ class _Menu(NamedTuple):
 
     choices: list[Choice]
     places: dict[DraftSize, slice]
-    tokens: Array
+    tokens: NDArray[np.int64]
     terms: Array
 
 
@@ -68,7 +68,7 @@ class AdaptivePolicy:
         self._forecast: _Forecast | None = None
         self._steps_to_fit = 0
         self._clock = self._allowance = 0.0  # seconds: in all, and that trials may lose
-        self._last_seen: defaultdict[Choice | DraftSize, float] = defaultdict(float)
+        self._last_seen = dict.fromkeys(ladder.sizes, 0.0)
         self._trial: Choice | None = None
         self._trial_steps = self._trial_timings = 0
         self._spent = self._without_drafts = 0.0  # seconds for the recent tokens, fading
@@ -91,8 +91,7 @@ class AdaptivePolicy:
         most_debt = _LONGEST_WAIT * _TRIAL_SHARE * forecast.seconds[chosen]
         self._allowance = max(self._allowance, -most_debt)
         if self._trial is None and self._allowance > 0:
-            self._trial = choices[self._most_overdue(forecast)]
-            self._trial_steps = self._trial_timings = 0
+            self._start_trial(forecast)
         if self._trial:
             self._trial_steps += 1
             chosen = choices.index(self._trial)
@@ -132,7 +131,7 @@ class AdaptivePolicy:
             self._without_drafts = kept * self._without_drafts + earned * plain
             self._allowance += _TRIAL_SHARE * seconds
         self._clock += seconds
-        self._last_seen[choice] = self._last_seen[choice.size] = self._clock
+        self._last_seen[choice.size] = self._clock
 
     def _forecast_for(self, requests: int) -> _Forecast:
         if self._steps_to_fit <= 0:
@@ -167,23 +166,21 @@ class AdaptivePolicy:
         tokens = np.array([choice.tokens for choice in choices])
         return _Menu(choices, places, tokens, self._costs.terms(choices, requests))
 
-    def _most_overdue(self, forecast: _Forecast) -> int:
-        """Of each other size's best choice, and the budgets next to the best one."""
-        menu, best, waits = forecast.menu, forecast.best, {}
+    def _start_trial(self, forecast: _Forecast) -> None:
+        """Of the size that has rested longest for what it seems to lose, at its best budget."""
+        menu, best = forecast.menu, forecast.best
         # A trial that verifies no draft would not show whether its chances can be trusted.
         speeds = forecast.earned / forecast.seconds * (menu.tokens > forecast.requests)
+        urgencies = {}
         for size, place in menu.places.items():
             if size != menu.choices[best].size:
-                waits[place.start + int(speeds[place].argmax())] = self._last_seen[size]
-                continue
-            for index in {best - 1, best + 1}.intersection(range(place.start, place.stop)):
-                waits[index] = self._last_seen[menu.choices[index]]
-        # A choice that looks far worse than it can be has met a stall, and must get another turn.
-        most = forecast.seconds[best]
-        chosen = max(waits, key=lambda at: (self._clock - waits[at]) / min(most, forecast.loss(at)))
-        if menu.choices[chosen].size != menu.choices[best].size:
-            self._acceptance[menu.choices[chosen].size].grow_stale()
-        return chosen
+                index = place.start + int(speeds[place].argmax())
+                # A size that seems to lose more than a step may only have met a stall.
+                loss = min(forecast.loss(index), forecast.seconds[best])
+                urgencies[menu.choices[index]] = (self._clock - self._last_seen[size]) / loss
+        self._trial = max(urgencies, key=urgencies.__getitem__)
+        self._trial_steps = self._trial_timings = 0
+        self._acceptance[self._trial.size].grow_stale()
 
     @staticmethod
     def _nearest(forecast: _Forecast, choice: Choice) -> int:

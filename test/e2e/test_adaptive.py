@@ -5,12 +5,14 @@ import re
 import httpx
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from sgl_eagle3.testing.lossless import assert_first_choices
 from support import eagle, tiny
 from support.eagle import CHAIN, EAGER, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, flags
 
 slow = pytest.mark.slow
+NO_DRAFTS = {"custom_params": {"eagle3_drafts": False}}
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +84,41 @@ def test_nor_in_a_prompt_that_arrives_during_one(launch, target, head_of, tmp_pa
     torch.testing.assert_close(warming["logits"][0], logits, atol=1e-3, rtol=0)
 
 
+def test_nor_while_lookup_drafts_alone(launch, target, random_head, tmp_path):
+    """With one step and no graph for it, every pass of the head is seen."""
+    env = {"TEST_DRAFT_SIZES": "1," * 9 + "2," * 40 + "2", "TEST_BUDGETS": "-2,-1," * 4 + "0," * 50}
+    env["TEST_BUDGETS"] += "0"
+    env |= {"TEST_SPY": str(tmp_path), "SGLANG_DISABLE_DRAFT_EXTEND_CUDA_GRAPH": "1"}
+    adaptive = (*flags(target, random_head, (1, 4, 5)), *LOOKUP, *GOVERNOR, "--skip-server-warmup")
+    prompt = AutoTokenizer.from_pretrained(target.folder).encode("abcde" * 8)
+    settings = {"temperature": 0, "max_new_tokens": 45, "regex": "(abcde){20}"}
+    with launch(*adaptive, env=env) as server:
+        answer = server.generate(input_ids=prompt, sampling_params=settings)
+        assert sum(eagle.status(server)["accepted"]["lookup"]) > 10
+    text = torch.tensor([prompt + answer["output_ids"]])
+    logits = random_head.unroll(target.states(text, random_head.plan.taps)[0], text, 1)[0, 0, -2]
+    last = torch.load(max(tmp_path.iterdir()))["logits"][0]
+    torch.testing.assert_close(last, logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.both_versions
+def test_a_budget_goes_to_the_request_that_quotes(launch, target, random_head):
+    """Four requests share eight tokens, and the last has asked for no drafts."""
+    tokenizer = AutoTokenizer.from_pretrained(target.folder)
+    quote, others = tokenizer.encode("abc" * 20), tiny.prompts(5, 6)
+    usual = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 30}
+    looping = usual | {"regex": "(abc){20}"}
+    settings = [looping, usual, usual, looping | NO_DRAFTS]
+    env = {"TEST_DRAFT_SIZES": "3", "TEST_BUDGETS": "1"}
+    with launch(*flags(target, random_head, TREE), *LOOKUP, *GOVERNOR, env=env) as server:
+        answers = server.generate(input_ids=[quote, *others, quote], sampling_params=settings)
+    quoted, *unsure, undrafted = (each["meta_info"] for each in answers)
+    assert answers[0]["output_ids"] == answers[-1]["output_ids"]
+    assert quoted["spec_accept_length"] > 3
+    assert all(each["spec_cap_length"] < quoted["spec_cap_length"] / 1.3 for each in unsure)
+    assert undrafted["spec_num_proposed_drafts"] == 0 and undrafted["spec_verify_ct"] == 29
+
+
 @slow
 def test_the_triton_kernels_draft_what_the_cpus_do(launch, target, head):
     """Log-probabilities are asked for, so each step is SGLang's own, as on a GPU."""
@@ -102,7 +139,7 @@ def test_two_ranks_draft_and_switch_alike(launch, target_of, head_of):
     with launch(*adaptive, env=SWITCHING) as server:
         eagle.assert_head_drafts(server, target)
         assert_lossless(server, target, [quoting(target)], [30])
-        assert eagle.sizes_used(server) == [(0, 1), (1, 2), (2, 4), (3, 8)]
+        assert eagle.sizes_used(server) == [(0, 1), (0, 8), (1, 8), (3, 8)]
 
 
 @pytest.mark.parametrize(
@@ -128,13 +165,13 @@ def test_our_own_fault_costs_only_that_feature(launch, target, head, fault, lost
 @pytest.mark.both_versions
 def test_the_accept_rate_counts_the_drafts_that_were_proposed(launch, target, head):
     reporting = ("--enable-metrics", "--decode-log-interval", 12, "--skip-server-warmup")
-    env = {"TEST_DRAFT_SIZES": "3,3,3,1,1,0"}
+    env = {"TEST_DRAFT_SIZES": "3,3,3,1,1,0", "TEST_BUDGETS": "-1,-1,-1,1,1,0"}
     with launch(*flags(target, head), *GOVERNOR, *reporting, env=env) as server:
         [answer] = assert_lossless(server, target, tiny.prompts(10), [80])
         sizes, log = eagle.status(server)["gears"], server.log
         metrics = httpx.get(f"{server.url}/metrics", follow_redirects=True).text
     meta = answer["meta_info"]
-    proposed = sum((size["draft_tokens"] - 1) * size["batches"] for size in sizes)
+    proposed = sum(size["steps"] * size["batches"] for size in sizes)
     assert meta["spec_num_proposed_drafts"] == proposed < 3 * meta["spec_verify_ct"]
     assert meta["spec_accept_rate"] == meta["spec_num_correct_drafts"] / proposed
     # A size grows one step late, so a cycle of six steps proposes 0, 3, 3, 1, 1 and 0 drafts.

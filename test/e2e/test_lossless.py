@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sgl_eagle3.testing.lossless import assert_first_choices
 from support import eagle, tiny
 from support.eagle import (
     CHAIN,
@@ -16,7 +17,8 @@ from support.eagle import (
     flags,
 )
 
-slow = pytest.mark.slow
+slow, both_versions = pytest.mark.slow, pytest.mark.both_versions
+OVERLAP = {"TEST_OVERLAP": "1"}
 CHUNKED = ("--chunked-prefill-size", 32)
 
 
@@ -41,6 +43,19 @@ def plain_answers(launch, target):
         return workload(server, target)
 
 
+def assert_one_request_can_go_without_drafts(server, target):
+    [prompt], usual = tiny.prompts(10), {"temperature": 0, "ignore_eos": True, "max_new_tokens": 30}
+    settings = [usual, usual | {"custom_params": {"eagle3_drafts": False}}]
+    for in_sglangs_step in (True, False):
+        answers = server.generate(
+            input_ids=[prompt] * 2, sampling_params=settings, return_logprob=in_sglangs_step
+        )
+        drafted, undrafted = (each["meta_info"]["spec_verify_ct"] for each in answers)
+        assert drafted < undrafted == 29
+        assert answers[0]["output_ids"] == answers[1]["output_ids"]
+        assert_first_choices(target.model, prompt, answers[1]["output_ids"])
+
+
 @pytest.mark.both_versions
 @pytest.mark.parametrize("tree", [pytest.param(CHAIN, marks=slow), TREE], ids=["chain", "tree"])
 def test_graphs_and_eager_give_plain_decodings_output(launch, target, head, plain_answers, tree):
@@ -49,6 +64,7 @@ def test_graphs_and_eager_give_plain_decodings_output(launch, target, head, plai
         with launch(*flags(target, head, tree, graphs), *CHUNKED) as server:
             answers = workload(server, target)
             assert eagle.status(server)["mode"] == mode
+            assert_one_request_can_go_without_drafts(server, target)
         for answer, plain in zip(answers, plain_answers, strict=True):
             assert answer["output_ids"] == plain["output_ids"]
             torch.testing.assert_close(eagle.logprobs(answer), eagle.logprobs(plain))
@@ -66,7 +82,9 @@ def test_graphs_and_eager_give_plain_decodings_output(launch, target, head, plai
         pytest.param(
             TREE, EAGER, {"SGL_EAGLE3_CPU_KERNELS": "torch"}, id="eager, in torch", marks=slow
         ),
-        pytest.param(TREE, GRAPHS, {"TEST_OVERLAP": "1"}, id="overlap scheduler"),
+        pytest.param(TREE, GRAPHS, OVERLAP | eagle.AS_FA3, id="as on fa3", marks=both_versions),
+        pytest.param(TREE, GRAPHS, OVERLAP | eagle.AS_TRITON, id="as on triton", marks=slow),
+        pytest.param(CHAIN, (*GRAPHS, "--page-size", 4), OVERLAP, id="pages", marks=slow),
     ],
 )
 def test_so_do_lookup_and_the_governor(launch, target, head, plain_answers, tree, graphs, env):
@@ -74,7 +92,9 @@ def test_so_do_lookup_and_the_governor(launch, target, head, plain_answers, tree
     with launch(*adaptive, env=SWITCHING | env) as server:
         answers = workload(server, target)
         eagle.assert_head_drafts(server, target)
-        assert len(eagle.sizes_used(server)) == 4 and set(eagle.codes(server)) <= {"replies-differ"}
+        assert_one_request_can_go_without_drafts(server, target)
+        assert len(eagle.sizes_used(server)) == 4 + (env.get("TEST_RAGGED") == "chains")
+        assert set(eagle.codes(server)) <= {"replies-differ"}
     for answer, plain in zip(answers, plain_answers, strict=True):
         assert answer["output_ids"] == plain["output_ids"]
         torch.testing.assert_close(eagle.logprobs(answer), eagle.logprobs(plain))
@@ -86,7 +106,7 @@ def test_so_do_lookup_and_the_governor(launch, target, head, plain_answers, tree
         pytest.param((1, 1, 2), (), {}, id="one step", marks=slow),
         pytest.param(CHAIN, ("--page-size", 4), {}, id="pages"),
         pytest.param(TREE, (), {"SGL_EAGLE3_CPU_KERNELS": "torch"}, id="plain torch", marks=slow),
-        pytest.param(TREE, (), {"TEST_OVERLAP": "1"}, id="overlap scheduler", marks=slow),
+        pytest.param(TREE, (), OVERLAP, id="overlap scheduler", marks=slow),
     ],
 )
 def test_other_settings(launch, target, head, tree, more, env):

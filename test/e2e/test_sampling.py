@@ -67,7 +67,7 @@ def test_sampling_is_exact_and_a_biased_verifier_is_caught(launch, target, head,
     "tree", [pytest.param(CHAIN, marks=pytest.mark.slow), TREE], ids=["chain", "tree"]
 )
 def test_so_it_is_with_lookup_and_the_governor(launch, target, head, tree):
-    in_graphs = ("--cuda-graph-bs-decode", 1, 32, "--max-running-requests", 32)
+    in_graphs = ("--cuda-graph-bs-decode", 1, 16, 32, "--max-running-requests", 32)
     with launch(*flags(target, head, tree, in_graphs), *LOOKUP, *GOVERNOR, env=SWITCHING) as server:
         assert p_value(server, target, repeats=True, top_p=0.9, min_p=0.05) > 1e-5
         assert eagle.status(server)["direct_steps"] > SAMPLES / 32

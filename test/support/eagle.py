@@ -20,9 +20,12 @@ ADMIN = ("--admin-api-key", "tests")  # without one, 1.0.1 refuses to change a r
 _AS_ADMIN = {"Authorization": f"Bearer {ADMIN[1]}"}
 # Drafting never pays on a tiny model, so tests make every switch between two of four sizes happen.
 SWITCHING = {
-    "TEST_DRAFT_SIZES": "3,3,0,0,3,3,1,1,3,3,2,2,0,0,2,2,1,1,0,0,1,1,2,2,3",
+    "TEST_DRAFT_SIZES": "3,3,0,0,3,3,1,1,3,3,2,2,0,0,2,2,1,0,3,3,3,0,1,2,2,3",
     "TEST_BUDGETS": "-2,-1,-2,-3,-1,1,-2,-1,0",
 }
+# This backend verifies only chains in ragged batches, which gives a tree a fifth size.
+AS_FA3 = {"TEST_RAGGED": "chains", "TEST_DRAFT_SIZES": SWITCHING["TEST_DRAFT_SIZES"] + ",4,4,1,4,2"}
+AS_TRITON = {"TEST_RAGGED": "none"}
 _PORTS = itertools.count(20000 + os.getpid() % 100 * 100, 20)
 
 
@@ -88,8 +91,9 @@ def assert_drafts_as(head, server, steps=3):
 
 def assert_head_drafts(server, target):
     """For a server with lookup: these texts are too short for it, so only a good head passes."""
-    starts = target.training_text[:24, :4].tolist()
-    assert accept_length(assert_lossless(server, target, starts, [8] * len(starts))) > 1.2
+    starts = target.training_text[:24, :4].reshape(3, 8, 4).tolist()  # enough steps for each size
+    answers = [each for some in starts for each in assert_lossless(server, target, some, [8] * 8)]
+    assert accept_length(answers) > 1.2
 
 
 def histogram(answer):

@@ -1,6 +1,7 @@
 """Gives `learn` the target's hidden states, from a prefill of the server that is serving."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,14 @@ from sglang.srt.layers.aux_hidden_states import pack_aux_hidden_states
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from torch import Tensor
 
-from sgl_eagle3_srt.base.draft_trace import to_host
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.control.actions import offer
 
-# For each request that is being read: by where they start, the taps and final states of its chunks.
-_wanted: dict[str, dict[int, list[Tensor]]] = {}
+# Decoding waits while states are serialised, so they leave in portions.
+_PORTION_BYTES, _PIECE_TOKENS = 8 << 20, 64
+
+# For each request that is being read: by where they start, the taps and final states of its pieces.
+_wanted: dict[str, dict[int, tuple[Tensor, ...]]] = {}
 
 
 def capture(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kw: Any) -> Any:
@@ -41,12 +44,17 @@ def _keep(chunks: list[tuple[Any, int, int]], inputs: tuple[Any, ...]) -> None:
         parts, row = [pack_aux_hidden_states(aux[0]), final] if has_taps else [final], 0
         for request, start, length in chunks:
             if request.rid in _wanted:
-                _wanted[request.rid][start] = [
-                    to_host(part[row : row + length].contiguous()) for part in parts
-                ]
+                copies = (_to_host(part[row : row + length]) for part in parts)
+                pieces = zip(*(each.split(_PIECE_TOKENS) for each in copies), strict=True)
+                _wanted[request.rid].update(zip(itertools.count(start, _PIECE_TOKENS), pieces))
             row += length
     except Exception:  # users' requests share this batch, and the route will find nothing
         logger.debug("cannot read the hidden states", exc_info=True)
+
+
+def _to_host(states: Tensor) -> Tensor:
+    """A copy on a CPU too, where the next step may reuse the buffer."""
+    return states.contiguous().to("cpu", non_blocking=True, copy=True)
 
 
 def offer_actions(original: Callable[[Any], None], scheduler: Any) -> None:
@@ -56,14 +64,21 @@ def offer_actions(original: Callable[[Any], None], scheduler: Any) -> None:
         _wanted.update({request: {} for request in requests})
 
     def collect_states(requests: list[str]) -> dict[str, Any]:
-        """In pieces, which the HTTP process joins: decoding waits for all that happens here."""
-        pieces = {
-            f"{request} {start} {index}": part
-            for request in requests
-            for start, parts in _wanted.pop(request).items()
-            for index, part in enumerate(parts)
+        """The next portion. The HTTP process asks until none is left, and joins the pieces."""
+        portion: dict[str, Tensor] = {}
+        room = _PORTION_BYTES
+        for request in filter(_wanted.__contains__, requests):
+            while _wanted[request] and room > 0:
+                start, parts = _wanted[request].popitem()
+                portion |= {f"{request} {start} {i}": part.clone() for i, part in enumerate(parts)}
+                room -= sum(part.nbytes for part in parts)
+            if not _wanted[request]:
+                del _wanted[request]
+        return {
+            "pieces": safetensors.torch.save(portion),
+            "has_more": any(request in _wanted for request in requests),
+            "is_busy": not scheduler.is_fully_idle(),
         }
-        return {"pieces": safetensors.torch.save(pieces), "is_busy": not scheduler.is_fully_idle()}
 
     offer("capture_states", capture_states)
     offer("collect_states", collect_states)

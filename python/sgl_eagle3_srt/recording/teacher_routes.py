@@ -44,10 +44,17 @@ class TeacherRoutes:
         try:
             await self._generate(Texts(input_ids=texts.input_ids), requests)
         finally:
-            replicas = await self._control.ask("collect_states", requests=requests)
-        stored = await asyncio.to_thread(_in_order, replicas, requests, texts.input_ids)
-        is_busy = any(replica["is_busy"] for replica in replicas)
+            portions = await self._collect(requests)
+        stored = await asyncio.to_thread(_in_order, portions, requests, texts.input_ids)
+        is_busy = any(portion["is_busy"] for portion in portions)
         return Response(stored, headers={BUSY_HEADER: str(int(is_busy))})
+
+    async def _collect(self, requests: list[str]) -> list[dict[str, Any]]:
+        portions: list[dict[str, Any]] = []
+        while True:
+            portions += (latest := await self._control.ask("collect_states", requests=requests))
+            if not any(portion["has_more"] for portion in latest):
+                return portions
 
     async def _generate(self, texts: Texts, requests: list[str]) -> Any:
         manager = self._control.manager
@@ -70,10 +77,10 @@ class TeacherRoutes:
             raise refusal(shown(error), "send shorter texts") from None
 
 
-def _in_order(replicas: list[dict[str, Any]], requests: list[str], texts: list[list[int]]) -> bytes:
+def _in_order(portions: list[dict[str, Any]], requests: list[str], texts: list[list[int]]) -> bytes:
     chunks: dict[str, dict[int, list[Tensor]]] = {}
-    for replica in replicas:
-        for name, piece in sorted(safetensors.torch.load(replica["pieces"]).items()):
+    for portion in portions:
+        for name, piece in sorted(safetensors.torch.load(portion["pieces"]).items()):
             request, start, _ = name.split()
             chunks.setdefault(request, {}).setdefault(int(start), []).append(piece.bfloat16())
     found = {

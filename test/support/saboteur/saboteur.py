@@ -29,6 +29,7 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.models import llama, llama_eagle3
 from sglang.srt.plugins import hook_registry
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative import eagle_worker_v2
 
 from sgl_eagle3_srt import tiers
@@ -241,8 +242,26 @@ def switch_through(sizes, budgets):
 
 
 def limit_ragged_batches(kind):
+    """As on a GPU, a target's backend is built for chains or for trees, which are slower."""
     del CpuAttentionBackend.verifies_ragged_trees
     CpuAttentionBackend.supports_ragged_verify_graph = kind == "chains"
+    build, plan = CpuAttentionBackend.__init__, CpuAttentionBackend.init_forward_metadata_out_graph
+
+    def build_for_topk(backend, *args):
+        build(backend, *args)
+        backend.topk = get_spec().speculative_eagle_topk
+
+    def check_and_plan(backend, batch, in_capture=False):
+        if batch.forward_mode.is_target_verify():
+            trees = batch.spec_info
+            assert trees.topk == backend.topk
+            assert backend.topk == 1 or trees.draft_token_num > 2 and not trees.ragged_verify_layout
+            if backend.topk == 1:
+                backend.verify_mask.buffer.view(-1, *[trees.draft_token_num] * 2).fill_(1).tril_()
+        plan(backend, batch, in_capture)
+
+    CpuAttentionBackend.__init__ = build_for_topk
+    CpuAttentionBackend.init_forward_metadata_out_graph = check_and_plan
 
 
 def note_started_texts(path):

@@ -75,7 +75,7 @@ def test_it_comes_close_to_the_best_choice(ladder, requests, acceptance):
 def test_those_who_quote_get_the_spare_tokens():
     machine = Machine(RAGGED)
     assert machine.share_of_best(4, 0.1, quoting=1) > 0.96
-    assert machine.choices[-100:].count(Choice(DraftSize(0, 5), 8)) > 85
+    assert sum(size.steps <= 1 and tokens == 8 for size, tokens in machine.choices[-100:]) > 85
 
 
 @LADDERS
