@@ -9,6 +9,7 @@ import sgl_eagle3_srt
 ROOT = Path(sgl_eagle3_srt.__file__).parent
 # What the decode loop reads from these has no fallback behind it.
 _PER_STEP = ("request", "batch", "result", "batch_result")
+_OUR_BASES = ("__init__", "verify_lens")  # methods that `super()` finds in a class of ours
 _NOT_SGLANGS = ("torch", "draft")
 
 
@@ -43,7 +44,7 @@ def relied_on(path, per_step=False):
                 found.add(name)
             case ast.Attribute(ast.Name(owner), name) if per_step and owner in _PER_STEP:
                 found.add(name)
-            case ast.Attribute(ast.Call(ast.Name("super")), name) if name != "__init__":
+            case ast.Attribute(ast.Call(ast.Name("super")), name) if name not in _OUR_BASES:
                 found.add(name)
             case ast.Call(ast.Name("patched"), [owner, ast.Constant(name), _]):
                 if ast.unparse(owner) not in _NOT_SGLANGS:

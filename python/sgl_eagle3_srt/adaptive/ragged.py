@@ -89,14 +89,13 @@ class _RaggedRunner:
 
     def load_batch(self, forward_batch: Any, *args: Any, **kwargs: Any) -> None:
         """SGLang calls this to plan the attention, and again to replay."""
-        if forward_batch.spec_info.ragged_verify_layout is None:
+        if versions.ragged_layout(forward_batch) is None:
             verify_lens, packed, _ = self.packing
             layout = RaggedVerifyLayout.from_verify_lens_device(
                 verify_lens=verify_lens, graph_num_tokens=len(packed)
             )
             forward_batch.input_ids = forward_batch.input_ids[packed]
             forward_batch.positions = forward_batch.positions[packed]
-            forward_batch.spec_info.ragged_verify_layout = layout
             versions.make_ragged(forward_batch, self.model_runner, layout, packed)
         super().load_batch(forward_batch, *args, **kwargs)  # type: ignore[misc]
 

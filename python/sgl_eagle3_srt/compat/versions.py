@@ -111,7 +111,12 @@ def make_ragged(forward_batch: Any, runner: Any, layout: Any, rows: Any) -> None
     """The forward then writes those rows' KV alone. 1.0.1 reads the layout from the batch."""
     slots = getattr(forward_batch, "iteration_ids", None) or forward_batch.kv_loc_plan
     slots.bind(forward_batch, _kv_ids(runner), cols=rows)
-    forward_batch.ragged_verify_layout = layout
+    forward_batch.ragged_verify_layout = forward_batch.spec_info.ragged_verify_layout = layout
+
+
+def ragged_layout(forward_batch: Any) -> Any:
+    holders = (forward_batch, forward_batch.spec_info)
+    return next(filter(None, (getattr(x, "ragged_verify_layout", None) for x in holders)), None)
 
 
 def sampling_eagerly(worker: Any) -> contextlib.AbstractContextManager[None]:

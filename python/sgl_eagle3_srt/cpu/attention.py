@@ -14,6 +14,7 @@ from sglang.srt.runtime_context import attention_backends, get_spec
 from sglang.srt.server_args import add_attention_backend_choices
 from torch import Tensor
 
+from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.cpu.activation import NAME
 from sgl_eagle3_srt.cpu.kernels.attention import Layer, Layout, attend
 
@@ -52,7 +53,7 @@ class CpuAttentionBackend(AttentionBackend):
         return 1
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        if ragged := _ragged_layout(forward_batch):
+        if ragged := versions.ragged_layout(forward_batch):
             starts = ragged.padded_to_bucket(padded_bs=forward_batch.batch_size).qo_indptr_device
             self.ragged_starts[: len(starts)] = starts
         if in_capture:
@@ -70,7 +71,7 @@ class CpuAttentionBackend(AttentionBackend):
             nodes = forward_batch.spec_info.draft_token_num
             mask = self._verify_mask.buffer[: requests * nodes * nodes].view(-1, nodes, nodes)
 
-        if _ragged_layout(forward_batch):
+        if versions.ragged_layout(forward_batch):
             starts = self.ragged_starts[: requests + 1]
         elif mask is not None:
             starts = torch.arange(requests + 1) * mask.shape[1]
@@ -113,10 +114,6 @@ class CpuAttentionBackend(AttentionBackend):
         return attend(q.flatten(1), k.flatten(1), v.flatten(1), slots, self._layout, cache)
 
     forward_decode = forward_extend
-
-
-def _ragged_layout(forward_batch: Any) -> Any:
-    return getattr(forward_batch.spec_info, "ragged_verify_layout", None)
 
 
 class CpuDraftBackend(AttentionBackend):

@@ -35,7 +35,9 @@ from sglang.srt.speculative import eagle_worker_v2
 from sgl_eagle3_srt import tiers
 from sgl_eagle3_srt.base import watchdog
 from sgl_eagle3_srt.compat.hooks import Requires
+from sgl_eagle3_srt.compat.versions import ragged_layout
 from sgl_eagle3_srt.cpu.attention import CpuAttentionBackend
+from sgl_eagle3_srt.recording import served_states
 
 HEAD = "sglang.srt.models.llama_eagle3.LlamaForCausalLMEagle3"
 MLA_HEAD = "sglang.srt.models.kimi_k25_eagle3.Eagle3DeepseekV2ForCausalLM"
@@ -255,7 +257,7 @@ def limit_ragged_batches(kind):
         if batch.forward_mode.is_target_verify():
             trees = batch.spec_info
             assert trees.topk == backend.topk
-            assert backend.topk == 1 or trees.draft_token_num > 2 and not trees.ragged_verify_layout
+            assert backend.topk == 1 or trees.draft_token_num > 2 and not ragged_layout(batch)
             if backend.topk == 1:
                 backend.verify_mask.buffer.view(-1, *[trees.draft_token_num] * 2).fill_(1).tril_()
         plan(backend, batch, in_capture)
@@ -306,6 +308,7 @@ def propagate_patch(original, wrapped, _source):
 def install():
     hook_registry._propagate_patch = propagate_patch
     rl_hardware.install()
+    served_states._PORTION_BYTES = 1 << 16  # so that a tiny model's take several
     if names := os.environ.get("TEST_BREAK_TIERS"):
         break_tiers(names.split(","))
     if path := os.environ.get("TEST_TEXTS_STARTED"):
