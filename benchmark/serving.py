@@ -30,16 +30,15 @@ from sgl_eagle3.bench.memory import room_for_servers
 from sgl_eagle3.bench.plot import plot
 from sgl_eagle3.bench.progress import announce
 from sgl_eagle3.bench.report import Report
-from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS, Engine
+from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS, Engine, Load
 from sgl_eagle3.bench.schedule import Schedule
-from sgl_eagle3.check import Tree
 from sgl_eagle3.check.options import redacted
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.bench import shapes
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.numbers import positive, positives
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.prompts import read_prompts
+from sgl_eagle3.prompts import Conversation, read_prompts
 from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.sampling import GREEDY, Sampling
 from sgl_eagle3.servers.server import Server, Spawn
@@ -55,14 +54,20 @@ PLAIN_LLAMA_CPP = [(weights, "no drafts") for weights in WEIGHTS]
 class Workload:
     prompts: int  # spread evenly over the file
     new_tokens: int = MAX_NEW_TOKENS
+    kinds: Sequence[str] = ("chat",)  # of prompt, which take turns
     concurrencies: Sequence[int] = (1,)
     sampling: Sampling = GREEDY
     context_tokens: int = 0
     flags: Sequence[str] = ()
     stock: bool = True
     random_head: bool = False
-    second_shape: Tree | None = None  # for this plugin
     llama_cpp: Sequence[tuple[str | None, str]] = ()  # its weights, or those of --gguf, and drafts
+
+    def thinned(self, load: Load) -> Load:
+        """Low concurrencies are the slowest, and need few prompts to keep their places filled."""
+        if len(self.concurrencies) == 1:
+            return load
+        return load.thinned(max(FEWEST_PROMPTS, 2 * load.concurrency))
 
 
 WORKLOADS = {
@@ -70,11 +75,10 @@ WORKLOADS = {
     "bfloat16": Workload(6, flags=BFLOAT16, llama_cpp=[*PLAIN_LLAMA_CPP, (None, "our head")]),
     "sampled": Workload(8, sampling=Sampling(temperature=0.7, top_p=0.9)),
     "long-context": Workload(2, context_tokens=4000, flags=BFLOAT16),
-    "gpu-defaults": Workload(
-        5, flags=("--eagle3-lookup=off", "--eagle3-governor=off"), second_shape=Tree(3, 1, 4)
-    ),
-    "quoting": Workload(5, flags=BFLOAT16, llama_cpp=[(None, "short n-grams")]),
-    "load": Workload(40, 64, (4, 16, 32), random_head=True),
+    "gpu-defaults": Workload(8, flags=("--eagle3-lookup=off", "--eagle3-governor=off")),
+    "quoting": Workload(5, kinds=("quoting",), flags=BFLOAT16, llama_cpp=[(None, "short n-grams")]),
+    "load": Workload(64, 64, concurrencies=(2, 4, 8, 16, 32), random_head=True),
+    "mix": Workload(16, kinds=("chat", "quoting"), concurrencies=(4, 8)),
     **{
         f"prefill-{tokens}": Workload(
             2,
@@ -92,17 +96,14 @@ WORKLOADS = {
 class ServingComparison(Comparison):
     """Other engines take turns with the servers, whose memory is read while they are still up."""
 
-    def __init__(self, peers: Sequence[Engine], *arguments) -> None:
+    def __init__(self, workload: Workload, peers: Sequence[Engine], *arguments) -> None:
         super().__init__(*arguments)
-        self._peers = peers
+        self._workload, self._peers = workload, peers
         self.peak_gib: dict[str, float] = {}
 
     def prepare(self, baseline) -> None:
         super().prepare(baseline)
-        # Low concurrencies are the slowest, and need few prompts to keep their places filled.
-        for (kind, concurrency), load in self.loads.items():
-            if concurrency > 1:
-                self.loads[kind, concurrency] = load.thinned(max(FEWEST_PROMPTS, 2 * concurrency))
+        self.loads = {cell: self._workload.thinned(load) for cell, load in self.loads.items()}
 
     def measure(self, servers, peers=(), concurrencies=None) -> None:
         super().measure(servers, self._peers, concurrencies)
@@ -122,8 +123,6 @@ def schedule_of(workload: Workload, args: argparse.Namespace, scratch: Path) -> 
     flags = [*args.launch_flags, *workload.flags]
     lineup = Lineup.of(args.target, str(args.head), flags)
     others = [lineup.ours]
-    if shape := workload.second_shape:
-        others.append(dataclasses.replace(lineup.ours.with_shape(shape), name=f"ours at {shape}"))
     if workload.random_head:
         useless = Lineup.of(args.target, str(write_random_head(scratch, args.head)), flags).ours
         others.append(dataclasses.replace(useless, name="random head"))
@@ -133,14 +132,27 @@ def schedule_of(workload: Workload, args: argparse.Namespace, scratch: Path) -> 
     return Schedule(lineup.plain, stock, others, room)
 
 
+def conversations_of(name: str, args: argparse.Namespace) -> tuple[list[Conversation], list[dict]]:
+    """The workload's prompts, and where they are from."""
+    workload, by_kind, sources = WORKLOADS[name], [], []
+    for kind in workload.kinds:
+        path = args.code if kind == "quoting" else args.prompts
+        rows = read_prompts(path)
+        if kind == "quoting":
+            rows = [[row[-1] | {"content": QUOTING.format(row[-1]["content"])}] for row in rows]
+        wanted = getattr(args, "limit", None) or workload.prompts
+        count = min(max(1, wanted // len(workload.kinds)), len(rows))
+        chosen = [len(rows) * number // count for number in range(count)]
+        by_kind.append([rows[row] for row in chosen])
+        sources.append({"name": path.name, "sha256": digest(path.read_bytes()), "rows": chosen})
+    # In the order a, b, b, a, so that every second prompt is still a mix.
+    turns = (some[:: (-1) ** at] for at, some in enumerate(zip(*by_kind, strict=False)))
+    return [each for some in turns for each in some], sources
+
+
 def run(name: str, args: argparse.Namespace, spawn: Spawn) -> None:
-    workload, path = WORKLOADS[name], args.code if name == "quoting" else args.prompts
-    rows = read_prompts(path)
-    if name == "quoting":
-        rows = [[row[-1] | {"content": QUOTING.format(row[-1]["content"])}] for row in rows]
-    count = min(args.limit or workload.prompts, len(rows))
-    chosen = [len(rows) * number // count for number in range(count)]
-    concurrencies = (name == "load" and args.concurrency) or workload.concurrencies
+    workload, (conversations, sources) = WORKLOADS[name], conversations_of(name, args)
+    concurrencies = (len(workload.concurrencies) > 1 and args.concurrency) or workload.concurrencies
     report = Report(
         max_new_tokens=args.max_new_tokens or workload.new_tokens,
         repeats=args.repeats,
@@ -159,7 +171,7 @@ def run(name: str, args: argparse.Namespace, spawn: Spawn) -> None:
             running.enter_context(llama_cpp(args.llama_cpp, weights or args.gguf, drafts))
             for weights, drafts in settings
         ]
-        comparison = ServingComparison(peers, [rows[row] for row in chosen], concurrencies, report)
+        comparison = ServingComparison(workload, peers, conversations, concurrencies, report)
         schedule.run(comparison, spawn)
     print_report(report, Console(width=110))
     for state in report.speculation.values():
@@ -168,7 +180,7 @@ def run(name: str, args: argparse.Namespace, spawn: Spawn) -> None:
         state["head"]["path"] = None
     facts = {
         "versions": {each: version(each) for each in ("sglang", "torch", "transformers")},
-        "prompt_file": {"name": path.name, "sha256": digest(path.read_bytes()), "rows": chosen},
+        "prompt_files": sources,
         "context_sha256": digest(builtin_text().encode()) if report.context_tokens else None,
         "launch_flags": redacted([*args.launch_flags, *workload.flags]),
         "peak_memory_gib": comparison.peak_gib,
@@ -191,7 +203,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--limit", type=positive, metavar="N", help="prompts in every workload")
     add("--repeats", type=positive, default=ROUNDS, metavar="N", help=f"rounds (default: {ROUNDS})")
     add("--max-new-tokens", type=positive, metavar="N")
-    add("--concurrency", type=positives, metavar="N,...", help="of the load workload")
+    add("--concurrency", type=positives, metavar="N,...", help="of the load and the mix")
     add("--context-tokens", type=positive, metavar="N", help="of the long-context workload")
     add("--stock-shapes", type=shapes, metavar="SHAPE,...", help="as in bench; one needs no trial")
     add("--tag", help="write serving-NAME-TAG.json, to keep a variant apart")
