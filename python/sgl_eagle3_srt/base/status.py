@@ -64,7 +64,7 @@ def no_speculation(server_args: Any) -> dict[str, Any]:
     return {each.name: each.default for each in fields if each.name.startswith("speculative_")}
 
 
-def attach(server_args: Any, status: Status) -> None:
+def attach(server_args: Any, status: Status | None) -> None:
     server_args._eagle3_status = status
 
 
