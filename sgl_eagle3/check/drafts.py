@@ -15,8 +15,8 @@ def choose_tree(
     recommended: Tree | None, target: TargetSpec, launch: Launch, found: Findings
 ) -> Tree | None:
     """None under --speculative-adaptive, where SGLang varies the depth itself."""
-    if launch.speculative_adaptive and launch.speculative_eagle_topk in (None, 1):
-        return None  # with a tree, SGLang drops that flag
+    if launch.has_adaptive_steps:
+        return None
     default = recommended or (LLAMA_TREE if target.architecture == "LlamaForCausalLM" else CHAIN)
     steps, topk, tokens = given = (
         launch.speculative_num_steps,

@@ -9,11 +9,11 @@ from typing import Any
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.flag_file import CONFIG, FlagError, as_words, take_config
 from sgl_eagle3.check.flag_table import VERSIONS, Flag, find_flag
-from sgl_eagle3.check.launch import RECOMMENDED_WINDOW, Launch, tree_window_switch
+from sgl_eagle3.check.launch import RECOMMENDED_WINDOW, STEERING, Launch, tree_window_switch
 from sgl_eagle3.check.options import Option, options_of
 from sgl_eagle3.check.spelling import nearest, report_unknown_flag, report_unknown_value
 from sgl_eagle3.errors import shown
-from sgl_eagle3.variables import is_off
+from sgl_eagle3.variables import is_off, switch
 
 TARGET, HEAD = "model_path", "speculative_draft_model_path"
 _TYPES = {each.name: each.type for each in fields(Launch)} | {TARGET: str, HEAD: str}
@@ -34,6 +34,9 @@ class Reading:
         values = {name: each for name, each in self.values.items() if name not in (TARGET, HEAD)}
         corrected = tree_window_switch(values.get("device"))
         values["takes_recommended_window"] = not is_off(RECOMMENDED_WINDOW)
+        for name, variable in STEERING.items():
+            if (is_on := switch(variable)) is not None:
+                values.setdefault(name, "on" if is_on else "off")
         return Launch(**values | given, corrects_tree_window=corrected)
 
 
@@ -91,6 +94,8 @@ def _value(flag: Flag, option: Option) -> Any:
     kind = _TYPES.get(flag.field)
     if kind is bool:
         return True
+    if kind == list[str] | None:
+        return option.values
     if not option.values:
         raise FlagError(f"{flag.name} needs a value", _AS_SGLANG)
     text = option.values[0]

@@ -8,6 +8,7 @@ from sgl_eagle3.check.findings import Finding, Findings, Report, Skipped
 from sgl_eagle3.check.flag_table import ALGORITHM, BACKEND_FLAGS, VERSIONS, flags_of
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.spelling import report_unknown_value
+from sgl_eagle3.check.steering import FEATURES, steers
 from sgl_eagle3.check.verdict import check as judge
 from sgl_eagle3.errors import shown
 
@@ -23,7 +24,11 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
 
     Reads configs, tensor indexes and the token map. Loads no weights and runs no stored code.
     """
-    return with_findings(judge(target, head, launch), _misspelt(launch), launch)
+    report = judge(target, head, launch)
+    found = Findings(report.findings)
+    for feature in () if found.fatal else FEATURES:
+        steers(feature, launch, found)
+    return with_findings(replace(report, findings=tuple(found)), _misspelt(launch), launch)
 
 
 def with_findings(report: Report, first: Sequence[Finding], launch: Launch) -> Report:

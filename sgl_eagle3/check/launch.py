@@ -1,6 +1,6 @@
 """The launch flags that bear on a draft."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from sgl_eagle3.variables import switch
@@ -8,6 +8,7 @@ from sgl_eagle3.variables import switch
 USUAL_KERNELS = frozenset({"flashinfer", "sgl_kernel", "triton", "aiter"})
 TREE_WINDOW = "SGL_EAGLE3_TREE_WINDOW"
 RECOMMENDED_WINDOW = "SGL_EAGLE3_RECOMMENDED_WINDOW"
+STEERING = {"eagle3_lookup": "SGL_EAGLE3_LOOKUP", "eagle3_governor": "SGL_EAGLE3_GOVERNOR"}
 
 
 def tree_window_switch(device: str | None) -> bool:
@@ -18,7 +19,7 @@ def tree_window_switch(device: str | None) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """Fields carry the names of SGLang's ServerArgs, except for the last group."""
+    """Fields carry the names of SGLang's ServerArgs and our flags, except for the last group."""
 
     speculative_algorithm: str | None = "EAGLE3"
     speculative_num_steps: int | None = None
@@ -69,18 +70,28 @@ class Launch:
     enable_deterministic_inference: bool = False
     rl_on_policy_target: str | None = None
 
+    eagle3_lookup: str = "auto"
+    eagle3_governor: str = "auto"
+    enable_two_batch_overlap: bool = False
+    enable_pdmux: bool = False
+    enable_hisparse: bool = False
+    enable_lora: bool = False
+    lora_paths: list[str] | None = field(default=None, hash=False)
+
     # Per rank, or one for all: a compute capability ("9.0") or a ROCm name ("gfx942", "rocm").
     # Empty when unknown.
     gpus: tuple[str, ...] = ()
     kernels: frozenset[str] = USUAL_KERNELS  # those that are installed, by import name
     corrects_tree_window: bool = False  # whether tree verification places the window by depth
     takes_recommended_window: bool = True
+    has_adaptive_tier: bool = True  # whether lookup and the governor fit the installed SGLang
+    mtp_architecture: str = ""  # the target's, once a server has read its config
     sglang_version: tuple[int, ...] = (0, 5, 23)  # the oldest that is tested has the most faults
 
     @classmethod
     def from_server_args(cls, server_args: object, **given: Any) -> "Launch":
         """Take what `server_args` has set, so that any version of SGLang will do."""
-        found = {field.name: getattr(server_args, field.name, None) for field in fields(cls)}
+        found = {each.name: getattr(server_args, each.name, None) for each in fields(cls)}
         return cls(**{name: value for name, value in found.items() if value is not None} | given)
 
     @property
@@ -95,6 +106,11 @@ class Launch:
     def rejection_sampling(self) -> bool:
         """SGLang turns it on for block verification."""
         return self.speculative_use_rejection_sampling or self.speculative_use_block_verification
+
+    @property
+    def has_adaptive_steps(self) -> bool:
+        """With a tree, SGLang drops that flag."""
+        return self.speculative_adaptive and self.speculative_eagle_topk in (None, 1)
 
     @property
     def before_sglang_1(self) -> bool:

@@ -10,11 +10,14 @@ from sgl_eagle3.check.flag_file import FlagError
 from sgl_eagle3.check.flag_table import VERSIONS
 from sgl_eagle3.check.flags import HEAD, TARGET, read_flags
 from sgl_eagle3.check.gate import check, with_findings
-from sgl_eagle3.check.launch import RECOMMENDED_WINDOW, TREE_WINDOW
+from sgl_eagle3.check.launch import RECOMMENDED_WINDOW, STEERING, TREE_WINDOW
 from sgl_eagle3.variables import is_off
 
 _PLUGIN = "SGL_EAGLE3"
-_HONOURED = (_PLUGIN, TREE_WINDOW, RECOMMENDED_WINDOW, "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+_HONOURED = (
+    *(_PLUGIN, TREE_WINDOW, RECOMMENDED_WINDOW, *STEERING.values()),
+    *("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE"),
+)
 
 
 def check_line(

@@ -9,6 +9,7 @@ from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.layouts import check_layout
 from sgl_eagle3.check.outline import check_in_outline
 from sgl_eagle3.check.planner import make_plan
+from sgl_eagle3.check.steering import EAGLE_FAMILY
 from sgl_eagle3.check.unrepaired import withdraw_repairs
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.checkpoint.config import parse_config
@@ -20,8 +21,6 @@ from sgl_eagle3.errors import shown
 
 logger = logging.getLogger(__name__)
 
-# The algorithms under which an EAGLE3 head is launched, by design or by mistake.
-_EAGLE_FAMILY = ("EAGLE3", "EAGLE", "NEXTN")
 _READABLE_FORMATS = ("auto", "safetensors", "fastsafetensors", "pt")
 _DEFAULT_LAUNCH = Launch()
 
@@ -32,7 +31,7 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
     Reads configs, tensor indexes and the token map. Loads no weights and runs no stored code.
     """
     is_targets_own = not head or head == target  # multi-token prediction
-    if launch.algorithm not in _EAGLE_FAMILY or (is_targets_own and launch.algorithm != "EAGLE3"):
+    if launch.algorithm not in EAGLE_FAMILY or (is_targets_own and launch.algorithm != "EAGLE3"):
         return Report()
     found = Findings()
     try:

@@ -9,6 +9,8 @@ from sgl_eagle3.monitoring.counters import SOURCES
 
 Report = dict[str, Any]
 
+MTP = "EAGLE"  # the algorithm of a draft that no command of ours can probe, train or replace
+CHECK_THE_MTP_LAYER = "check that the checkpoint's MTP layer was trained with these very weights"
 _WORST_FIRST = ("plain", "failing", "paused", "stepped_aside", "drafting")
 _CLEAR_SPEEDUP = 1.05
 _SUSPICIOUS_RATE = 0.2  # a head with taps one layer off still reaches a tenth
@@ -42,6 +44,8 @@ def _judge(report: Report) -> tuple[bool | None, str, str]:
         advice = "run `sgl-eagle3 probe TARGET HEAD`, or serve another with `sgl-eagle3 swap`"
         if report.get("previous_head"):
             advice = "run `sgl-eagle3 swap URL --rollback`"
+        elif report.get("algorithm") == MTP:
+            advice = CHECK_THE_MTP_LAYER
         return False, "The head accepts next to nothing.", advice
     if state == "paused":
         return False, "Drafting is paused.", "run `sgl-eagle3 swap URL --resume`"
@@ -59,7 +63,8 @@ def _judge(report: Report) -> tuple[bool | None, str, str]:
         )
     if speedup is None:
         summary = f"Each step gives {report['accept_length']:.2f} tokens; the speed-up is unknown."
-        return None, summary, "measure it with `sgl-eagle3 bench`, or use --eagle3-governor on"
+        bench = "measure it with `sgl-eagle3 bench`, or " * (report.get("algorithm") != MTP)
+        return None, summary, f"{bench}use --eagle3-governor on"
     if speedup >= _CLEAR_SPEEDUP:
         return True, f"Speculation pays: about {speedup:.2f}x the speed without drafts.", learn
     return False, f"Speculation gains little or nothing: about {speedup:.2f}x.", learn
@@ -68,7 +73,10 @@ def _judge(report: Report) -> tuple[bool | None, str, str]:
 def _way_to_a_better_head(report: Report) -> str:
     if report["on_trial"]:
         return "let the traffic finish the new head's trial"
-    if (report["first_choice_rate"] or 1) < _SUSPICIOUS_RATE:
+    is_rarely_right = (report["first_choice_rate"] or 1) < _SUSPICIOUS_RATE
+    if report.get("algorithm") == MTP:
+        return CHECK_THE_MTP_LAYER if is_rarely_right else "nothing needs doing"
+    if is_rarely_right:
         return "the head is rarely right, so run `sgl-eagle3 probe TARGET HEAD`"
     if not report.get("recording"):
         return "launch with --eagle3-record DIR, so that `sgl-eagle3 learn` can improve the head"

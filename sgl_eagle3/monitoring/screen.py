@@ -4,7 +4,7 @@ from typing import Any
 
 from sgl_eagle3.check import Finding
 from sgl_eagle3.errors import shown
-from sgl_eagle3.monitoring.advice import Report
+from sgl_eagle3.monitoring.advice import MTP, Report
 from sgl_eagle3.monitoring.counters import SOURCES
 
 _MOST_POSITIONS = 8
@@ -30,8 +30,10 @@ def _facts(report: Report) -> dict[str, str | None]:
     size, recording, before = (report.get(n) for n in ("draft_size", "recording", "previous_head"))
     length, rate, speedup = (report[n] for n in ("accept_length", "first_choice_rate", "speedup"))
     origin = report["head"]["provenance"]
+    is_mtp = report.get("algorithm") == MTP
+    head = "an MTP layer or an EAGLE head" if is_mtp else describe_head(report["head"])
     return state | {
-        "head": describe_head(report["head"]) + ", on trial" * report["on_trial"],
+        "head": head + ", on trial" * report["on_trial"],
         "learned": origin and f"{origin.get('date')}, from head {origin.get('parent')}",
         "rollback to": before and describe_head(before),
         "draft size": size and f"{size['steps']}/{size['draft_tokens']} (steps/tokens verified)",

@@ -314,8 +314,8 @@ def test_lookup_and_the_governor_go_by_the_final_arguments(resolve):
     ("broken", "feature"),
     [
         ("arguments.local_gpus", "--eagle3-governor"),
-        ("check.is_wanted", "--eagle3-governor"),
-        ("resolved.can_run", "--eagle3-lookup"),
+        ("check.steers", "--eagle3-governor"),
+        ("resolved.steers", "--eagle3-lookup"),
     ],
 )
 def test_a_fault_in_our_hook_passes_the_launch_through(resolve, broken, feature):

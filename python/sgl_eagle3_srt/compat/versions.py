@@ -87,11 +87,8 @@ def samples_plainly(sampling_info: Any) -> bool:
     return not (has_extras or sampling_info.has_watermark_candidates)
 
 
-def was_given(
-    args: Any,
-    flag: Literal["enable_pdmux", "enable_prefill_weight_versions"],
-) -> bool:
-    """Only one of the versions has each of these."""
+def was_given(args: Any, flag: Literal["enable_prefill_weight_versions"]) -> bool:
+    """Only one of the versions has it."""
     return bool(getattr(args, flag, False))
 
 

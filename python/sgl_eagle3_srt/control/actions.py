@@ -64,7 +64,7 @@ def _answer(request: Eagle3Request) -> Eagle3Reply:
 
 def _not_offered(**_: object) -> None:
     raise refusal(
-        "this server cannot do that: it serves without a head, or a tier is off",
+        "this server cannot do that: it serves without an EAGLE3 head, or a tier is off",
         "`sgl-eagle3 status URL` and the start of the server's log say why",
     )
 

@@ -9,7 +9,8 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from sgl_eagle3.check import Launch
-from sgl_eagle3.check.launch import USUAL_KERNELS, tree_window_switch
+from sgl_eagle3.check.launch import STEERING, USUAL_KERNELS, tree_window_switch
+from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.compat.tier import is_live
 from sgl_eagle3_srt.launch.gpus import local_gpus
 
@@ -26,6 +27,8 @@ def launch_of(server_args: Any) -> Launch:
         corrects_tree_window=is_live("tree_window") and tree_window_switch(args.device),
         takes_recommended_window=False,  # until resolved.py has seen the final backends
         sglang_version=_SGLANG_VERSION,
+        has_adaptive_tier=is_live("adaptive"),
+        **{name: flags.choice(server_args, name.removeprefix("eagle3_")) for name in STEERING},
         # As typed: by now SGLang has copied --quantization over it.
         speculative_draft_model_quantization=server_args.speculative_draft_model_quantization,
     )

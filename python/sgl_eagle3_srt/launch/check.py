@@ -10,6 +10,7 @@ from sgl_eagle3 import __version__
 from sgl_eagle3.check import Finding, Report, check
 from sgl_eagle3.check.backends import changed_arguments, choose_backends
 from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.steering import FEATURES, steers
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.target import read_target
 from sgl_eagle3.errors import UserError, shown
@@ -17,7 +18,6 @@ from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.reporting import NO_FALLBACK_ALONE, SERVING_PLAIN, log_findings, logger
 from sgl_eagle3_srt.base.status import Status, attach, no_speculation
 from sgl_eagle3_srt.compat.tier import is_live
-from sgl_eagle3_srt.launch.adaptive_drafting import is_wanted
 from sgl_eagle3_srt.launch.arguments import declare, launch_of
 from sgl_eagle3_srt.launch.unguarded import without_head_repairs
 
@@ -27,17 +27,22 @@ def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
     args = resolving_view(server_args)
     algorithm = (args.speculative_algorithm or "").upper()
     might_be_eagle3 = algorithm in ("EAGLE", "NEXTN") and args.speculative_draft_model_path
-    if algorithm != "EAGLE3" and not might_be_eagle3:
+    is_eagle3 = algorithm == "EAGLE3"
+    if not (is_eagle3 or might_be_eagle3 or algorithm and _asks_for_steering(server_args)):
         return
     try:
-        _check(server_args, is_eagle3=not might_be_eagle3)
+        _check(server_args, is_eagle3)
     except UserError:  # a variable that we cannot read, or --eagle3-on-fault error
         raise
     except Exception as error:
         finding = own_fault("leaving this launch to SGLang", error)
         log_findings([finding])
-        if not might_be_eagle3:
+        if is_eagle3:
             attach(server_args, Status(None, [finding], stops_on_fault=False))
+
+
+def _asks_for_steering(server_args: Any) -> bool:
+    return any(flags.choice(server_args, feature) == "on" for feature in FEATURES)
 
 
 def _check(server_args: Any, is_eagle3: bool) -> None:
@@ -50,7 +55,10 @@ def _check(server_args: Any, is_eagle3: bool) -> None:
             _stop(server_args, report)
         return
     is_unusable = report.verdict == "unusable"
-    if not (is_eagle3 or report.plan or is_unusable):  # a draft of another kind
+    served = replace(launch, speculative_algorithm=report.plan.algorithm) if report.plan else launch
+    lookup, governor = (not is_unusable and steers(feature, served) for feature in FEATURES)
+    # A draft of another kind, such as an MTP layer, is ours only to steer.
+    if not (is_eagle3 or report.plan or is_unusable or lookup or governor):
         log_findings(report.findings)
         return
 
@@ -60,9 +68,7 @@ def _check(server_args: Any, is_eagle3: bool) -> None:
     stops_on_fault = flags.choice(server_args, "on_fault") == "error" or launch.is_disaggregated
     status = Status(report.plan, list(report.findings), stops_on_fault, plain=is_unusable)
     status.launch = launch
-    # Until resolved.py has seen the final arguments.
-    status.lookup = not is_unusable and is_wanted("lookup", server_args)
-    status.governor = not is_unusable and is_wanted("governor", server_args)
+    status.lookup, status.governor = lookup, governor  # until resolved.py has seen more
     log_findings(report.findings)
     if is_unusable:
         if launch.is_disaggregated:

@@ -1,10 +1,11 @@
 """What has to wait for SGLang: the tree, until it has chosen backends; the rest, until the end."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 
 from sgl_eagle3.check import Plan
 from sgl_eagle3.check.backends import DECODE, DRAFT, PREFILL, SHARED
@@ -12,11 +13,11 @@ from sgl_eagle3.check.draft_backend import with_draft_backend
 from sgl_eagle3.check.draft_window import with_draft_window
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import RECOMMENDED_WINDOW
+from sgl_eagle3.check.steering import steers
 from sgl_eagle3.variables import is_off
 from sgl_eagle3_srt.base.reporting import log_findings
-from sgl_eagle3_srt.base.status import plan_of, status_of
+from sgl_eagle3_srt.base.status import Status, attach, plan_of, status_of
 from sgl_eagle3_srt.compat.tier import is_live
-from sgl_eagle3_srt.launch.adaptive_drafting import can_run
 from sgl_eagle3_srt.launch.arguments import declare, launch_of
 from sgl_eagle3_srt.launch.check import own_fault
 
@@ -41,12 +42,30 @@ def finish(original: Callable[[Any], None], server_args: Any) -> None:
     status = status_of(server_args)
     if status is None or status.plain:
         return
-    found = Findings()
-    try:
+    with _reporting(status) as found:
         status.plan = status.plan and _with_resolved_backends(status.plan, server_args, found)
         status.plan = status.plan and _with_recommended_window(status.plan, server_args, found)
-        status.lookup = status.lookup and can_run("lookup", server_args, found)
-        status.governor = status.governor and can_run("governor", server_args, found)
+        _steer(status, server_args, found)
+    is_eagle3 = (resolving_view(server_args).speculative_algorithm or "").upper() == "EAGLE3"
+    if not (is_eagle3 or status.lookup or status.governor):
+        attach(server_args, None)  # with nothing to steer, the launch is SGLang's alone
+
+
+def _steer(status: Status, server_args: Any, found: Findings) -> None:
+    """What is off stays off."""
+    launch = launch_of(server_args)
+    if launch.algorithm != "EAGLE3":
+        architecture = model_config_of(server_args).hf_config.architectures[0]
+        launch = replace(launch, mtp_architecture=architecture)
+    status.lookup = status.lookup and steers("lookup", launch, found)
+    status.governor = status.governor and steers("governor", launch, found)
+
+
+@contextlib.contextmanager
+def _reporting(status: Status) -> Iterator[Findings]:
+    found = Findings()
+    try:
+        yield found
     except Exception as error:
         status.lookup = status.governor = False
         found.append(own_fault("going on without lookup and the governor", error))

@@ -16,5 +16,6 @@ LAUNCH = Tier(
             f"{_STEPS}.pipeline.run_resolution_pipeline", "launch.resolved.finish", "server_args"
         ),
         Requires(f"{_STEPS}.arg_utils.record_fields"),
+        Requires(f"{_STEPS}.model_override_base.model_config_of"),
     ],
 )

@@ -29,6 +29,7 @@ MODELS = [
         "models.images.with_fitting_embeddings",
         "batch target_hidden_states next_token_ids mm_input_embeds",
     ),
+    Requires("srt.speculative.spec_info.SpeculativeAlgorithm.is_eagle3"),
     Requires(f"{_HEAD}.LlamaForCausalLMEagle3.set_embed", "embed"),
     Requires("srt.models.llama.LlamaAttention.forward_prepare_native", "positions hidden_states"),
     Attributes(

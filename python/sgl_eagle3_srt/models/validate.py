@@ -32,6 +32,8 @@ def is_known_head(head: Any) -> bool:
 
 def validate_head(draft_runner: Any, target_runner: Any, plan: Plan | None) -> Widths | None:
     """None for a head whose layout only SGLang knows."""
+    if not target_runner.spec_algorithm.is_eagle3():
+        return None  # an MTP layer, of which only SGLang knows what it borrows from the target
     head = draft_runner.model
     if error := getattr(head, "load_error", None):
         raise error

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from sglang.srt.runtime_context import get_model, get_spec
@@ -12,6 +13,7 @@ from sgl_eagle3.checkpoint.identity import HeadIdentity, identify
 from sgl_eagle3.checkpoint.locate import loaded_folder
 from sgl_eagle3.errors import shown
 from sgl_eagle3.monitoring import trial
+from sgl_eagle3.monitoring.advice import CHECK_THE_MTP_LAYER, MTP
 from sgl_eagle3.monitoring.counters import DraftCounters
 from sgl_eagle3.monitoring.head_record import HeadRecord
 from sgl_eagle3_srt.base.reporting import log_findings, logger
@@ -38,6 +40,7 @@ class Monitor:
         self.counters = DraftCounters()
         self.swaps: Counter[str] = Counter()  # by outcome
         self.is_counting = True
+        self._algorithm = get_spec().speculative_algorithm
         # Without a Plan, the draft's folder may be the whole target's.
         self.start_over(_launched_head() if status.plan else HeadIdentity())
         status.sections.append(self.to_json)
@@ -67,7 +70,10 @@ class Monitor:
             self._is_failing = record.watch.is_failing
             self.status.withdraw(_FAILING)
             if self._is_failing:
-                self.report(record.watch.finding(), logs=not self._has_warned)
+                finding = record.watch.finding()
+                if self._algorithm == MTP:
+                    finding = replace(finding, remedy=CHECK_THE_MTP_LAYER)
+                self.report(finding, logs=not self._has_warned)
                 self._has_warned = True
 
     def report(self, finding: Finding, logs: bool = True) -> None:
@@ -97,6 +103,7 @@ class Monitor:
         )
         return {
             "state": self.state,
+            "algorithm": self._algorithm,
             "head": self.head.to_json(),
             "on_trial": self.is_on_trial,
             "swaps": dict(self.swaps),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqOutput
-from sglang.srt.runtime_context import get_server_args
+from sglang.srt.runtime_context import get_server_args, get_spec
 
 from sgl_eagle3.checkpoint import canonical_name
 from sgl_eagle3.checkpoint.head import holds_a_head
@@ -18,7 +18,7 @@ _ONLY_IN_HEADS = ("d2t", "t2d", "fc.weight", "layers.0.hidden_norm.weight")
 
 
 def from_disk(original: Callable[..., Any], manager: Any, request: Any) -> Any:
-    if status_of(get_server_args()):
+    if _is_guarded():
         group, _ = startup.current()
         if any(group.all_gather(_is_a_head(request.model_path))):
             refusal = UserError(
@@ -35,12 +35,17 @@ def from_tensors(
     original: Callable[..., Any], updater: Any, named_tensors: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """On the runner, so that a broadcast has been received and its sender does not hang."""
-    is_guarded = status_of(get_server_args()) and not updater.get_model_runner().is_draft_worker
+    is_guarded = _is_guarded() and not updater.get_model_runner().is_draft_worker
     if is_guarded and (name := next(filter(_is_only_in_heads, _names(named_tensors)), None)):
         message = f"{shown(name)} belongs to a draft head, and this update is for the target"
         remedy = 'send the head\'s tensors in a request of their own, with "selector": "draft"'
         return False, str(UserError(f"{message}\nnothing was changed", remedy))
     return original(updater, named_tensors, *args, **kwargs)
+
+
+def _is_guarded() -> bool:
+    """An MTP layer is updated with its target, as without the plugin."""
+    return bool(status_of(get_server_args())) and get_spec().speculative_algorithm != "EAGLE"
 
 
 def _is_a_head(path: str) -> bool:

@@ -42,6 +42,8 @@ HEALTHY = {
         ({"on_trial": True}, True, "trial"),
         ({"state": "paused"}, False, "--resume"),
         ({"rounds": 3}, None, "send some"),
+        ({"algorithm": "EAGLE"}, True, "nothing needs doing"),
+        ({"algorithm": "EAGLE", "state": "failing"}, False, "MTP layer was trained"),
     ],
 )
 def test_the_advice(changes, pays, advice):
