@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import mean
 
-from sgl_eagle3.bench.contenders import OTHER, OURS, Contender, speculation, started
+from sgl_eagle3.bench.contenders import OTHER, OURS, Contender, served_tree, speculation, started
 from sgl_eagle3.bench.context import builtin_text, check_room, with_context
 from sgl_eagle3.bench.figures import Figures, summarize
 from sgl_eagle3.bench.heads import head_difference
@@ -50,7 +50,9 @@ class Comparison:
         with waiting_for([server.name for server in servers]):
             wait_until_ready(*needed)
             for server in needed:
-                speculation(server)
+                # Only the server knows its device and backend, on which a default shape depends.
+                if tree := served_tree(speculation(server)):
+                    self.shapes[server.name] = str(tree)
             for server in servers:
                 try:
                     wait_until_ready(server)

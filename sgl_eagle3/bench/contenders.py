@@ -41,7 +41,7 @@ class Lineup:
     plain: Contender
     stock: Contender  # with our tree
     ours: Contender
-    tree: Tree | None  # the one that ours will draft
+    tree: Tree | None  # the one that the check expects ours to draft
     shapes: Sequence[Shape]  # worth trying on stock; none if the flags fix its shape
 
     @classmethod
@@ -54,7 +54,8 @@ class Lineup:
         ours = Contender(OURS, eagle3, shape=shape)
         # Stock SGLang reads no recommendation from the head, and refuses some heads that we serve.
         stock = replace(ours, name=STOCK, env={"SGL_EAGLE3": "0"}, may_fail=True).with_tree(tree)
-        return cls(Contender(PLAIN, plain), stock, ours, tree, stock_shapes(launch, tree))
+        shapes = stock_shapes(launch, tree, plan and plan.recommended_largest)
+        return cls(Contender(PLAIN, plain), stock, ours, tree, shapes)
 
     def stock_candidates(self, shapes: Sequence[Shape] | None = None) -> list[Contender]:
         return [self.stock.with_shape(shape) for shape in shapes or self.shapes] or [self.stock]
@@ -82,6 +83,11 @@ def speculation(server: Client) -> dict[str, Any] | None:
             "resolve the findings above; `sgl-eagle3 check TARGET HEAD` repeats the check",
         )
     return state
+
+
+def served_tree(state: dict[str, Any] | None) -> Tree | None:
+    sizes = ((state or {}).get("plan") or {}).get("tree")
+    return Tree(**sizes) if sizes else None
 
 
 def describe_finding(finding: dict[str, Any]) -> str:

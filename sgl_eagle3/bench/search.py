@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import astuple, replace
 
 from sgl_eagle3.bench.comparison import Comparison
-from sgl_eagle3.bench.contenders import Lineup
+from sgl_eagle3.bench.contenders import Lineup, served_tree
 from sgl_eagle3.bench.report import Trial
 from sgl_eagle3.bench.shapes import feasible
 from sgl_eagle3.check import Tree
@@ -43,9 +43,10 @@ def climb(
 def search(done: Comparison, lineup: Lineup, launches: int, spawn: Spawn) -> None:
     """Adds to a finished comparison's report, at its first concurrency."""
     report = done.report
-    assert lineup.tree is not None
+    first = served_tree(report.speculation.get(lineup.ours.name)) or lineup.tree
+    assert first is not None
     start = report.headline(lineup.ours.name)[0]
-    speeds = {lineup.tree: start.tokens_per_second}
+    speeds = {first: start.tokens_per_second}
 
     def measure(tree: Tree) -> float | None:
         trial = Comparison((), (), replace(report, results=[], speculation={}, not_started={}))
@@ -62,7 +63,7 @@ def search(done: Comparison, lineup: Lineup, launches: int, spawn: Spawn) -> Non
         speeds[tree] = trial.report.results[-1].tokens_per_second
         return speeds[tree] / plain.tokens_per_second
 
-    tried = climb(lineup.tree, start.speedup, measure, launches)
+    tried = climb(first, start.speedup, measure, launches)
     report.search = [
         Trial(t.steps, t.topk, t.draft_tokens, found, speeds.get(t)) for t, found in tried.items()
     ]

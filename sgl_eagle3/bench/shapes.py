@@ -13,8 +13,8 @@ ADAPTIVE: Final = "adaptive"  # SGLang's own choice of steps, by batch size and 
 _CHAINS = (Tree(3, 1, 4), Tree(2, 1, 3), Tree(1, 1, 2))
 
 
-def stock_shapes(launch: Launch, tree: Tree | None) -> list[Shape]:
-    """`tree` is ours. Empty if the launch flags fix the shape."""
+def stock_shapes(launch: Launch, *ours: Tree | None) -> list[Shape]:
+    """Empty if the launch flags fix the shape."""
     given = (
         launch.speculative_num_steps,
         launch.speculative_eagle_topk,
@@ -22,7 +22,7 @@ def stock_shapes(launch: Launch, tree: Tree | None) -> list[Shape]:
     )
     if launch.speculative_adaptive or any(count is not None for count in given):
         return []
-    shapes: list[Shape] = [*_CHAINS, *([tree] if tree else []), ADAPTIVE]
+    shapes: list[Shape] = [*_CHAINS, *filter(None, ours), ADAPTIVE]
     return list(dict.fromkeys(shapes))
 
 

@@ -1,4 +1,4 @@
-"""The window to serve. A recommended one takes the launch as it is, or is left out."""
+"""The window to serve. A recommended one takes the backends as they are, or is left out."""
 
 from dataclasses import replace
 

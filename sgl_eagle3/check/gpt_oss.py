@@ -59,7 +59,7 @@ def _draft_less(tree: Tree | None, launch: Launch, found: Findings) -> Tree | No
         )
         return NO_DRAFTS
     if tree and tree.topk > 1:
-        chain = Tree(tree.steps, 1, tree.steps + 1)
+        chain = Tree.chain(tree.steps)
         found.repaired(
             "tree",
             f"drafting a chain, {chain}, instead of the tree {tree}",

@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 
 from sgl_eagle3.check.backends import Backends, choose_backends
+from sgl_eagle3.check.default_tree import with_chain_if_better
 from sgl_eagle3.check.draft_backend import with_draft_backend
 from sgl_eagle3.check.draft_window import with_draft_window
 from sgl_eagle3.check.drafts import check_verification, choose_tree
@@ -16,6 +17,7 @@ from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.memory import estimate_memory
 from sgl_eagle3.check.positions import check_positions
 from sgl_eagle3.check.precision import check_fc_format, check_precision
+from sgl_eagle3.check.steering import steers
 from sgl_eagle3.check.switches import check_architecture, check_biases, check_switches
 from sgl_eagle3.check.taps import check_taps
 from sgl_eagle3.check.tree_limits import within_limits
@@ -39,7 +41,9 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     biases = check_biases(head, found)
     positions = check_positions(head, target, launch, found)
     precision = check_precision(head, target, launch, found)
-    tree = choose_tree(claims.recommended, target, launch, found)
+    is_governed = steers("governor", replace(launch, speculative_algorithm="EAGLE3"))
+    largest = claims.recommended_largest if is_governed else None
+    tree = choose_tree(largest or claims.recommended, target, launch, found)
     tree = within_limits(tree, target, launch, found)
     topk = tree.topk if tree else 1
     backends = Backends()
@@ -68,10 +72,12 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
         switches=switches,
         dialect=claims.dialect,
         recommended=claims.recommended,
+        recommended_largest=claims.recommended_largest,
         tree=tree,
     )
     if not plan.involves_mla:
         plan = with_draft_backend(plan, launch, found)
+    plan = with_chain_if_better(plan, launch, is_governed, found)
     plan = with_draft_window(plan, launch, found)
     if target.vision and not plan.changed_backends:
         # SGLang tunes these per phase, in ways that the table does not follow.

@@ -1,7 +1,5 @@
 """Rules on trees that a target's kind of attention cannot verify, or verifies wrongly."""
 
-from dataclasses import replace
-
 from sgl_eagle3.check.backend_table import PORTABLE
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import TREE_WINDOW, Launch
@@ -16,7 +14,7 @@ def within_limits(
     if tree is None or tree.topk == 1:
         return tree
     if reason := _only_chains(target, launch):
-        chain = replace(tree, topk=1, draft_tokens=tree.steps + 1)
+        chain = Tree.chain(tree.steps)
         found.repaired(
             "tree",
             f"drafting a chain, {chain}, instead of the tree {tree}",

@@ -56,6 +56,7 @@ class Claims:
     recommended_window: int | None
     dtype: str | None
     recommended: Tree | None
+    recommended_largest: Tree | None
     target_name: str | None
     target_layers: int | None
     unmodelled: tuple[str, ...]  # settings that a Plan cannot express
@@ -93,6 +94,7 @@ def read_claims(config: Config, is_mla: bool = False) -> Claims:
         recommended_window=_recommended_window(eagle),
         dtype=declared_dtype(config) or declared_dtype(layer),
         recommended=_recommended(config),
+        recommended_largest=_tree(eagle.section("recommended_largest")),
         target_name=verifier.text("name_or_path") or config.text("target_model_name_or_path"),
         target_layers=eagle.count("target_layers") or config.count("num_target_layers"),
         unmodelled=_unmodelled(layer, eagle),
@@ -176,13 +178,18 @@ def _recommended_window(eagle: Config) -> int | None:
     return window
 
 
+def _tree(sizes: Config) -> Tree | None:
+    if steps := sizes.count("steps"):
+        return Tree(steps, sizes.count("topk") or 1, sizes.count("draft_tokens") or steps + 1)
+    return None
+
+
 def _recommended(config: Config) -> Tree | None:
-    own = config.section("eagle_config").section("recommended")
-    if steps := own.count("steps"):
-        return Tree(steps, own.count("topk") or 1, own.count("draft_tokens") or steps + 1)
+    if own := _tree(config.section("eagle_config").section("recommended")):
+        return own
     match config.section("speculators_config").values.get("proposal_methods"):
         case [{"speculative_tokens": int(depth)}, *_] if 0 < depth < 64:
-            return Tree(depth, 1, depth + 1)
+            return Tree.chain(depth)
     return None
 
 

@@ -61,6 +61,8 @@ def sglang_config(plan: Plan) -> dict[str, Any]:
         eagle_config[_IDS] = ids
     if plan.recommended:
         eagle_config["recommended"] = asdict(plan.recommended)
+    if plan.recommended_largest:
+        eagle_config["recommended_largest"] = asdict(plan.recommended_largest)
     if plan.recommended_window:  # not as `sliding_window`, which binds every engine that reads it
         eagle_config["recommended_window"] = plan.recommended_window
     config = {

@@ -19,6 +19,10 @@ class Tree:
     topk: int
     draft_tokens: int
 
+    @classmethod
+    def chain(cls, steps: int) -> "Tree":
+        return cls(steps, 1, steps + 1)
+
     def __str__(self) -> str:
         return f"{self.steps}/{self.topk}/{self.draft_tokens}"
 
@@ -108,8 +112,10 @@ class Plan:
 
     algorithm: str = "EAGLE3"
     dialect: str = "sgl-eagle3"
-    recommended: Tree | None = None  # from the head's config
-    tree: Tree | None = None  # to serve: the flags, else `recommended`, else SGLang's default
+    # From the head's config: for a draft of fixed size, and the largest that a governor may draft.
+    recommended: Tree | None = None
+    recommended_largest: Tree | None = field(default=None, repr=False)
+    tree: Tree | None = None  # to serve: the flags, else one of those, else SGLang's default
 
     # What will serve. None where only SGLang or the platform can say.
     attention_backend: str | None = None

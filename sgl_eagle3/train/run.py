@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from sgl_eagle3.checkpoint import Tree
 from sgl_eagle3.checkpoint.export import stock_gaps, write_head
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
@@ -259,9 +260,13 @@ class _Run:
 
     def _export(self, drafter: Drafter, verdict: Verdict) -> list[str]:
         self.output.doing = "writing the head"
-        earlier = self.plan.recommended if self.first_head else None
-        size = verdict.draft_size(self.target.family.verifies_trees, earlier)
-        plan, out = replace(self.plan, recommended=size), self.settings.out
+        earlier = self.plan.recommended_largest or self.plan.recommended
+        trees = self.target.family.verifies_trees
+        size = verdict.draft_size(trees, earlier if self.first_head else None)
+        # A tree pays only where a governor can shrink it.
+        chain, largest = Tree.chain(size.steps), size if size.topk > 1 else None
+        plan = replace(self.plan, recommended=chain, recommended_largest=largest)
+        out = self.settings.out
         if self.ranks.rank == 0:
             mapped = plan if plan.token_map == "none" else replace(plan, token_map="d2t")
             write_head(mapped, drafter.tensors(), self.work / "head")
@@ -272,7 +277,7 @@ class _Run:
             self.say(f"it recommends a window of {window:,} tokens, for long prompts")
         if gaps := stock_gaps(plan):
             self.say(f"serving it needs this plugin, since it has {'; '.join(gaps)}")
-        return verdict.lines(size)
+        return verdict.lines(chain, largest)
 
     def _require_one_node_for_streaming(self) -> None:
         if self.settings.engine == "sglang" and self.ranks.count > self.ranks.on_this_node:

@@ -28,7 +28,7 @@ class Verdict:
     limit: Limit
 
     def draft_size(self, verifies_trees: bool, earlier: Tree | None) -> Tree:
-        """`earlier` is what the head that was fine-tuned recommends."""
+        """The largest worth drafting. `earlier` is that of the head that was fine-tuned."""
         rounds, steps = self._rounds, self.settings.steps
         shares = (sum(r.accepted > at for r in rounds) / len(rounds) for at in range(steps))
         depth = max(1, sum(share >= _WORTHWHILE_SHARE for share in shares))
@@ -36,13 +36,15 @@ class Verdict:
             return earlier
         if verifies_trees and depth > 1:
             return Tree(depth, _TOPK, 2 * (depth + 1))
-        return Tree(depth, 1, depth + 1)
+        return Tree.chain(depth)
 
-    def lines(self, size: Tree) -> list[str]:
+    def lines(self, size: Tree, largest: Tree | None) -> list[str]:
         lines = [self._accept_length()]
         if self._comparison:
             lines.append(self._against_the_start(self._comparison))
         lines.append(f"its config recommends {' '.join(tree_flags(size))}")
+        if largest:
+            lines[-1] += f", and up to {largest} with the governor"
         if not self._pays:
             lines.append(
                 "warning: expect no speed-up from this head; "

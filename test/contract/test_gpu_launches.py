@@ -335,6 +335,23 @@ def test_a_recommended_tree_changes_nothing_but_the_tree(resolve):
         assert Tree(*(ours[name] for name in TREE)) == Tree(4, 2, 6)
 
 
+def test_the_largest_draft_needs_the_governor_and_no_tree_costs_hopper_the_window(resolve):
+    chain, tree = Tree(3, 1, 4), Tree(3, 4, 8)
+    expected = {
+        (): chain,
+        (SHARED, "triton"): chain,
+        BOTH_ON: chain,
+        (*BOTH_ON, SHARED, "triton"): tree,
+        (*BOTH_ON, SHARED, "triton", DETERMINISTIC): chain,
+    }
+    cases = {Case(topk=None, head="as bundled", flags=f): size for f, size in expected.items()}
+    cases[Case(topk=None, head="older")] = chain
+    cases[Case(topk=None, head="older", flags=(SHARED, "triton"))] = tree
+    for case, ours in resolve(list(cases), plugin=True).items():
+        assert Tree(*(ours[name] for name in TREE)) == ours.status.plan.tree == cases[case], case
+        assert ours.status.plan.window and "warning[window-unused]" not in ours.findings, case
+
+
 @sampled_and_whole
 def test_a_recommended_window_changes_no_argument_and_its_backends_build(
     host, root, resolve, cases

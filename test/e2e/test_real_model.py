@@ -55,6 +55,7 @@ def test_the_bundled_head_serves_with_no_further_flag(launch):
     assert (status["mode"], status["findings"]) == ("graph", [])
     assert "hooks applied" in log and "plain torch" not in log
     assert status["lookup"] and status["governor"]
+    assert status["plan"]["tree"] == status["plan"]["recommended_largest"]
     model = AutoModelForCausalLM.from_pretrained(local_folder(TARGET), dtype=torch.float32)
     for prompt, answer in zip(prompts, answers, strict=True):
         eagle.assert_is_models(model, prompt, answer, tolerance=5e-4)

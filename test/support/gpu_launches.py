@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import json
 import random
 from dataclasses import dataclass
 
+from sgl_eagle3.cli.demo import HEAD
 from support.checkpoints import TARGET, Pair
 
 SHARED, DRAFT = "--attention-backend", "--speculative-draft-attention-backend"
@@ -28,7 +30,7 @@ class Case:
     topk: int | None = 1  # None gives none of the tree's three flags
     page_size: int | None = None
     flags: tuple = ()
-    head: str = "sound"  # or "96 wide", "windowed", "recommending", "long" or "misfit"
+    head: str = "sound"  # or another that `_checkpoints` knows
     gpus: str = "9.0"  # one rank for each
 
     def given(self, flag):
@@ -58,6 +60,12 @@ def _checkpoints(root, target, head):
         pair.config["eagle_config"] = {"recommended": {"steps": 4, "topk": 2, "draft_tokens": 6}}
     if head == "long":
         pair.config["eagle_config"] = {"recommended_window": WINDOW}
+    if head == "as bundled":
+        bundled = json.loads((HEAD / "config.json").read_text())["eagle_config"]
+        pair.config["eagle_config"] = {k: v for k, v in bundled.items() if "recommended" in k}
+    if head == "older":
+        tree = {"steps": 3, "topk": 4, "draft_tokens": 8}
+        pair.config["eagle_config"] = {"recommended": tree, "recommended_window": WINDOW}
     architecture, family, head_dim = TARGETS[target]
     text = TARGET | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": head_dim}
     text |= {"model_type": family, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

@@ -7,8 +7,9 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 
-from sgl_eagle3.check import Plan
+from sgl_eagle3.check import Launch, Plan
 from sgl_eagle3.check.backends import DECODE, DRAFT, PREFILL, SHARED
+from sgl_eagle3.check.default_tree import with_chain_if_better
 from sgl_eagle3.check.draft_backend import with_draft_backend
 from sgl_eagle3.check.draft_window import with_draft_window
 from sgl_eagle3.check.findings import Findings
@@ -24,8 +25,12 @@ from sgl_eagle3_srt.launch.check import own_fault
 
 def fill_in_tree(server_args: Any, step: Callable[[Any], None]) -> None:
     """Where SGLang fills in its own. Any earlier, and the tree would change its default backend."""
-    plan = plan_of(server_args)
-    if plan and plan.tree:
+    status = status_of(server_args)
+    if status and status.plan:
+        with _reporting(status) as found:
+            _steer(status, server_args, found)
+            status.plan = _with_final_tree(status.plan, server_args, status.governor, found)
+    if (plan := plan_of(server_args)) and plan.tree:
         declare(
             server_args,
             speculative_num_steps=plan.tree.steps,
@@ -69,25 +74,41 @@ def _reporting(status: Status) -> Iterator[Findings]:
     except Exception as error:
         status.lookup = status.governor = False
         found.append(own_fault("going on without lookup and the governor", error))
-    status.findings += found
-    log_findings(found)
+    news = [finding for finding in found if finding not in status.findings]
+    status.findings += news
+    log_findings(news)
+
+
+def _with_final_tree(plan: Plan, server_args: Any, is_governed: bool, found: Findings) -> Plan:
+    # The check has guessed the draft's backend; one that it has changed is in the arguments.
+    final = replace(_with_targets_backends(plan, server_args), draft_attention_backend=None)
+    chosen = with_chain_if_better(final, _windowed_launch(server_args), is_governed, found)
+    return replace(plan, tree=chosen.tree)
 
 
 def _with_recommended_window(plan: Plan, server_args: Any, found: Findings) -> Plan:
-    """Only our own class of head applies it. No argument changes, so SGLang decides as without."""
-    if not plan.recommended_window or is_off(RECOMMENDED_WINDOW) or not is_live("speculative"):
+    """No argument changes, so SGLang decides as without."""
+    if not plan.recommended_window:
         return plan
-    args = resolving_view(server_args)
-    launch = replace(launch_of(server_args), takes_recommended_window=True)
-    final = replace(plan, **{name: getattr(args, name) for name in (SHARED, PREFILL, DECODE)})
+    final, launch = _with_targets_backends(plan, server_args), _windowed_launch(server_args)
     return replace(plan, draft_window=with_draft_window(final, launch, found).draft_window)
 
 
-def _with_resolved_backends(plan: Plan, server_args: Any, found: Findings) -> Plan:
+def _windowed_launch(server_args: Any) -> Launch:
+    """Only our own class of head applies a recommended window."""
+    takes_it = is_live("speculative") and not is_off(RECOMMENDED_WINDOW)
+    return replace(launch_of(server_args), takes_recommended_window=takes_it)
+
+
+def _with_targets_backends(plan: Plan, server_args: Any) -> Plan:
     args = resolving_view(server_args)
-    if args.device != "cuda":
+    return replace(plan, **{name: getattr(args, name) for name in (SHARED, PREFILL, DECODE)})
+
+
+def _with_resolved_backends(plan: Plan, server_args: Any, found: Findings) -> Plan:
+    if resolving_view(server_args).device != "cuda":
         return plan
-    plan = replace(plan, **{name: getattr(args, name) for name in (SHARED, PREFILL, DECODE)})
+    plan = _with_targets_backends(plan, server_args)
     if plan.involves_mla:
         return plan
     plan = with_draft_backend(plan, launch_of(server_args), found)

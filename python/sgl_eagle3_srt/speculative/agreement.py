@@ -18,7 +18,10 @@ from sgl_eagle3_srt.compat import tier
 from sgl_eagle3_srt.speculative import fallback
 
 # These may differ between ranks that serve the same head, or are compared on their own.
-_LOCAL = ("memory", "dialect", "unused_tensors", "recommended", "taps_from", "token_map")
+_LOCAL = (
+    *("memory", "dialect", "unused_tensors", "taps_from", "token_map"),
+    *("recommended", "recommended_largest"),
+)
 
 
 @dataclass(frozen=True)

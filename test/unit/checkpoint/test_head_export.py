@@ -54,6 +54,7 @@ def convert(pair, *flags):
     [
         {},
         {"taps": (0, 3, 7, 12), "layers": 3, "recommended": Tree(4, 2, 6)},
+        {"recommended": Tree(3, 1, 4), "recommended_largest": Tree(3, 4, 8)},
         {"taps": ()},
         {"switches": ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")},
         {"switches": ("qk_norm",), "qkv_bias": True, "mlp_bias": True, "sliding_window": 9},

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from sgl_eagle3.check import check
+from sgl_eagle3.check import Launch, check
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.teacher.engines import open_teacher
@@ -31,7 +31,10 @@ def test_the_head_passes_the_check_without_a_finding(train, target, tmp_path, ca
     report = check(str(target.folder), str(tmp_path / "head"))
     assert report.findings == ()
     assert (report.plan.taps, report.plan.draft_vocab_size) == ((1, 8), 200)
-    assert report.plan.recommended_window == 512
+    assert report.plan.recommended_window == 512 and report.plan.recommended.topk == 1
+    for governor in ("off", "on"):
+        hopper = Launch(gpus=("9.0",), eagle3_governor=governor)
+        assert check(str(target.folder), str(tmp_path / "head"), hopper).passes_strictly
     assert re.match(r"expect up to .* of memory.* of disk and roughly", capsys.readouterr().out)
 
 

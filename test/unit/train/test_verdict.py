@@ -29,15 +29,16 @@ def texts(*accepted):
 
 def lines(held_out, *options, before=None, limit="prompts"):
     verdict = Verdict(settings(*options), held_out, before, limit)
-    return verdict.lines(verdict.draft_size(True, None))
+    largest = verdict.draft_size(True, None)
+    return verdict.lines(Tree.chain(largest.steps), largest if largest.topk > 1 else None)
 
 
 def test_a_good_head_goes_to_bench():
     """In 95% of the draws, 4 to 12 of the 16 texts are the easy ones."""
     assert lines(texts(1, 3) * 8, "--tp-size", "2", "--admin-api-key", "hush") == [
         "accept length 2.667 with chains of 3 (2.29 to 3.20 at 95%, on 16 held-out texts)",
-        "its config recommends --speculative-num-steps 3 --speculative-eagle-topk 4 "
-        "--speculative-num-draft-tokens 8",
+        "its config recommends --speculative-num-steps 3 --speculative-eagle-topk 1 "
+        "--speculative-num-draft-tokens 4, and up to 3/4/8 with the governor",
         "next: sgl-eagle3 bench 'my model' head --tp-size 2 --admin-api-key ***",
     ]
 
