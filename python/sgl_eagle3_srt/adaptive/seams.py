@@ -17,7 +17,13 @@ ADAPTIVE = Tier(
         Requires(f"{WORKER}.build_eagle_verify_input", "parent_list draft_probs topk num_steps"),
         Requires(f"{WORKER}.log_info_on_rank0"),
         Requires(f"{WORKER}.get_available_gpu_memory", "device gpu_id"),
-        Around("srt.arg_groups.memory_hook.reserve_for_graph_mb", "adaptive.memory.reserve"),
+        Around("srt.arg_groups.pipeline.run_resolution_pipeline", "adaptive.memory.make_room"),
+        Requires("srt.arg_groups.memory_hook.reserve_for_graph_mb"),
+        Requires("srt.arg_groups.memory_hook.get_device_memory_capacity"),
+        Requires("srt.arg_groups.overrides.pre_capture_activation_reserve_mb_of", "cfg gpu_mem"),
+        Requires("srt.arg_groups.overrides.post_capture_kv_sizing_planned"),
+        Requires("srt.arg_groups.overrides.attention_backends_of"),
+        Requires("srt.configs.hybrid_arch.mambaish_config"),
         Requires(
             f"{WORKER}.SpecRuntimeState",
             "speculative_num_steps speculative_num_draft_tokens draft_attn_backend "

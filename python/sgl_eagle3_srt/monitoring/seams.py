@@ -19,6 +19,7 @@ MONITORING = Tier(
         Attributes(versions.REQUEST, "spec_verify_ct"),
         Attributes(_WORKER, "topk speculative_num_steps speculative_num_draft_tokens"),
         Attributes("srt.managers.scheduler.Scheduler", "draft_worker metrics_collector_context"),
+        Attributes("srt.managers.scheduler.Scheduler", "waiting_queue max_running_requests"),
         Attributes("srt.managers.schedule_batch.ScheduleBatch", "reqs forward_mode spec_info"),
         Attributes(
             "srt.speculative.eagle_info.EagleVerifyInput", "positions draft_token draft_token_num"
