@@ -54,7 +54,7 @@ class Lineup:
         ours = Contender(OURS, eagle3, shape=shape)
         # Stock SGLang reads no recommendation from the head, and refuses some heads that we serve.
         stock = replace(ours, name=STOCK, env={"SGL_EAGLE3": "0"}, may_fail=True).with_tree(tree)
-        shapes = stock_shapes(launch, tree, plan and plan.recommended_largest)
+        shapes = stock_shapes(launch, tree, plan.recommended_largest if plan else None)
         return cls(Contender(PLAIN, plain), stock, ours, tree, shapes)
 
     def stock_candidates(self, shapes: Sequence[Shape] | None = None) -> list[Contender]:

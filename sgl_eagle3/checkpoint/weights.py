@@ -1,6 +1,7 @@
 """Which files hold a model's weights, what they list, and the bytes of one tensor."""
 
 import fnmatch
+import os
 import re
 from collections.abc import Iterator
 from typing import IO
@@ -49,6 +50,18 @@ def weight_files(source: Source) -> list[str]:
         f"{shown(source.name)} has no weights\nit holds no *.safetensors, *.bin or *.pt file",
         "finish the download, or give the folder that holds the weights",
     )
+
+
+def stored_bytes(source: Source) -> int:
+    """Of all the weights. An index that states it spares a request for each shard."""
+    for index in filter(source.has, INDEXES):
+        if size := read_json(source, index).section("metadata").number("total_size"):
+            return int(size)
+    total = 0
+    for file in weight_files(source):
+        with reading(source, file) as stream:
+            total += stream.seek(0, os.SEEK_END)
+    return total
 
 
 def read_index(source: Source) -> dict[str, StoredTensor]:

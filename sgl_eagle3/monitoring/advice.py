@@ -26,6 +26,7 @@ def summarize(replicas: Sequence[Report]) -> Report:
     for name in ("accept_length", "speedup", "first_choice_rate"):
         known = [each[name] for each in replicas if each[name] is not None]
         report[name] = statistics.mean(known) if known else None
+    report["held_at"] = max(filter(None, (each.get("held_at") for each in replicas)), default=None)
     findings = {tuple(each.items()): each for replica in replicas for each in replica["findings"]}
     report["findings"] = list(findings.values())
     return report | dict(zip(("pays", "summary", "advice"), _judge(report), strict=True))

@@ -29,7 +29,7 @@ def _facts(report: Report) -> dict[str, str | None]:
         return {**state}
     size, recording, before = (report.get(n) for n in ("draft_size", "recording", "previous_head"))
     length, rate, speedup = (report[n] for n in ("accept_length", "first_choice_rate", "speedup"))
-    origin = report["head"]["provenance"]
+    origin, cap = report["head"]["provenance"], report.get("held_at")
     is_mtp = report.get("algorithm") == MTP
     head = "an MTP layer or an EAGLE head" if is_mtp else describe_head(report["head"])
     return state | {
@@ -40,6 +40,7 @@ def _facts(report: Report) -> dict[str, str | None]:
         "accept length": length and f"{length:.2f} lately",
         "first choice": None if rate is None else f"right {rate:.0%} of the time lately",
         "speed-up": f"about {speedup:.2f}x in the last few hundred steps" if speedup else "unknown",
+        "queue": cap and f"requests have waited lately, behind --max-running-requests {cap}",
         "recording": recording and f"{recording['written']:,} requests, to {recording['folder']}",
     }
 

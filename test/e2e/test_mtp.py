@@ -61,9 +61,16 @@ def test_both_draft_exactly_across_switches(
         assert (report["mode"], report["lookup"], report["governor"]) == ("graph", True, True)
         assert len(report["gears"]) == 4 and "not-steered" not in eagle.codes(server)
         assert report["first_choice_rate"] > 0.3
-        assert sum(report["accepted"]["head"]) > 30 and sum(report["accepted"]["lookup"]) > 0
+        assert sum(report["accepted"]["head"]) > 30 and sum(report["accepted"]["lookup"]) > 10
         assert not any(word in report["advice"] for word in ("swap", "learn", "probe"))
         assert main(["swap", server.url, str(target.folder), *key]) == 1
+
+
+@slow
+def test_two_ranks_switch_together(launch, target):
+    with launch(*flags(target), *LOOKUP, *GOVERNOR, "--tp-size", 2, env=SWITCHING) as server:
+        assert eagle.accept_length(assert_lossless(server, target)) > 1.1
+        assert len(eagle.sizes_used(server)) == 4
 
 
 @slow

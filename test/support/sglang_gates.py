@@ -255,11 +255,3 @@ def worker_for(pickled):
     server_args = pickle.loads(pickled)
     publish(server_args, role="scheduler")
     return SpeculativeAlgorithm.EAGLE3.create_worker(server_args).__name__
-
-
-def static_memory_fraction(flags):
-    from sglang.srt.arg_groups.overrides import resolved_view
-
-    server_args = parse(flags)
-    server_args.resolve_once()
-    return resolved_view(server_args).mem_fraction_static

@@ -1,28 +1,114 @@
-"""Room for the smaller draft sizes, whose graphs and backends come after the KV pool is sized."""
+"""Room for the smaller draft sizes and for more running requests, taken from the KV pool.
+
+SGLang caps a speculating server at 48 requests, because drafts stop paying there. A governor
+stops drafting instead. All sizes here are in MiB on one rank, and are estimates.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups import memory_hook, overrides
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.speculative import eagle_worker_v2 as stock
 
+from sgl_eagle3.check.memory import DEFAULT_REQUESTS
+from sgl_eagle3.checkpoint.locate import open_source
+from sgl_eagle3.checkpoint.weights import stored_bytes
 from sgl_eagle3.drafting.sizes import MOST_SMALLER_SIZES
-from sgl_eagle3_srt.base import flags
+from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import status_of
+from sgl_eagle3_srt.launch.arguments import declare
+from sgl_eagle3_srt.launch.resolved import reporting
 
+_MIB = 2**20
 _BACKEND_MIB = 512  # flashinfer's workspace alone takes 384
 _GRAPH_MIB_PER_REQUEST = 2  # SGLang's own estimate for one set of decode graphs
+# Of a KV index, for each token of the context. Others take int32, and these three index pages.
+_INDEX_BYTES = {"triton": 8, "trtllm_mha": 0, "trtllm_mla": 0, "flashmla": 0}
+_LOGIT_BYTES = 16  # in float32: the target's logits and the head's, and the probabilities of both
+_REQUESTS_ON_A_CPU = 256  # where no buffer but the logits grows with them
+# The most of the KV pool that goes to the smaller sizes; and to those and more requests together.
+_SHARE_FOR_SIZES, _SHARE_FOR_REQUESTS = 1 / 2, 1 / 4
 
 
-def reserve(original: Callable[[Any], float], server_args: Any) -> float:
-    """SGLang asks only when it chooses --mem-fraction-static itself."""
-    status = status_of(server_args)
-    if not (status and status.governor) or flags.choice(server_args, "governor") != "on":
-        return original(server_args)
-    requests = resolving_view(server_args).cuda_graph_config.decode.max_bs
-    each = _BACKEND_MIB + _GRAPH_MIB_PER_REQUEST * requests
-    return original(server_args) + MOST_SMALLER_SIZES * each
+def make_room(original: Callable[[Any], None], server_args: Any) -> None:
+    """Last of all, when the backends and the draft's size are known, and that the governor runs."""
+    original(server_args)
+    status, args = status_of(server_args), resolving_view(server_args)
+    if not (status and status.governor):
+        return
+    with reporting(status):
+        requests = args.max_running_requests
+        may_rise = server_args.max_running_requests is None and _cap_may_rise(server_args)
+        if args.device != "cpu":
+            requests = _reserve(server_args, may_rise)
+        elif may_rise:
+            requests = _REQUESTS_ON_A_CPU
+        if requests != args.max_running_requests:
+            logger.warning("sgl-eagle3: with the governor, up to %d requests run at once", requests)
+            declare(server_args, max_running_requests=requests)
+
+
+def _cap_may_rise(server_args: Any) -> bool:
+    """Not where SGLang sizes a pool of states, or the experts' buffers, by the cap."""
+    args, model = resolving_view(server_args), model_config_of(server_args)
+    return (
+        args.max_running_requests == DEFAULT_REQUESTS
+        and mambaish_config(model) is None
+        and not (model.is_hybrid_swa and args.disable_radix_cache)
+        and args.moe_a2a_backend == "none"
+    )
+
+
+def _reserve(server_args: Any, may_rise: bool) -> int:
+    """Lowers a --mem-fraction-static that SGLang has chosen, and returns the requests that fit."""
+    args = resolving_view(server_args)
+    total, fraction = memory_hook.get_device_memory_capacity(args.device), args.mem_fraction_static
+    requests: int = args.max_running_requests
+    if not total:
+        return requests
+    pool = max(0, total * fraction - _weights(args, otherwise=total / 2))
+    spare = pool * _SHARE_FOR_REQUESTS
+    if is_given := server_args.mem_fraction_static is not None:
+        sglangs = overrides.pre_capture_activation_reserve_mb_of(args, total)
+        spare = total * (1 - fraction) - sglangs - memory_hook.reserve_for_graph_mb(server_args)
+    # No further than the graphs: nothing is reserved for the activations of a larger batch.
+    for size in args.cuda_graph_config.decode.bs if may_rise else ():
+        if size > requests and _needed(server_args, size) <= spare:
+            requests = size
+    if not (is_given or overrides.post_capture_kv_sizing_planned(server_args)):
+        taken = min(_needed(server_args, requests), pool * _SHARE_FOR_SIZES)
+        declare(server_args, mem_fraction_static=round(fraction - taken / total, 3))
+    return requests
+
+
+def _needed(server_args: Any, requests: int) -> float:
+    """Beyond what the same launch takes without the governor."""
+    args, model = resolving_view(server_args), model_config_of(server_args)
+    nodes = args.speculative_num_draft_tokens
+    phases = (*overrides.attention_backends_of(args), args.speculative_draft_attention_backend)
+    index = max(_INDEX_BYTES.get(name, 4) for name in phases if name)
+    # Verify and draft extend index the whole context for each node, and the draft for each branch
+    # of each step. The verify mask takes a byte.
+    rows = 2 * nodes + args.speculative_num_steps * args.speculative_eagle_topk
+    buffers = (rows * index + nodes) * model.context_len / _MIB
+    # On average, a smaller size is at most half of the full one.
+    graphed = min(requests, args.cuda_graph_config.decode.max_bs)
+    smaller_size = _BACKEND_MIB + graphed * (_GRAPH_MIB_PER_REQUEST + buffers / 2)
+    slots_and_logits = (4 * model.context_len + nodes * model.vocab_size * _LOGIT_BYTES) / _MIB
+    more_requests = (requests - args.max_running_requests) * (buffers + slots_and_logits)
+    return float(MOST_SMALLER_SIZES * smaller_size + more_requests)
+
+
+def _weights(args: Any, otherwise: float) -> float:
+    try:
+        source = open_source(args.model_path, args.revision, args.download_dir)
+        return float(stored_bytes(source) / args.tp_size / _MIB)
+    except Exception:  # SGLang loads from more places than we can read
+        logger.debug("cannot tell the size of the target's weights", exc_info=True)
+        return otherwise
 
 
 @contextlib.contextmanager

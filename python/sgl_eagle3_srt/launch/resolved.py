@@ -27,7 +27,7 @@ def fill_in_tree(server_args: Any, step: Callable[[Any], None]) -> None:
     """Where SGLang fills in its own. Any earlier, and the tree would change its default backend."""
     status = status_of(server_args)
     if status and status.plan:
-        with _reporting(status) as found:
+        with reporting(status) as found:
             _steer(status, server_args, found)
             status.plan = _with_final_tree(status.plan, server_args, status.governor, found)
     if (plan := plan_of(server_args)) and plan.tree:
@@ -47,7 +47,7 @@ def finish(original: Callable[[Any], None], server_args: Any) -> None:
     status = status_of(server_args)
     if status is None or status.plain:
         return
-    with _reporting(status) as found:
+    with reporting(status) as found:
         status.plan = status.plan and _with_resolved_backends(status.plan, server_args, found)
         status.plan = status.plan and _with_recommended_window(status.plan, server_args, found)
         _steer(status, server_args, found)
@@ -58,6 +58,8 @@ def finish(original: Callable[[Any], None], server_args: Any) -> None:
 
 def _steer(status: Status, server_args: Any, found: Findings) -> None:
     """What is off stays off."""
+    if not (status.lookup or status.governor):
+        return
     launch = launch_of(server_args)
     if launch.algorithm != "EAGLE3":
         architecture = model_config_of(server_args).hf_config.architectures[0]
@@ -67,7 +69,8 @@ def _steer(status: Status, server_args: Any, found: Findings) -> None:
 
 
 @contextlib.contextmanager
-def _reporting(status: Status) -> Iterator[Findings]:
+def reporting(status: Status) -> Iterator[Findings]:
+    """Logs what is found. A fault of ours costs only lookup and the governor."""
     found = Findings()
     try:
         yield found

@@ -23,6 +23,7 @@ from sgl_eagle3_srt.monitoring.metrics import Metrics
 from sgl_eagle3_srt.monitoring.rounds import rounds_of
 
 _PUBLISH_SECONDS = 1
+_CAP_NAMED_SECONDS = 60
 _FAILING = "nothing-accepted"
 
 _current: "Monitor | None" = None  # a process has one scheduler
@@ -37,6 +38,7 @@ class Monitor:
         if reporting.current_scheduler_metrics_enabled:
             self._metrics = Metrics(reporting.collector.labels)
         self._published = 0.0
+        self._cap, self._names_cap_until = scheduler.max_running_requests, 0.0
         self.counters = DraftCounters()
         self.swaps: Counter[str] = Counter()  # by outcome
         self.is_counting = True
@@ -76,6 +78,10 @@ class Monitor:
                 self.report(finding, logs=not self._has_warned)
                 self._has_warned = True
 
+    def note_queue(self, running: int, waiting: int) -> None:
+        if waiting and running >= self._cap:
+            self._names_cap_until = time.monotonic() + _CAP_NAMED_SECONDS
+
     def report(self, finding: Finding, logs: bool = True) -> None:
         self.status.findings.append(finding)
         if logs and self.speaks:
@@ -108,6 +114,7 @@ class Monitor:
             "on_trial": self.is_on_trial,
             "swaps": dict(self.swaps),
             "draft_size": {"steps": steps, "draft_tokens": nodes},
+            "held_at": self._cap if time.monotonic() < self._names_cap_until else None,
             "speedup": self.status.speedup,
             "first_choice_rate": self.record.watch.rate,
             **self.counters.to_json(),
@@ -135,6 +142,7 @@ def count_results(original: Callable[..., Any], scheduler: Any, batch: Any, resu
     try:
         if batch.forward_mode.is_decode() and result.num_correct_drafts_per_req_cpu:
             _current.observe(requests, is_counted, result)
+            _current.note_queue(len(requests), len(scheduler.waiting_queue))
         # No step may follow the last request's end.
         _current.publish(at_once=not any(map(is_running, requests)))
     except Exception as error:  # no counter is worth a server

@@ -53,6 +53,10 @@ def agree(scheduler: Any, status: Status, group: TpGroup) -> None:
     status.lookup = all(resolved.status.lookup for resolved in everyone)
     status.governor = all(resolved.status.governor for resolved in everyone)
 
+    caps = [resolved.scheduling["max_running_requests"] for resolved in everyone]
+    if all(caps) and len(set(caps)) > 1:  # the governor raises it as far as each node has room
+        get_context().override("sgl_eagle3.agreement", max_running_requests=min(caps))
+
     plain = [rank for rank, resolved in enumerate(everyone) if resolved.status.plain]
     if len(plain) == len(everyone):
         return
