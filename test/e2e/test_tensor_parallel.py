@@ -53,6 +53,14 @@ def test_two_nodes_serve(launch, two_nodes, target, head):
         assert eagle.status(server)["mode"] == "graph"
 
 
+@pytest.mark.slow
+def test_a_governor_on_one_node_lifts_no_cap(launch, two_nodes, target, head):
+    both = flags(target, head)
+    with two_nodes(*both) as (cluster, _), launch(*both, *cluster, *eagle.GOVERNOR) as server:
+        assert_lossless(server, target)
+        assert server.info()["internal_states"][0]["effective_max_running_requests_per_dp"] == 48
+
+
 def test_a_node_without_the_head_takes_the_other_plain(launch, two_nodes, target, head, tmp_path):
     with (
         two_nodes(*flags(target, tmp_path / "not-copied")) as (cluster, _),
