@@ -18,7 +18,7 @@ LONGEST_MATCH = 24
 
 GRAMS = (1, 2, 4, 8)
 _SLOTS_PER_TOKEN = 4
-_MOST_BYTES = 128 << 20
+MOST_BYTES = 384 << 20
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 8, 1 << 17
 _NO_TOKEN = -1
 _PIECE = 16  # tokens, which is what the smallest kernel appends at once
@@ -31,7 +31,7 @@ class Continuation(NamedTuple):
 
 class NgramProposer:
     def __init__(self, rows: int, context_length: int, vocab_size: int, device: str) -> None:
-        affordable = _MOST_BYTES // (rows * 4 * (1 + _SLOTS_PER_TOKEN))
+        affordable = MOST_BYTES // (rows * 4 * (1 + _SLOTS_PER_TOKEN))
         wanted = min(_MOST_TOKENS, 2 * context_length - 1, affordable)
         # A power of two, so that a mask wraps positions.
         self.capacity = 1 << max(_FEWEST_TOKENS, wanted).bit_length() - 1

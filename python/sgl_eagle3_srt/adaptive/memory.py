@@ -16,6 +16,7 @@ from sglang.srt.speculative import eagle_worker_v2 as stock
 from sgl_eagle3.check.memory import DEFAULT_REQUESTS
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.weights import stored_bytes
+from sgl_eagle3.drafting import ngram
 from sgl_eagle3.drafting.sizes import MOST_SMALLER_SIZES
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import status_of
@@ -99,7 +100,8 @@ def _needed(server_args: Any, requests: int) -> float:
     smaller_size = _BACKEND_MIB + graphed * (_GRAPH_MIB_PER_REQUEST + buffers / 2)
     slots_and_logits = (4 * model.context_len + nodes * model.vocab_size * _LOGIT_BYTES) / _MIB
     more_requests = (requests - args.max_running_requests) * (buffers + slots_and_logits)
-    return float(MOST_SMALLER_SIZES * smaller_size + more_requests)
+    lookup = ngram.MOST_BYTES / _MIB * (requests > args.max_running_requests)
+    return float(MOST_SMALLER_SIZES * smaller_size + more_requests + lookup)
 
 
 def _weights(args: Any, otherwise: float) -> float:

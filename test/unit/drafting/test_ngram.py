@@ -69,9 +69,13 @@ def test_a_quotation_is_found_100_000_tokens_back():
     )
 
 
+def test_256_requests_keep_long_texts():
+    assert NgramProposer(257, 1 << 17, 1 << 20, "meta").capacity == 1 << 16
+
+
 def test_memory_is_bounded_and_a_longer_text_keeps_its_end():
     lookup = NgramProposer(2048, 1 << 20, 1 << 20, "cpu")
-    assert lookup.text.nbytes + lookup.after.nbytes <= 128 << 20
+    assert lookup.text.nbytes + lookup.after.nbytes <= 384 << 20
     text = [*range(3 * lookup.capacity)]
     start(lookup, 0, text + text[-40:-30])
     assert ask(lookup, 0, len(text) + 10) == (text[-30:-26], 10)
