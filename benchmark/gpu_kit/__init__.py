@@ -1,0 +1,1 @@
+"""The stages of benchmark/gpu.py."""
