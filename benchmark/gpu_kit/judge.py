@@ -40,9 +40,8 @@ def widest_gap(server: Client, prompts: Sequence[TokenIds], answers: Sequence[To
 
 def against_transformers(server: Client, plain: Client, gpt_oss: str) -> Facts:
     """A wrong window or sink seldom changes a token, so this compares log-probabilities."""
-    dtype = torch.bfloat16 if ON_CUDA else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(gpt_oss, dtype=dtype, attn_implementation="eager")
-    model.float().requires_grad_(False)
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(gpt_oss, **options).requires_grad_(False)
     prompts = tiny.prompts(*[4] * 8)
     answers = greedy(server, prompts, [32] * len(prompts))
     texts = [(prompt, each["output_ids"]) for prompt, each in zip(prompts, answers, strict=True)]

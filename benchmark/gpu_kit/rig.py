@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import functools
 import os
 import shutil
@@ -11,7 +12,6 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from machine import DEVICE, RESULTS
 
@@ -152,8 +152,11 @@ class Rig:
         names = args.small_target or TARGET, args.small_head or str(HEAD)
         return Pair(*(str(local_folder(each)) for each in names))
 
-    def _write_tiny_target(self, family: str) -> Any:
-        return tiny.Target(self.new_folder(), family, head_dim=_HEAD_DIM, **_TINY_TARGETS[family])
+    def _write_tiny_target(self, family: str) -> tiny.Target:
+        target = tiny.Target(self.new_folder(), family, head_dim=_HEAD_DIM, **_TINY_TARGETS[family])
+        if ON_CUDA:  # SGLang builds GPT-OSS in its config's dtype, whatever --dtype says
+            copy.deepcopy(target.model).bfloat16().save_pretrained(target.folder)
+        return target
 
     def _write_tiny_pair(self, name: str) -> Pair:
         family, changes = _TINY_HEADS[name]
