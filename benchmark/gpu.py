@@ -12,7 +12,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 # The checkout is what is measured, with the tests' tiny models and launcher.
-sys.path[1:1] = map(str, (ROOT, ROOT / "python", ROOT / "test"))
+sys.path[:1] = map(str, (ROOT, ROOT / "python", ROOT / "test"))
+sys.path.append(str(ROOT / "benchmark"))  # last, or its kernels.py would hide transformers' own
 
 
 def parse_arguments() -> argparse.Namespace:
