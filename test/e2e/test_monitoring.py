@@ -108,7 +108,7 @@ def test_a_server_that_fell_back_says_so(launch, target, head):
         shown, swapped = command("status", server), command("swap", server, head.folder)
         assert metric(server, "state", state="plain") == 1
     assert shown.status == 1 and "error[draft-failed]" in shown.out
-    assert swapped.status == 1 and "serves without a head" in swapped.err
+    assert swapped.status == 1 and "serves without an EAGLE3 head" in swapped.err
 
 
 @slow

@@ -104,6 +104,11 @@ class AdaptiveWorker(Eagle3Worker):
             return requested
         return packing.verify_lens if requested is None else requested.minimum(packing.verify_lens)
 
+    def _stub_skipped_draft_extend(self, batch: Any, result: Any) -> None:
+        """In the head's topk, whichever the target verifies with."""
+        with patched(self, "topk", self.draft_worker.topk):
+            super()._stub_skipped_draft_extend(batch, result)
+
     def on_verify_complete_cpu(self, accepted: list[int], batch_size: int = 0) -> None:
         super().on_verify_complete_cpu(accepted, batch_size)
         if governor := self.draft_worker.governor:
