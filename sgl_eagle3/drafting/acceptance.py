@@ -9,8 +9,9 @@ _LEVELS = 64
 _CHANCES = np.linspace(1, 0, _LEVELS + 1)
 _HOPED_CHANCE = 0.75  # of a node, before any was seen; beyond the head, a quarter of that
 # In rounds, each a step of one request.
-_MEMORY, _LEAST_MEMORY = 128, 4
-_MEMORY_STEPS = 8  # a large batch has more rounds in one step
+_MEMORY, _LEAST_MEMORY = 256, 4
+_SHORT_REST = 8  # steps
+_MEMORY_STEPS = 32  # a large batch has more rounds in one step
 
 
 class Acceptance:
@@ -40,10 +41,11 @@ class Acceptance:
         self._accepted = kept * self._accepted + accepted
         self._promised = kept * self._promised + promised
 
-    def grow_stale(self) -> None:
-        """The size has rested, so its next steps should count for more than its last."""
-        self._rounds = min(self._rounds, _LEAST_MEMORY)
-        self._accepted, self._promised = self.trust * _LEAST_MEMORY, _LEAST_MEMORY
+    def rest(self, steps: int) -> None:
+        """The longer a size has not run, the less its past counts beside its next steps."""
+        if steps > _SHORT_REST:
+            self._rounds = min(self._rounds, max(_LEAST_MEMORY, 2 * _MEMORY / steps))
+            self._accepted, self._promised = self.trust * self._rounds, self._rounds
 
     def _count(self, chances: Array) -> None:
         rounds = len(chances)

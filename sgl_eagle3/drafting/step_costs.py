@@ -1,11 +1,11 @@
-"""Predicts a decode step's seconds from the steps that were timed.
+"""What one choice costs beside another, learned from steps that follow each other.
 
-A step costs what the target takes for its tokens, plus what its draft size takes for its requests.
-So a step in one size also tells the price of tokens in every other, at any batch size.
+A step's time moves with the contexts' lengths, the clock rate and the machine's other work. The
+ratio of two neighbours does not. Its logarithm is fitted as a curve in the verified tokens, plus
+a curve in the requests for each draft size. So one size shows the price of tokens in all others.
 """
 
-import statistics
-from collections import OrderedDict, deque
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,82 +16,83 @@ from sgl_eagle3.drafting.sizes import Choice, Ladder
 
 Array = NDArray[np.float64]
 
-_KINDS_OF_STEP, _SAMPLES = 96, 5  # that are remembered
-_HALF_WEIGHT_AGE = 256  # steps
-_FITS = 3
-_NOISE = 0.05  # of a step's time
-# The numbers of tokens at which their price may change: 1, 2, 3, 4, 6, 8, 12, and so on.
-_KNOTS = np.unique([(2**octave, 3 * 2**octave // 2) for octave in range(12)])
-# How large each term is likely to be, in fastest steps.
-_BEND = 0.6  # at twice a knot's tokens
-_FIXED, _EACH_REQUEST, _WITHOUT_GRAPH = 0.3, 0.05, 1.0
+_MEMORY_STEPS = 2048
+_NOISE = 0.1  # of the ratio of two steps' times
+_STALL = 1.5
+_MOST_SAVED = 0.5  # by a smaller size, in a step with more tokens
+# Where a curve may bend: at 1, 2, 3, 4, 6, 8, 12, ... tokens, and at 1, 4, 16, ... requests.
+_TOKEN_KNOTS = np.log(np.unique([(2**octave, 3 * 2**octave // 2) for octave in range(12)]))
+_REQUEST_KNOTS = np.log(4.0 ** np.arange(5))
+# How large each term is likely to be, before any step is timed.
+_TOKEN_BEND, _REQUEST_BEND, _SIZE, _SIZE_WITHOUT_GRAPH = 0.35, 0.06, 0.2, 0.3
 
 
-class _Timing(NamedTuple):
+class _Timed(NamedTuple):
+    requests: int
     terms: Array
-    seconds: deque[float]
-    step: int  # the latest
+    seconds: float
+    stands_in: bool = False  # for its successor
 
 
 class StepCosts:
     def __init__(self, ladder: Ladder) -> None:
-        self._ladder, self._steps = ladder, 0
-        self._timings: OrderedDict[tuple[Choice, int], _Timing] = OrderedDict()
-        own = (_FIXED, _EACH_REQUEST, _WITHOUT_GRAPH)
-        self._spreads = np.array([*[_BEND] * len(_KNOTS), 1, *own[1:], *own * len(ladder.sizes)])
-        self._prices = np.zeros_like(self._spreads)  # of the terms, in seconds
-        self._covariance = np.diag(self._prices)
+        self._ladder = ladder
+        of_size = [_SIZE, _SIZE_WITHOUT_GRAPH, *[_REQUEST_BEND] * len(_REQUEST_KNOTS)]
+        spreads = np.array([_TOKEN_BEND] * len(_TOKEN_KNOTS) + of_size * (len(ladder.sizes) - 1))
+        self._prior = np.diag(spreads**-2)
+        # The normal equations of all comparisons so far, and their solution.
+        self._information, self._evidence = np.zeros_like(self._prior), np.zeros_like(spreads)
+        self._covariance, self._weights = np.diag(spreads**2), np.zeros_like(spreads)
+        self._last: _Timed | None = None
+        self._comparisons: list[list[_Timed]] = []  # pairs, since the last fit
+        self._steps = 0
 
     def terms(self, choices: Sequence[Choice], requests: int) -> Array:
         """[choices, terms]"""
         ladder, padded = self._ladder, self._ladder.padded(requests)
-        rows = np.array([self._rows(choice, requests) for choice in choices])
-        of_requests = np.array([1, padded, not ladder.has_graph(requests)])
-        of_size = np.eye(len(ladder.sizes))[[ladder.sizes.index(size) for size, _ in choices]]
-        shared_and_own = np.hstack([np.ones((len(choices), 1)), of_size])
-        bends = np.maximum(0, rows[:, None] / _KNOTS - 1)
-        return np.hstack([bends, np.kron(shared_and_own, of_requests)])
+        # A whole draft is padded with its batch.
+        rows = [padded * size.nodes if n == requests * size.nodes else n for size, n in choices]
+        of_tokens = np.maximum(0, np.log(rows)[:, None] - _TOKEN_KNOTS)
+        bends = np.maximum(0, math.log(padded) - _REQUEST_KNOTS)
+        of_requests = np.array([1, not ladder.has_graph(requests), *bends])
+        sizes = np.eye(len(ladder.sizes))[[ladder.sizes.index(size) for size, _ in choices], 1:]
+        return np.hstack([of_tokens, np.kron(sizes, of_requests)])
 
-    def observe(self, choice: Choice, requests: int, seconds: float) -> bool:
-        """Whether such a step had no settled time before."""
+    def observe(self, requests: int, terms: Array, seconds: float) -> bool:
+        """Whether it repeats the last choice, which must then come with the same `terms` object."""
         self._steps += 1
-        kind = Choice(choice.size, self._rows(choice, requests)), self._ladder.padded(requests)
-        if known := self._timings.pop(kind, None):
-            terms, samples, _ = known
-        else:
-            terms, samples = self.terms([choice], requests)[0], deque(maxlen=_SAMPLES)
-        samples.append(seconds)
-        self._timings[kind] = _Timing(terms, samples, self._steps)
-        if len(self._timings) > _KINDS_OF_STEP:
-            self._timings.popitem(last=False)
-        return len(samples) <= 2
+        last, self._last = self._last, _Timed(requests, terms, seconds)
+        if last is None or last.requests != requests:
+            return False
+        if last.terms is not terms:
+            self._comparisons.append([last, self._last])
+            return False
+        # Of two like steps, one that is much the slower has met a stall.
+        if seconds > _STALL * last.seconds and not last.stands_in:
+            self._last = last._replace(stands_in=True)
+        elif last.seconds > _STALL * seconds and self._comparisons:
+            latest = self._comparisons[-1]
+            latest[1] = self._last if latest[1] is last else latest[1]
+        return True
 
     def fit(self) -> None:
-        """Least squares on relative errors, and again without the steps that met a stall."""
-        if not self._timings:
+        if not self._comparisons:
             return
-        terms, samples, steps = zip(*self._timings.values(), strict=True)
-        seconds = np.array([statistics.median_low(each) for each in samples])
-        fading = 1 + (self._steps - np.array(steps)) / _HALF_WEIGHT_AGE
-        weights = np.array([len(each) for each in samples]) / (fading * _NOISE) ** 2
-        spreads = self._spreads * seconds.min()
-        shares = np.array(terms) * spreads / seconds[:, None]
-        unexplained = np.zeros_like(seconds)
-        for _ in range(_FITS):
-            weighed = shares.T * weights / (1 + (unexplained / _NOISE) ** 2)
-            covariance = np.linalg.inv(weighed @ shares + np.eye(len(spreads)))
-            prices = covariance @ weighed.sum(1)
-            unexplained = np.maximum(0, 1 - shares @ prices)  # noise only ever adds time
-        self._prices, self._covariance = spreads * prices, covariance * np.outer(spreads, spreads)
+        steps = np.array([later.terms - earlier.terms for earlier, later in self._comparisons])
+        ratios = np.log([later.seconds / earlier.seconds for earlier, later in self._comparisons])
+        # A step has met a stall if no doubt explains its time, or if more tokens took far less.
+        is_possible = ratios * np.sign(steps[:, 0]) > -_MOST_SAVED
+        doubt = (steps @ self._covariance * steps).sum(1) + _NOISE**2
+        surprise = (ratios - steps @ self._weights) ** 2 / doubt
+        weighed = steps.T * is_possible / (_NOISE * (1 + surprise / 6)) ** 2
+        kept = math.exp(-self._steps / _MEMORY_STEPS)
+        self._information = kept * self._information + weighed @ steps
+        self._evidence = kept * self._evidence + weighed @ ratios
+        self._covariance = np.linalg.inv(self._prior + self._information)
+        self._weights = self._covariance @ self._evidence
+        self._comparisons, self._steps = [], 0
 
-    def hoped_seconds(self, terms: Array) -> Array:
-        """Less than expected by what is still in doubt, so that whatever could win is tried."""
-        expected = np.maximum(terms @ self._prices, 1e-6)
-        doubt = np.sqrt((terms @ self._covariance * terms).sum(1))
-        hoped: Array = expected / (1 + np.maximum(0, doubt / expected - _NOISE))
-        return hoped
-
-    def _rows(self, choice: Choice, requests: int) -> int:
-        """A whole draft is padded with its batch."""
-        is_whole = choice.tokens == requests * choice.size.nodes
-        return self._ladder.padded(requests) * choice.size.nodes if is_whole else choice.tokens
+    def beside(self, terms: Array, other: Array) -> tuple[Array, Array]:
+        """The logarithm of each choice's time over the other's, and its standard error."""
+        steps = terms - other
+        return steps @ self._weights, np.sqrt(abs((steps @ self._covariance * steps).sum(1)))

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from sgl_eagle3.drafting.sizes import Choice
+from sgl_eagle3.drafting.sizes import Choice, DraftSize
 
 
 @dataclass
@@ -20,19 +20,20 @@ class StepTimer:
 
     def __init__(self) -> None:
         self._in_flight: deque[_Step] = deque()
-        self._follows_decode = False
+        self._last_size: DraftSize | None = None  # None after a prefill
         self._last_end = 0.0
 
     def prefill_launched(self) -> None:
-        self._follows_decode = False
+        self._last_size = None
         for step in self._in_flight:
             step.is_typical = False
 
     def decode_launched(self, choice: Choice, has_extra_work: bool = False) -> None:
         for step in self._in_flight:
             step.is_typical &= step.choice == choice and not has_extra_work
-        self._in_flight.append(_Step(choice, self._follows_decode and not has_extra_work))
-        self._follows_decode = True
+        # The first step in a size also pays for the switch.
+        self._in_flight.append(_Step(choice, choice.size == self._last_size and not has_extra_work))
+        self._last_size = choice.size
 
     def decode_ended(self, now: float) -> tuple[Choice, float | None]:
         """The oldest step's choice, and its seconds if they are that choice's own."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.models.head import Eagle3Head
 
-_MOST_TOKENS = 64
+_MOST_TOKENS = 256
 
 
 class DeferredDraftExtend:

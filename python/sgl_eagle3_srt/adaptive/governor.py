@@ -42,8 +42,10 @@ class Governor:
     def needs_no_draft_graph(self) -> bool:
         return self.size.steps <= 1 and self.size != self._ladder.sizes[-1]
 
-    def after_prefill(self) -> None:
+    def after_prefill(self, batch: Any, result: Any) -> None:
         self._timer.prefill_launched()
+        if not result.can_run_cuda_graph:
+            self._policy.observe_eager_prefill(len(batch.reqs) - len(batch.decoding_reqs or ()))
 
     def before_decode(self, batch: Any) -> None:
         requests = len(batch.reqs)

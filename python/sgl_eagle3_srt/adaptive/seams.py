@@ -70,7 +70,7 @@ ADAPTIVE = Tier(
         Attributes(
             "srt.managers.utils.GenerationBatchResult",
             "next_token_ids accept_lens accept_index logits_output next_draft_input "
-            "speculative_num_draft_tokens",
+            "speculative_num_draft_tokens can_run_cuda_graph",
         ),
     ],
     needs=("speculative",),

@@ -8,7 +8,7 @@ from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.runtime_context import get_context, get_spec
 from sglang.srt.speculative import eagle_worker_v2 as stock
 
-from sgl_eagle3.drafting.sizes import DraftSize, Ladder
+from sgl_eagle3.drafting.sizes import NO_DRAFTS, DraftSize, Ladder
 from sgl_eagle3_srt.adaptive.ragged import RaggedVerifier, ragged_graphs_for
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.patching import patched
@@ -38,6 +38,11 @@ class RuntimeStates:
             topk = worker.topk if graphs.take_full_size else 1
             with _verifying_with(topk):
                 self.ragged = RaggedVerifier(worker, graphs, topk)
+
+    @property
+    def one_token_extend(self) -> Any:
+        """The runner of the draft extend in a step without drafts."""
+        return self._states[NO_DRAFTS].cuda_graph_runner_for_draft_extend
 
     def apply(self, size: DraftSize) -> None:
         size = size if size in self._states else self._full

@@ -80,7 +80,7 @@ class AdaptiveWorker(Eagle3Worker):
             result = super().forward_batch_generation(batch, *args, **kwargs)
             draft.merger.start_texts(batch, result.next_token_ids)
             if governor:
-                governor.after_prefill()
+                governor.after_prefill(batch, result)
             return result
 
         if governor:

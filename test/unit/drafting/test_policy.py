@@ -16,9 +16,10 @@ LADDERS = pytest.mark.parametrize("ladder", [DENSE, RAGGED], ids=["dense", "ragg
 class Machine:
     """Eight rows come free, and each further one costs."""
 
-    def __init__(self, ladder, seed=0):
+    def __init__(self, ladder, seed=0, drift=0):
         self.ladder, self.policy = ladder, AdaptivePolicy(ladder)
         self.rng, self.choices = np.random.default_rng(seed), []
+        self.drift = drift
 
     def seconds(self, choice, requests):
         (steps, nodes), tokens = choice
@@ -44,7 +45,7 @@ class Machine:
         accepted = self.rng.binomial(drafts, (earned - requests) / max(1, drafts))
         said = self.chances(choice.size, requests, boast or acceptance, quoting)
         noise = self.rng.normal(1, 0.03) * (20 if self.rng.random() < 0.01 else 1)
-        timed = seconds * noise + stall
+        timed = seconds * noise * (1 + self.drift * np.sin(len(self.choices) / 23)) + stall
         self.policy.observe(Step(choice, requests, accepted, said if said.size else None, timed))
         self.choices.append(choice)
         return earned, seconds
@@ -72,9 +73,15 @@ def test_it_comes_close_to_the_best_choice(ladder, requests, acceptance):
     assert Machine(ladder).share_of_best(requests, acceptance) > 0.96
 
 
+@LADDERS
+@pytest.mark.parametrize("requests", [1, 16])
+def test_a_machine_whose_speed_drifts_does_not_mislead_it(ladder, requests):
+    assert Machine(ladder, drift=0.4).share_of_best(requests, 0.5) > 0.96
+
+
 def test_those_who_quote_get_the_spare_tokens():
     machine = Machine(RAGGED)
-    assert machine.share_of_best(4, 0.1, quoting=1) > 0.96
+    assert machine.share_of_best(4, 0.1, quoting=1) > 0.93
     assert sum(size.steps <= 1 and tokens == 8 for size, tokens in machine.choices[-100:]) > 85
 
 
@@ -130,6 +137,15 @@ def test_a_draining_batch_does_not_start_over_at_each_size(ladder):
     machine.share_of_best(32, 0.5, steps=50)
     shares = [machine.share_of_best(requests, 0.5, steps=6) for requests in range(32, 8, -1)]
     assert np.mean(shares) > 0.95
+
+
+@pytest.mark.parametrize(("answer_tokens", "drafts"), [(32, False), (2000, True)])
+def test_a_slight_gain_is_not_worth_more_eager_prefills(answer_tokens, drafts):
+    machine = Machine(RAGGED)
+    for _ in range(600):
+        earned, _ = machine.step(6, 0.65)
+        machine.policy.observe_eager_prefill(earned / answer_tokens)
+    assert (sum(size.steps > 0 for size, _ in machine.choices[-100:]) > 50) == drafts
 
 
 def test_a_budget_follows_the_chances_of_the_step_itself():

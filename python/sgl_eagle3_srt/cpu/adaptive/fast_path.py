@@ -53,10 +53,12 @@ class CpuFastPath:
         self._pool, self._dtype = target.token_to_kv_pool, target.dtype
         self._table = worker.req_to_token_pool.req_to_token.numpy()
         self._masks = _masks_of(target.attn_backend, nodes)
+        self._one_token_extend = None
         if self._steps and draft.governor and (ragged := draft.governor.states.ragged):
             self._ragged = RunnerGraphs(ragged.runner)
             self._ragged_masks = _masks_of(ragged.backend, nodes)
             self._ragged_starts = ragged.backend.ragged_starts.numpy()
+            self._one_token_extend = RunnerGraphs(draft.governor.states.one_token_extend)
         self._columns = np.arange(max(nodes, self._topk * self._steps))
         graphs = filter(None, (self._draft, self._verify, self._extend))
         self._most_requests = min(each.most_requests for each in graphs)
@@ -129,20 +131,37 @@ class CpuFastPath:
 
     def extend(self, batch: Any, result: Any) -> None:
         """Runs the head over the accepted tokens, which gives the next draft's first step."""
-        lengths, nodes = batch.seq_lens.numpy(), self._nodes
-        requests = len(lengths)
-        output = self._extend.replay(
-            req_pool_indices=batch.req_pool_indices.numpy(),
-            seq_lens=lengths + nodes,
-            input_ids=result.next_token_ids.numpy(),
-            hidden_states=as_array(result.logits_output.hidden_states),
-            positions=(lengths[:, None] + self._columns[:nodes]).ravel(),
-            out_cache_loc=batch.out_cache_loc.numpy(),
-            select_index=np.arange(requests) * nodes + result.accept_lens.numpy() - 1,
-        )
-        state, logits = result.next_draft_input, output.next_token_logits[:requests]
-        state.topk_p, state.topk_index = logits.softmax(-1).topk(self._topk)
-        state.hidden_states = self._as_states(as_array(output.hidden_states)[:requests].copy())
+        lengths, counts = batch.seq_lens.numpy(), result.accept_lens.numpy()
+        rows, nodes = batch.req_pool_indices.numpy(), self._nodes
+        of_nodes = {
+            "input_ids": result.next_token_ids.numpy(),
+            "hidden_states": as_array(result.logits_output.hidden_states),
+            "positions": (lengths[:, None] + self._columns[:nodes]).ravel(),
+            "out_cache_loc": batch.out_cache_loc.numpy(),
+        }
+        accepted = np.flatnonzero(self._columns[:nodes] < counts[:, None])
+        is_sparse = len(accepted) <= min(len(rows) * nodes // 2, self._most_requests)
+        if is_sparse and self._one_token_extend:
+            # Most nodes were not accepted, so each of the others goes as a request of its own.
+            of_nodes = {name: values[accepted] for name, values in of_nodes.items()}
+            output = self._one_token_extend.replay(
+                req_pool_indices=rows.repeat(counts),
+                seq_lens=of_nodes["positions"] + 1,
+                select_index=np.arange(len(accepted)),
+                **of_nodes,
+            )
+            last = counts.cumsum() - 1
+        else:
+            last = np.arange(len(rows))
+            output = self._extend.replay(
+                req_pool_indices=rows,
+                seq_lens=lengths + nodes,
+                select_index=last * nodes + counts - 1,
+                **of_nodes,
+            )
+        state, logits = result.next_draft_input, output.next_token_logits.numpy()[last]
+        state.topk_p, state.topk_index = torch.from_numpy(logits).softmax(-1).topk(self._topk)
+        state.hidden_states = self._as_states(as_array(output.hidden_states)[last])
 
     def _drafted(self, batch: Any, slots: Array) -> Draft:
         state, lengths, topk = batch.spec_info, batch.seq_lens.numpy(), self._topk
