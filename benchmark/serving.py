@@ -61,6 +61,7 @@ class Workload:
     flags: Sequence[str] = ()
     stock: bool = True
     random_head: bool = False
+    gpu_defaults: bool = False  # also this plugin without lookup and the governor
     llama_cpp: Sequence[tuple[str | None, str]] = ()  # its weights, or those of --gguf, and drafts
 
     def thinned(self, load: Load) -> Load:
@@ -71,11 +72,10 @@ class Workload:
 
 
 WORKLOADS = {
-    "chat": Workload(12),
+    "chat": Workload(10, gpu_defaults=True),
     "bfloat16": Workload(6, flags=BFLOAT16, llama_cpp=[*PLAIN_LLAMA_CPP, (None, "our head")]),
     "sampled": Workload(8, sampling=Sampling(temperature=0.7, top_p=0.9)),
     "long-context": Workload(2, context_tokens=4000, flags=BFLOAT16),
-    "gpu-defaults": Workload(8, flags=("--eagle3-lookup=off", "--eagle3-governor=off")),
     "quoting": Workload(5, kinds=("quoting",), flags=BFLOAT16, llama_cpp=[(None, "short n-grams")]),
     "load": Workload(64, 64, concurrencies=(2, 4, 8, 16, 32), random_head=True),
     "mix": Workload(16, kinds=("chat", "quoting"), concurrencies=(4, 8)),
@@ -123,6 +123,10 @@ def schedule_of(workload: Workload, args: argparse.Namespace, scratch: Path) -> 
     flags = [*args.launch_flags, *workload.flags]
     lineup = Lineup.of(args.target, str(args.head), flags)
     others = [lineup.ours]
+    if workload.gpu_defaults:
+        off = [*flags, "--eagle3-lookup=off", "--eagle3-governor=off"]
+        alone = Lineup.of(args.target, str(args.head), off).ours
+        others.append(dataclasses.replace(alone, name="GPU defaults"))
     if workload.random_head:
         useless = Lineup.of(args.target, str(write_random_head(scratch, args.head)), flags).ours
         others.append(dataclasses.replace(useless, name="random head"))

@@ -92,6 +92,7 @@ def examine(rig: Rig, launch: Launch, server: Server, plain: Server) -> Facts:
         f"the mode is {status['mode']}": (status["mode"] == "plain") == bool(launch.graphs),
         # The governor may seldom draft. A head alone has no such excuse.
         "too few drafts were accepted": launch.graphs and accepted <= 1.2 - 0.2 * wants["governor"],
+        "a request that asked for no drafts got some": (accept_length(answers[-1:]) or 1) > 1,
         "the governor never drafted": wants["governor"] and not has_drafted,
         **{f"{name} is off": is_wanted and not status[name] for name, is_wanted in wants.items()},
         f"the backend is {backend}": ON_CUDA and launch.backend not in (None, backend),
@@ -105,7 +106,6 @@ def examine(rig: Rig, launch: Launch, server: Server, plain: Server) -> Facts:
         "widest_gap": gap,
         "plain_widest_gap": judge.widest_gap(plain, prompts, [e.token_ids for e in expected]),
         "accept_length": accepted,
-        "accept_length_without_drafts": accept_length(answers[-1:]),
         "long_prompt": {"tokens": len(long), "window": plan.get("draft_window")},
         **{key: status[key] for key in ("mode", "graphs", "gears")},
         "findings": {finding["code"]: finding["message"] for finding in status["findings"]},

@@ -200,5 +200,7 @@ class AdaptivePolicy:
         for size, place in menu.places.items():
             if size != menu.choices[forecast.best].size:
                 index = place.start + int(speeds[place].argmax())
-                urgencies[index] = (self._steps - self._last_run[size]) / min(1, forecast.loss(index))
+                urgencies[index] = (self._steps - self._last_run[size]) / min(
+                    1, forecast.loss(index)
+                )
         return max(urgencies, key=urgencies.__getitem__)

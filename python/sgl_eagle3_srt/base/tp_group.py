@@ -20,6 +20,7 @@ from sgl_eagle3_srt.base.watchdog import PATIENCE_SECONDS, StartupWatchdog
 
 _T = TypeVar("_T")
 
+_CPU_IS_FULL = "DefaultCPUAllocator: can't allocate memory"  # in a plain RuntimeError
 # Healthy ranks may be minutes apart, loading weights or compiling kernels.
 _TIMEOUT = timedelta(minutes=30)
 # As long as SGLang waits for a slow rank after loading. The watchdog ends a plain deadlock sooner.
@@ -125,7 +126,7 @@ class TpGroup:
             self.rank,
             stage,
             f"{type(cause).__name__}: {shown(cause)}",
-            isinstance(cause, torch.OutOfMemoryError | MemoryError),
+            isinstance(cause, torch.OutOfMemoryError | MemoryError) or _CPU_IS_FULL in str(cause),
         )
         self._settle_device(fault)
         return fault

@@ -24,6 +24,12 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def is_pin_memory_available(self, device: object = None) -> bool:
         return False
 
+    def get_torch_profiler_activity_str(self) -> str:
+        return "CPU"
+
+    def get_torch_profiler_activity(self) -> Any:
+        return torch.profiler.ProfilerActivity.CPU
+
     def apply_server_args_defaults(self, server_args: Any) -> None:
         _require_hooks(server_args)
         from sgl_eagle3_srt.cpu.defaults import apply_defaults
