@@ -1,22 +1,32 @@
-"""What tokens have lately earned in one draft size, when spent on the likeliest nodes."""
+"""What tokens have lately earned in one draft size, when spent on the likeliest nodes.
+
+A round, which is one request's step, is worth the logarithm of its tokens. Every request has to
+reach its own end, so an eighth token for one saves far fewer steps than a second for another.
+"""
 
 import numpy as np
 
 from sgl_eagle3.drafting.sizes import DraftSize
 from sgl_eagle3.drafting.step_costs import Array
 
-_LEVELS = 64
-_CHANCES = np.linspace(1, 0, _LEVELS + 1)
+_LEVELS = 64  # of chance
 _HOPED_CHANCE = 0.75  # of a node, before any was seen; beyond the head, a quarter of that
-# In rounds, each a step of one request.
-_MEMORY, _LEAST_MEMORY = 256, 4
-_SHORT_REST = 8  # steps
+_MEMORY, _LEAST_MEMORY = 256, 4  # rounds
 _MEMORY_STEPS = 32  # a large batch has more rounds in one step
+_SHORT_REST = 8  # steps
+
+
+def worths(chances: Array) -> Array:
+    """[requests x drafts]: what each node adds to its round, after the likelier ones."""
+    rounds = np.log1p(chances.cumsum(1))
+    rounds[:, 1:] -= rounds[:, :-1].copy()
+    return rounds.ravel()
 
 
 class Acceptance:
     def __init__(self, size: DraftSize) -> None:
-        self._nodes = np.zeros(_LEVELS + 1)  # of a round, by chance, the likeliest first
+        # Of a mean round, by chance, the likeliest first: how many nodes, and their worth.
+        self._nodes, self._worth = np.zeros((2, _LEVELS + 1))
         self._rounds = 0.0
         self._accepted = self._promised = float(_LEAST_MEMORY)
         depths = np.arange(1, size.nodes)
@@ -28,10 +38,10 @@ class Acceptance:
         """Drafts accepted over drafts promised. Without lookup, chances are the head's own word."""
         return self._accepted / self._promised
 
-    def drafts_accepted(self, verified: Array) -> Array:
-        """For each request, if each has that many drafts verified on average."""
-        nodes, earned = self._nodes.cumsum(), (self._nodes * _CHANCES).cumsum()
-        return self.trust * np.interp(verified, np.append(0, nodes), np.append(0, earned))
+    def worth(self, verified: Array) -> Array:
+        """Of a round, if each request has that many drafts verified on average."""
+        nodes, worth = (np.append(0, each.cumsum()) for each in (self._nodes, self._worth))
+        return np.log1p(self.trust * np.expm1(np.interp(verified, nodes, worth)))
 
     def observe(self, chances: Array, verified: int, accepted: int) -> None:
         """`chances` are [requests, drafts]. The nodes that were left out count too."""
@@ -51,5 +61,5 @@ class Acceptance:
         rounds = len(chances)
         levels = np.rint((1 - chances.ravel()) * _LEVELS).astype(int)
         self._rounds = min(self._rounds + rounds, max(_MEMORY, _MEMORY_STEPS * rounds))
-        seen = np.bincount(levels, minlength=_LEVELS + 1)
-        self._nodes += (seen - rounds * self._nodes) / self._rounds
+        for mean, weights in ((self._nodes, None), (self._worth, worths(chances))):
+            mean += (np.bincount(levels, weights, _LEVELS + 1) - rounds * mean) / self._rounds

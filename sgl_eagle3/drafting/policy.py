@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sgl_eagle3.drafting.acceptance import Acceptance
+from sgl_eagle3.drafting.acceptance import Acceptance, worths
 from sgl_eagle3.drafting.sizes import NO_DRAFTS, Choice, DraftSize, Ladder
 from sgl_eagle3.drafting.step_costs import Array, StepCosts
 
@@ -18,8 +18,8 @@ _TRIAL_SHARE = 0.005  # of the time, which trying other sizes may lose
 _LEAST_LOSS = 0.05  # of a trial's step: even a tie is not tried all the time
 _LONGEST_WAIT = 1024  # steps between trials, whatever the last seemed to lose
 _SPEEDUP_STEPS = 256
-# What a step with drafts costs beyond its time: the head's prefill, and tokens past a request's end.
-_HIDDEN_COST = 0.04
+# What drafts cost beyond their steps: the head's prefill, and the tokens past a request's end.
+_HIDDEN_COST = 0.02
 # Drafts also make requests end apart, so each of their successors has a prefill of its own. Without
 # graphs, one takes that many steps more than its share of a common one.
 _EAGER_PREFILL_STEPS, _MOST_PREFILL_COST = 2, 0.15
@@ -43,7 +43,6 @@ class _Menu(NamedTuple):
     places: dict[DraftSize, slice]
     tokens: NDArray[np.int64]
     terms: Array
-    terms_of: list[Array]
 
     def nearest(self, choice: Choice) -> int:
         place = self.places[choice.size]
@@ -54,7 +53,7 @@ class _Menu(NamedTuple):
 class _Forecast(NamedTuple):
     menu: _Menu
     costs: Array  # of each choice, in steps without drafts
-    earned: Array  # tokens
+    earned: Array  # tokens for each request, as a geometric mean
     is_in_doubt: NDArray[np.bool_]
     best: int
 
@@ -119,9 +118,10 @@ class AdaptivePolicy:
         forecast = self._forecast_for(len(chances))
         place = forecast.menu.places[choice.size]
         tokens = forecast.menu.tokens[place]
-        earned = np.append(0, -np.sort(-chances, axis=None)).cumsum()[tokens - len(chances)]
-        worth = self._acceptance[choice.size].trust * earned / forecast.speed
-        return int(tokens[(worth - forecast.costs[place]).argmax()])
+        likeliest = np.argsort(-chances, axis=None, kind="stable")
+        worth = worths(self._acceptance[choice.size].trust * chances)[likeliest]
+        earned = np.exp(np.append(0, worth.cumsum())[tokens - len(chances)] / len(chances))
+        return int(tokens[(earned / forecast.costs[place]).argmax()])
 
     def observe_eager_prefill(self, requests: int) -> None:
         self._prefilled += requests
@@ -134,7 +134,7 @@ class AdaptivePolicy:
             self._acceptance[size].rest(self._steps - self._last_run[size])
             self._acceptance[size].observe(step.chances, tokens - requests, step.accepted)
         self._steps = self._last_run[size] = self._steps + 1
-        self._allowance += _TRIAL_SHARE
+        self._allowance = min(self._allowance + _TRIAL_SHARE, _LEAST_LOSS)  # a pause saves none up
         kept = 1 - 1 / _TURNOVER_STEPS
         self._prefilled *= kept
         self._decoded = kept * self._decoded + requests + step.accepted
@@ -142,9 +142,9 @@ class AdaptivePolicy:
         self._earned = kept * self._earned + 1 + step.accepted / requests
         self._spent = kept * self._spent + max(1, float(forecast.costs[index]))
         if step.seconds:
-            is_repeat = self._costs.observe(requests, forecast.menu.terms_of[index], step.seconds)
+            is_repeat = self._costs.observe(requests, forecast.menu.terms[index], step.seconds)
             self._last_timed = step
-            self._trial_timings += step.choice == self._trial
+            self._trial_timings += bool(self._trial and self._trial.size == size)
             if has_ended := self._trial and self._trial_timings >= _TRIAL_STEPS:
                 self._trial = None
             if has_ended or (is_repeat and forecast.is_in_doubt[index]):
@@ -171,13 +171,13 @@ class AdaptivePolicy:
             costs[place] = np.maximum.accumulate(costs[place])
             costs[place] *= 1 + hidden * (size != NO_DRAFTS)
             verified = menu.tokens[place] / requests - 1
-            earned[place] = requests * (1 + self._drafts_accepted(size, verified))
+            earned[place] = np.exp(self._worth(size, verified))
         return _Forecast(menu, costs, earned, doubt > _SETTLED, int((earned / costs).argmax()))
 
-    def _drafts_accepted(self, size: DraftSize, verified: Array) -> Array:
+    def _worth(self, size: DraftSize, verified: Array) -> Array:
         """A draft holds each smaller one, so the size that saw the latest traffic bounds others."""
         latest = max(self.ladder.sizes[1:], key=self._last_run.__getitem__)
-        own, bound = (self._acceptance[each].drafts_accepted(verified) for each in (size, latest))
+        own, bound = (self._acceptance[each].worth(verified) for each in (size, latest))
         if size.fits_in(latest):
             return np.minimum(own, bound)
         return np.maximum(own, bound) if latest.fits_in(size) else own
@@ -190,7 +190,7 @@ class AdaptivePolicy:
             choices += [Choice(size, tokens) for tokens in self.ladder.budgets(size, requests)]
             places[size] = slice(first, len(choices))
         terms = self._costs.terms(choices, requests)
-        return _Menu(choices, places, np.array([n for _, n in choices]), terms, list(terms))
+        return _Menu(choices, places, np.array([n for _, n in choices]), terms)
 
     def _most_overdue(self, forecast: _Forecast) -> int:
         """The size that has rested longest for what it seems to lose, at its best budget."""

@@ -22,7 +22,6 @@ class Choice(NamedTuple):
 NO_DRAFTS = DraftSize(0, 1)
 _CHAINS = (DraftSize(1, 2), DraftSize(2, 3), DraftSize(4, 5))
 _TREES = (DraftSize(1, 2), DraftSize(2, 4), DraftSize(3, 8))
-MOST_SMALLER_SIZES = 1 + len(_TREES)  # with graphs of their own
 
 
 class RaggedGraphs(NamedTuple):

@@ -19,6 +19,7 @@ Array = NDArray[np.float64]
 _MEMORY_STEPS = 2048
 _NOISE = 0.1  # of the ratio of two steps' times
 _STALL = 1.5
+_LIKE_BATCH = 0.04  # by which two steps' requests may differ
 _MOST_SAVED = 0.5  # by a smaller size, in a step with more tokens
 # Where a curve may bend: at 1, 2, 3, 4, 6, 8, 12, ... tokens, and at 1, 4, 16, ... requests.
 _TOKEN_KNOTS = np.log(np.unique([(2**octave, 3 * 2**octave // 2) for octave in range(12)]))
@@ -59,12 +60,13 @@ class StepCosts:
         return np.hstack([of_tokens, np.kron(sizes, of_requests)])
 
     def observe(self, requests: int, terms: Array, seconds: float) -> bool:
-        """Whether it repeats the last choice, which must then come with the same `terms` object."""
+        """Whether it repeats the last choice."""
         self._steps += 1
+        requests = self._ladder.padded(requests)
         last, self._last = self._last, _Timed(requests, terms, seconds)
-        if last is None or last.requests != requests:
+        if last is None or abs(last.requests - requests) > _LIKE_BATCH * requests:
             return False
-        if last.terms is not terms:
+        if not np.array_equal(last.terms, terms):
             self._comparisons.append([last, self._last])
             return False
         # Of two like steps, one that is much the slower has met a stall.

@@ -486,9 +486,9 @@ def test_the_governors_reserve_grows_with_the_context_and_leaves_a_kv_pool(sized
         return 80 * (usual["mem_fraction_static"] - governed["mem_fraction_static"])
 
     fixed = ("--max-running-requests", 256, SHARED, "triton")
-    assert 4 < gib_reserved(*fixed, "--context-length", 2048) < 4.5
+    assert 3 < gib_reserved(*fixed, "--context-length", 2048) < 3.5
     # Triton's indices and masks for the sizes 0/1, 1/2 and 2/3 take 118 bytes a token.
-    assert 4 + 118 * 256 * 2**17 / 2**30 < gib_reserved(*fixed) < 12
+    assert 3 + 118 * 256 * 2**17 / 2**30 < gib_reserved(*fixed) < 8
     assert 0 < gib_reserved(*fixed, gib=64) < 1.5
     assert gib_reserved("--mem-fraction-static", 0.75) == 0
 

@@ -156,6 +156,8 @@ def test_our_own_fault_costs_only_that_feature(launch, target, head, fault, lost
     with launch(*adaptive, env={"TEST_FAULT": f"{fault}:all"} | SWITCHING) as server:
         eagle.assert_head_drafts(server, target)
         status = eagle.status(server)
+        cap = server.info()["internal_states"][0]["effective_max_running_requests_per_dp"]
+    assert (cap == 48) == (lost == "governor")
     kept = {feature for feature in ("lookup", "governor") if status[feature]}
     assert (status["mode"], kept) == ("graph", {"lookup", "governor"} - {lost})
     [finding] = status["findings"]

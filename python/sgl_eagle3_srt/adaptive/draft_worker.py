@@ -52,7 +52,7 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
 
     def short_draft(self, batch: Any) -> Draft | None:
         """For a size of one step or none: a chain of the first choice, with room for lookup."""
-        if not (self.governor and self.governor.needs_no_draft_graph):
+        if not (self.governor and self.governor.drafts_short):
             return None
         state, (steps, nodes) = batch.spec_info, self.governor.size
         tokens = self.in_target_vocabulary(state.topk_index[:, :steps])

@@ -1,6 +1,5 @@
 """Puts the policy's choices into effect, step by step, and tells it how each step went."""
 
-import time
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 from sgl_eagle3.drafting.budget import verify_lens_within
 from sgl_eagle3.drafting.policy import AdaptivePolicy, Step
 from sgl_eagle3.drafting.sizes import NO_DRAFTS, Choice, DraftSize
-from sgl_eagle3.drafting.step_timer import StepTimer
+from sgl_eagle3.drafting.stopwatch import Stopwatch
 from sgl_eagle3_srt.adaptive.states import RuntimeStates
 from sgl_eagle3_srt.base.draft_trace import DraftTrace, trace_of
 from sgl_eagle3_srt.base.status import Status
@@ -28,9 +27,10 @@ class Governor:
         self.size = self._wanted = self._ladder.sizes[-1]
         self.tokens = 0  # the budget of the step under way
         self.steps_in: Counter[DraftSize] = Counter()
-        self._policy, self._timer = AdaptivePolicy(self._ladder), StepTimer()
+        self._policy = AdaptivePolicy(self._ladder)
+        self._stopwatch: Stopwatch | None = None
         self._chances: Tensor | None = None
-        self._in_flight: deque[DraftTrace] = deque()
+        self._in_flight: deque[tuple[Choice, DraftTrace, Stopwatch | None]] = deque()
         self._announced: Callable[[], list[int]] = lambda: [0, 1, 1]
 
     @property
@@ -39,11 +39,11 @@ class Governor:
         return self._wanted.steps == 0
 
     @property
-    def needs_no_draft_graph(self) -> bool:
+    def drafts_short(self) -> bool:
+        """With the head's first choice at most, which takes no draft graph."""
         return self.size.steps <= 1 and self.size != self._ladder.sizes[-1]
 
     def after_prefill(self, batch: Any, result: Any) -> None:
-        self._timer.prefill_launched()
         if not result.can_run_cuda_graph:
             self._policy.observe_eager_prefill(len(batch.reqs) - len(batch.decoding_reqs or ()))
 
@@ -57,6 +57,9 @@ class Governor:
             self._switch()
         budgets = self._ladder.budgets(self.size, requests)
         self.tokens = min(budgets, key=lambda budget: abs(budget - tokens))
+        # A step that wakes the head, or puts it to rest, is not typical of its size.
+        if self._group.rank == 0 and self.head_rests == (self.size.steps == 0):
+            self._stopwatch = Stopwatch(batch.seq_lens.device.type)
 
     def spend(self, batch: Any, chances: Tensor) -> Tensor | None:
         """Each request's verified length, unless the budget covers the whole draft."""
@@ -70,21 +73,22 @@ class Governor:
 
     def after_decode(self, result: Any) -> None:
         self.steps_in[self.size] += 1
-        chances, self._chances = self._chances, None
+        if self._stopwatch:
+            self._stopwatch.stop()
         if self._group.rank == 0:
-            self._in_flight.append(trace := trace_of(result))
-            trace.chances = chances
-            is_atypical = self.head_rests != (self.size.steps == 0)
-            self._timer.decode_launched(Choice(self.size, self.tokens), is_atypical)
+            trace = trace_of(result)
+            trace.chances = self._chances
+            self._in_flight.append((Choice(self.size, self.tokens), trace, self._stopwatch))
+        self._chances = self._stopwatch = None
         self._switch()
 
     def on_step_end(self, accepted: list[int]) -> None:
         """SGLang has waited for the step's results, so its trace has arrived too."""
         if self._group.rank != 0:
             return
-        choice, seconds = self._timer.decode_ended(time.perf_counter())
-        chances = self._in_flight.popleft().chances
-        chances = None if chances is None else np.asarray(chances)
+        choice, trace, stopwatch = self._in_flight.popleft()
+        chances = None if trace.chances is None else np.asarray(trace.chances)
+        seconds = stopwatch.seconds if stopwatch else None
         self._policy.observe(Step(choice, len(accepted), sum(accepted), chances, seconds))
         self._status.speedup = self._policy.speedup
 

@@ -17,7 +17,7 @@ from sgl_eagle3.check.memory import DEFAULT_REQUESTS
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.weights import stored_bytes
 from sgl_eagle3.drafting import ngram
-from sgl_eagle3.drafting.sizes import MOST_SMALLER_SIZES
+from sgl_eagle3.drafting.sizes import DraftSize, Ladder
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.launch.arguments import declare
@@ -49,6 +49,7 @@ def make_room(original: Callable[[Any], None], server_args: Any) -> None:
             requests = _REQUESTS_ON_A_CPU
         if requests != args.max_running_requests:
             logger.warning("sgl-eagle3: with the governor, up to %d requests run at once", requests)
+            status.cap_without_governor = args.max_running_requests
             declare(server_args, max_running_requests=requests)
 
 
@@ -88,20 +89,24 @@ def _reserve(server_args: Any, may_rise: bool) -> int:
 def _needed(server_args: Any, requests: int) -> float:
     """Beyond what the same launch takes without the governor."""
     args, model = resolving_view(server_args), model_config_of(server_args)
-    nodes = args.speculative_num_draft_tokens
+    full = DraftSize(args.speculative_num_steps, nodes := args.speculative_num_draft_tokens)
     phases = (*overrides.attention_backends_of(args), args.speculative_draft_attention_backend)
     index = max(_INDEX_BYTES.get(name, 4) for name in phases if name)
-    # Verify and draft extend index the whole context for each node, and the draft for each branch
-    # of each step. The verify mask takes a byte.
-    rows = 2 * nodes + args.speculative_num_steps * args.speculative_eagle_topk
-    buffers = (rows * index + nodes) * model.context_len / _MIB
-    # On average, a smaller size is at most half of the full one.
+
+    def buffers(size: DraftSize) -> float:
+        """Of one request. Each node indexes the whole context, in verify and in draft extend, and
+        so does each branch of each draft step. The verify mask takes a byte."""
+        rows = 2 * size.nodes + size.steps * args.speculative_eagle_topk
+        return float(rows * index + size.nodes) * model.context_len / _MIB
+
+    # Ragged graphs take the place of one or more of these sizes.
+    *smaller, _ = Ladder.up_to(full, args.speculative_eagle_topk).sizes
     graphed = min(requests, args.cuda_graph_config.decode.max_bs)
-    smaller_size = _BACKEND_MIB + graphed * (_GRAPH_MIB_PER_REQUEST + buffers / 2)
+    sizes = sum(_BACKEND_MIB + graphed * (_GRAPH_MIB_PER_REQUEST + buffers(s)) for s in smaller)
     slots_and_logits = (4 * model.context_len + nodes * model.vocab_size * _LOGIT_BYTES) / _MIB
-    more_requests = (requests - args.max_running_requests) * (buffers + slots_and_logits)
+    more_requests = (requests - args.max_running_requests) * (buffers(full) + slots_and_logits)
     lookup = ngram.MOST_BYTES / _MIB * (requests > args.max_running_requests)
-    return float(MOST_SMALLER_SIZES * smaller_size + more_requests + lookup)
+    return float(sizes + more_requests + lookup)
 
 
 def _weights(args: Any, otherwise: float) -> float:

@@ -48,10 +48,12 @@ def ragged_graphs_for(worker: Any) -> RaggedGraphs | None:
         and not any(getattr(worker.server_args, flag) for flag in _DENSE_FLAGS)
     ):
         return None
-    # As many tokens as a batch has without drafts, or with all of them. The largest is never cut.
-    widths = (1, worker.speculative_num_draft_tokens)
-    *tokens, _ = sorted({batch * width for batch in dense.capture_bs for width in widths})
-    return RaggedGraphs(tokens, worker.topk == 1 or hasattr(backend, "verifies_ragged_trees"))
+    # As many as a batch has without drafts or with all, and a few for a request alone.
+    nodes = worker.speculative_num_draft_tokens
+    counts = {batch * width for batch in dense.capture_bs for width in (1, nodes)}
+    *tokens, _ = sorted(counts | {2**power for power in range(nodes.bit_length())})
+    takes_trees = getattr(backend, "verifies_ragged_trees", False)
+    return RaggedGraphs(tokens, worker.topk == 1 or takes_trees)
 
 
 class _RaggedRunner:

@@ -52,7 +52,7 @@ ADAPTIVE = Tier(
         Requires(f"{_RUNNER}.ragged_verify_compact_graphs_enabled"),
         Attributes(
             "srt.model_executor.model_runner.ModelRunner",
-            "_get_attention_backend init_new_workspace attn_backend forward",
+            "_get_attention_backend init_new_workspace attn_backend forward max_running_requests",
         ),
         Requires(f"{WORKER}.EAGLEWorkerV2._stub_skipped_draft_extend", "batch batch_output"),
         Requires(

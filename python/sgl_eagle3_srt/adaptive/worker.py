@@ -70,6 +70,9 @@ class AdaptiveWorker(Eagle3Worker):
         except RankFailure as failure:
             draft.governor = None  # this rank may have had room where a peer had none
             self._go_without("governor", "drafting goes on under load", failure)
+            if cap := self.status.cap_without_governor:  # the scheduler has yet to read it
+                target = self.target_worker.model_runner
+                target.max_running_requests = min(cap, target.max_running_requests)
             draft.must_recapture = strands_memory(failure)
             fallback.forget_graph_inputs()
         fallback.free_memory()

@@ -18,6 +18,7 @@ class Status:
     plain: bool = False
     lookup: bool = False
     governor: bool = False
+    cap_without_governor: int | None = None  # on running requests, if we have raised it
     batches_by_size: Mapping[Any, int] = field(default_factory=dict)
     fast_path_steps: int = 0
     graphs: dict[str, bool] = field(default_factory=dict)  # whether each runner has captured

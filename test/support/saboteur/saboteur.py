@@ -245,7 +245,7 @@ def switch_through(sizes, budgets):
 
 def limit_ragged_batches(kind):
     """As on a GPU, a target's backend is built for chains or for trees, which are slower."""
-    del CpuAttentionBackend.verifies_ragged_trees
+    CpuAttentionBackend.verifies_ragged_trees = False
     CpuAttentionBackend.supports_ragged_verify_graph = kind == "chains"
     build, plan = CpuAttentionBackend.__init__, CpuAttentionBackend.init_forward_metadata_out_graph
 

@@ -79,6 +79,12 @@ def test_a_machine_whose_speed_drifts_does_not_mislead_it(ladder, requests):
     assert Machine(ladder, drift=0.4).share_of_best(requests, 0.5) > 0.96
 
 
+def test_a_few_who_quote_do_not_take_the_head_from_the_others():
+    machine = Machine(RAGGED)
+    machine.share_of_best(2, 0.2, quoting=1)
+    assert sum(size.steps > 0 for size, _ in machine.choices[-200:]) > 170
+
+
 def test_those_who_quote_get_the_spare_tokens():
     machine = Machine(RAGGED)
     assert machine.share_of_best(4, 0.1, quoting=1) > 0.93
@@ -146,6 +152,21 @@ def test_a_slight_gain_is_not_worth_more_eager_prefills(answer_tokens, drafts):
         earned, _ = machine.step(6, 0.65)
         machine.policy.observe_eager_prefill(earned / answer_tokens)
     assert (sum(size.steps > 0 for size, _ in machine.choices[-100:]) > 50) == drafts
+
+
+@LADDERS
+def test_it_learns_while_requests_come_and_go_at_every_step(ladder):
+    machine = Machine(ladder)
+    shares = [machine.share_of_best(32 - step % 5, 0.5, steps=1) for step in range(300)]
+    assert np.mean(shares[50:]) > 0.96
+
+
+def test_a_pause_saves_up_no_trials():
+    machine = Machine(DENSE)
+    machine.share_of_best(1, 0.8, steps=100)
+    for _ in range(5000):
+        machine.policy.observe(Step(Choice(NO_DRAFTS, 1), 1, 0, None, 0.01))
+    assert machine.share_of_best(1, 0.8, steps=200) > 0.93
 
 
 def test_a_budget_follows_the_chances_of_the_step_itself():
