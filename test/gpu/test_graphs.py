@@ -9,6 +9,7 @@ from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.scoring import CandidateScorer
 from sgl_eagle3.drafting.tree import Trees
 from sgl_eagle3.model import Head, UnrolledAttention
+from support.lookup_steps import start
 
 # The target's width; and the head's width, MLP width, attention heads and head size.
 WIDTHS = {"Llama-3.3-70B": (8192, 6144, 16384, 48, 128), "gpt-oss": (2880, 2880, 17280, 64, 64)}
@@ -63,6 +64,6 @@ def test_lookup_and_its_merge_never_read_the_device(device, graphed):
 
     tokens, replay = graphed(merged)
     for first in (100, 300):
-        lookup.start(1, [*range(first, first + 50), *range(first, first + 30)])
+        start(lookup, 1, [*range(first, first + 50), *range(first, first + 30)])
         replay()
         assert tokens.tolist() == [[first + 30, first + 31, first + 32]]
