@@ -45,7 +45,7 @@ def plain_answers(launch, target):
 
 def assert_one_request_can_go_without_drafts(server, target):
     [prompt], usual = tiny.prompts(10), {"temperature": 0, "ignore_eos": True, "max_new_tokens": 30}
-    settings = [usual, usual | {"custom_params": {"eagle3_drafts": False}}]
+    settings = [usual | {"custom_params": {"eagle3_drafts": each}} for each in (None, False)]
     for in_sglangs_step in (True, False):
         answers = server.generate(
             input_ids=[prompt] * 2, sampling_params=settings, return_logprob=in_sglangs_step
@@ -54,6 +54,9 @@ def assert_one_request_can_go_without_drafts(server, target):
         assert drafted < undrafted == 29
         assert answers[0]["output_ids"] == answers[1]["output_ids"]
         assert_first_choices(target.model, prompt, answers[1]["output_ids"])
+    before = eagle.status(server)
+    server.generate(input_ids=prompt, sampling_params=settings[1])
+    assert all(eagle.status(server)[key] == before[key] for key in ("rounds", "speedup", "state"))
 
 
 @pytest.mark.both_versions

@@ -13,9 +13,10 @@ from sgl_eagle3.drafting.sizes import NO_DRAFTS, Choice, DraftSize
 from sgl_eagle3.drafting.stopwatch import Stopwatch
 from sgl_eagle3_srt.adaptive.states import RuntimeStates
 from sgl_eagle3_srt.base.draft_trace import DraftTrace, trace_of
+from sgl_eagle3_srt.base.requests import wants_drafts
 from sgl_eagle3_srt.base.status import Status
 from sgl_eagle3_srt.base.tp_group import TpGroup
-from sgl_eagle3_srt.speculative.verify_lens import requested_lens, wants_drafts
+from sgl_eagle3_srt.speculative.verify_lens import requested_lens
 
 
 class Governor:
@@ -29,8 +30,9 @@ class Governor:
         self.steps_in: Counter[DraftSize] = Counter()
         self._policy = AdaptivePolicy(self._ladder)
         self._stopwatch: Stopwatch | None = None
+        self._is_declined = False  # no request of the step wants drafts, so it teaches nothing
         self._chances: Tensor | None = None
-        self._in_flight: deque[tuple[Choice, DraftTrace, Stopwatch | None]] = deque()
+        self._in_flight: deque[tuple[Choice, DraftTrace, Stopwatch | None] | None] = deque()
         self._announced: Callable[[], list[int]] = lambda: [0, 1, 1]
 
     @property
@@ -49,7 +51,8 @@ class Governor:
 
     def before_decode(self, batch: Any) -> None:
         requests = len(batch.reqs)
-        if self._status.is_paused or not any(map(wants_drafts, batch.reqs)):
+        self._is_declined = not any(map(wants_drafts, batch.reqs))
+        if self._status.is_paused or self._is_declined:
             self._wanted, tokens = NO_DRAFTS, requests
         else:
             self._wanted, tokens = self._choose(requests)
@@ -78,15 +81,16 @@ class Governor:
         if self._group.rank == 0:
             trace = trace_of(result)
             trace.chances = self._chances
-            self._in_flight.append((Choice(self.size, self.tokens), trace, self._stopwatch))
+            step = Choice(self.size, self.tokens), trace, self._stopwatch
+            self._in_flight.append(None if self._is_declined else step)
         self._chances = self._stopwatch = None
         self._switch()
 
     def on_step_end(self, accepted: list[int]) -> None:
         """SGLang has waited for the step's results, so its trace has arrived too."""
-        if self._group.rank != 0:
+        if self._group.rank != 0 or not (step := self._in_flight.popleft()):
             return
-        choice, trace, stopwatch = self._in_flight.popleft()
+        choice, trace, stopwatch = step
         chances = None if trace.chances is None else np.asarray(trace.chances)
         seconds = stopwatch.seconds if stopwatch else None
         self._policy.observe(Step(choice, len(accepted), sum(accepted), chances, seconds))

@@ -1,4 +1,4 @@
-"""Tells users' requests from those that the server makes for itself."""
+"""Tells users' requests from the server's own, and those that want drafts from the others."""
 
 import uuid
 from typing import Any
@@ -12,6 +12,11 @@ def new_request_id() -> str:
 
 def is_a_users(request: Any) -> bool:
     return not request.rid.startswith((_OURS, "HEALTH_CHECK"))
+
+
+def wants_drafts(request: Any) -> bool:
+    given = request.sampling_params.custom_params
+    return not isinstance(given, dict) or given.get("eagle3_drafts") is not False
 
 
 def is_running(request: Any) -> bool:

@@ -17,7 +17,7 @@ from sgl_eagle3.monitoring.advice import CHECK_THE_MTP_LAYER, MTP
 from sgl_eagle3.monitoring.counters import DraftCounters
 from sgl_eagle3.monitoring.head_record import HeadRecord
 from sgl_eagle3_srt.base.reporting import log_findings, logger
-from sgl_eagle3_srt.base.requests import is_a_users, is_running
+from sgl_eagle3_srt.base.requests import is_a_users, is_running, wants_drafts
 from sgl_eagle3_srt.base.status import Status, status_of
 from sgl_eagle3_srt.monitoring.metrics import Metrics
 from sgl_eagle3_srt.monitoring.rounds import rounds_of
@@ -137,7 +137,7 @@ def count_results(original: Callable[..., Any], scheduler: Any, batch: Any, resu
     if _current is None or not (_current.is_counting and batch.reqs):
         return original(scheduler, batch, result)
     requests = list(batch.reqs)
-    is_counted = [is_running(request) and is_a_users(request) for request in requests]
+    is_counted = [is_running(r) and is_a_users(r) and wants_drafts(r) for r in requests]
     returned = original(scheduler, batch, result)
     try:
         if batch.forward_mode.is_decode() and result.num_correct_drafts_per_req_cpu:

@@ -9,15 +9,9 @@ from torch import Tensor
 
 from sgl_eagle3.drafting.budget import cut_paths
 from sgl_eagle3.drafting.transfer import to_device
+from sgl_eagle3_srt.base.requests import wants_drafts
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.patching import patched
-
-DRAFTS_PARAMETER = "eagle3_drafts"
-
-
-def wants_drafts(request: Any) -> bool:
-    given = request.sampling_params.custom_params
-    return not isinstance(given, dict) or bool(given.get(DRAFTS_PARAMETER, True))
 
 
 def requested_lens(batch: Any, nodes: int) -> Tensor | None:

@@ -81,7 +81,7 @@ def test_a_machine_whose_speed_drifts_does_not_mislead_it(ladder, requests):
 
 def test_a_few_who_quote_do_not_take_the_head_from_the_others():
     machine = Machine(RAGGED)
-    machine.share_of_best(2, 0.2, quoting=1)
+    machine.share_of_best(2, 0.15, quoting=1)
     assert sum(size.steps > 0 for size, _ in machine.choices[-200:]) > 170
 
 
