@@ -13,6 +13,10 @@ ADAPTIVE = Tier(
     "adaptive",
     [
         Around(CREATE_WORKER, "adaptive.worker.choose_class", "server_args"),
+        Around(
+            f"{WORKER}.EAGLEWorkerV2._build_trivial_verify_input",
+            "workarounds.zero_steps.with_int64_candidates",
+        ),
         Requires(f"{WORKER}.organize_draft_results", "score_list token_list parents_list"),
         Requires(f"{WORKER}.build_eagle_verify_input", "parent_list draft_probs topk num_steps"),
         Requires(f"{WORKER}.log_info_on_rank0"),
