@@ -116,7 +116,8 @@ def _serve_published(rig: Rig, target: str) -> Facts:
 
 def _serve_alone(rig: Rig, pair: Pair, ranks: int) -> Facts:
     """There is no room for a plain server, so its own prefill is the judge."""
-    with rig.started(*pair.eagle3, "--tp-size", ranks, "--eagle3-on-fault", "error") as server:
+    always_drafting = ["--eagle3-governor", "off", "--eagle3-on-fault", "error"]
+    with rig.started(*pair.eagle3, "--tp-size", ranks, *always_drafting) as server:
         wait_until_ready(server, timeout=60 * rig.args.minutes)
         prompts = rig.texts.chat(server)[:24]
         answers = server.complete(prompts, 64)
