@@ -1,6 +1,6 @@
 """This tier runs in the decode loop, where there is no fallback, so it probes what it reads too."""
 
-from sgl_eagle3_srt.base.seams import START_DISPATCHER
+from sgl_eagle3_srt.base.seams import INT64_CANDIDATES, START_DISPATCHER
 from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires
 from sgl_eagle3_srt.compat.tier import Tier
 from sgl_eagle3_srt.control.seams import START_COMMUNICATORS
@@ -13,10 +13,7 @@ ADAPTIVE = Tier(
     "adaptive",
     [
         Around(CREATE_WORKER, "adaptive.worker.choose_class", "server_args"),
-        Around(
-            f"{WORKER}.EAGLEWorkerV2._build_trivial_verify_input",
-            "workarounds.zero_steps.with_int64_candidates",
-        ),
+        INT64_CANDIDATES,
         Requires(f"{WORKER}.organize_draft_results", "score_list token_list parents_list"),
         Requires(f"{WORKER}.build_eagle_verify_input", "parent_list draft_probs topk num_steps"),
         Requires(f"{WORKER}.log_info_on_rank0"),

@@ -13,6 +13,10 @@ START_DISPATCHER = "srt.managers.scheduler.Scheduler.init_request_dispatcher"
 PROCESS_RESULT = "srt.managers.scheduler.Scheduler.process_batch_result"
 CHECK_ARGUMENTS = f"{_ARGS}.check_server_args"
 REQUESTS = Attributes(versions.REQUEST, "rid is_retracted finished")  # for requests.py
+INT64_CANDIDATES = Around(  # for a step without drafts, be it SGLang's or the governor's
+    "srt.speculative.eagle_worker_v2.EAGLEWorkerV2._build_trivial_verify_input",
+    "workarounds.zero_steps.with_int64_candidates",
+)
 TRACE = (
     Around("srt.managers.utils.GenerationBatchResult.copy_to_cpu", "base.draft_trace.copy_to_host"),
     Requires("srt.managers.utils._async_d2h"),

@@ -1,5 +1,6 @@
 """Each workaround is probed alone. All need `launch`, which marks the launches that are ours."""
 
+from sgl_eagle3_srt.base.seams import INT64_CANDIDATES
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires, Resolution, Seam
 from sgl_eagle3_srt.compat.tier import Tier
@@ -78,10 +79,7 @@ WORKAROUNDS = [
     ),
     _workaround(
         "zero_steps",
-        Around(
-            "srt.speculative.eagle_worker_v2.EAGLEWorkerV2._build_trivial_verify_input",
-            "workarounds.zero_steps.with_int64_candidates",
-        ),
+        INT64_CANDIDATES,
     ),
     _workaround(
         "accept_rate",
