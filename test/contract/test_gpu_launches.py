@@ -1,10 +1,7 @@
 """Our backend table and launch hook, against the installed SGLang on faked GPUs."""
 
-import contextlib
-import json
 from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 
@@ -13,17 +10,19 @@ from sgl_eagle3.check.backend_table import BACKENDS, Device, Needs, obstacle, up
 from sgl_eagle3.check.backends import changed_arguments
 from sgl_eagle3.check.launch import USUAL_KERNELS
 from support import real_backends, sglang_gates
-from support.fake_gpus import FakeGpuHost
 from support.gpu_launches import (
+    BOTH_ON,
     DECODE,
     DETERMINISTIC,
     DRAFT,
     KV,
+    PATHS,
     PREFILL,
     SHARED,
     TARGETS,
     WINDOW,
     Case,
+    differences,
     every_case,
     pairwise_cases,
 )
@@ -39,11 +38,7 @@ MIXED = ("8.0 9.0", "9.0 10.0")
 BLOCKS, REJECTION = "--speculative-use-block-verification", "--speculative-use-rejection-sampling"
 ON_POLICY, DRAFT_WINDOW = ("--rl-on-policy-target", "fsdp"), "--speculative-draft-window-size"
 ADAPTIVE = "--speculative-adaptive"
-GOVERNOR = ("--eagle3-governor", "on")
-BOTH_ON = ("--eagle3-lookup", "on", *GOVERNOR)
 TREE = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
-PATHS = {"model_path", "tokenizer_path", "served_model_name", "speculative_draft_model_path"}
-LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 USER_FLAGS = [
     (),
     *((SHARED, name) for name in ("triton", "fa3", "fa4", "trtllm_mha", "flashinfer", "aiter")),
@@ -70,12 +65,6 @@ UNGATED_FAULTS = (
     *("does not run on", "has no kernel for", "cannot draft with a window", "count them twice"),
     *("cannot verify a tree", "cannot read an fp8_e5m2", "dtype of the sinks", "sinks in float32"),
 )
-
-
-@pytest.fixture(scope="module")
-def host():
-    with contextlib.closing(FakeGpuHost()) as fake:
-        yield fake
 
 
 @pytest.fixture(scope="module")
@@ -107,10 +96,6 @@ def needs_of(case):
 
 def suits(name, needs, gpus):
     return obstacle(name, needs, frozenset(map(Device.parse, gpus.split())), USUAL_KERNELS) is None
-
-
-def differences(ours, stock):
-    return {k: (ours[k], stock[k]) for k in stock.arguments if ours[k] != stock[k]}
 
 
 def as_flags(arguments):
@@ -457,63 +442,3 @@ def test_the_plugin_follows_the_arguments_into_processes_that_load_none(host, ro
     command = Case(flags=flags).command(root)
     pickled = host.run("9.0", sglang_gates.pickled_arguments, command, plugin=True)
     assert host.run("9.0", sglang_gates.worker_for, pickled, plugin=False) == "Eagle3Worker"
-
-
-@pytest.fixture(scope="module")
-def sized(host, tmp_path_factory):
-    """The outcome for a target with Llama 3's context, and with weights of so many GiB."""
-
-    def sized(*flags, gib=16, config=None, is_mtp=False):
-        command = Case().command(tmp_path_factory.mktemp("sized"))
-        target = Path(command[1])
-        values = json.loads((target / "config.json").read_text())
-        values |= {"max_position_embeddings": 2**17} | (config or {})
-        (target / "config.json").write_text(json.dumps(values))
-        index = {"metadata": {"total_size": gib << 30}, "weight_map": {"a": "model.safetensors"}}
-        (target / "model.safetensors.index.json").write_text(json.dumps(index))
-        if is_mtp:
-            command = [*command[:2], *command[4:], "--speculative-algorithm", "NEXTN"]
-        [outcome] = host.run("9.0", sglang_gates.outcomes, [[*command, *flags]], plugin=True)
-        assert not outcome.refusal and "warning[check-failed]" not in outcome.findings
-        return outcome
-
-    return sized
-
-
-def test_the_governors_reserve_grows_with_the_context_and_leaves_a_kv_pool(sized):
-    def gib_reserved(*flags, **target):
-        usual, governed = (sized(*flags, *more, **target) for more in ((), GOVERNOR))
-        return 80 * (usual["mem_fraction_static"] - governed["mem_fraction_static"])
-
-    fixed = ("--max-running-requests", 256, SHARED, "triton")
-    assert 3 < gib_reserved(*fixed, "--context-length", 2048) < 3.5
-    # Triton's indices and masks for the sizes 0/1, 1/2 and 2/3 take 118 bytes a token.
-    assert 3 + 118 * 256 * 2**17 / 2**30 < gib_reserved(*fixed) < 8
-    assert 0 < gib_reserved(*fixed, gib=64) < 1.5
-    assert gib_reserved("--mem-fraction-static", 0.75) == 0
-
-
-def test_the_governor_lifts_the_cap_as_far_as_graphs_and_memory_go(sized):
-    def cap(*flags, **target):
-        return sized(*flags, **target)["max_running_requests"]
-
-    assert cap(*GOVERNOR) == cap(*GOVERNOR, is_mtp=True) == 256
-    assert cap(*GOVERNOR, "--mem-fraction-static", 0.6) == 256
-    assert cap(*GOVERNOR, "--cuda-graph-max-bs-decode", 96) == 96
-    assert 48 < cap(*GOVERNOR, gib=44) < 256
-    assert cap(*GOVERNOR, "--max-running-requests", 48) == 48
-    assert cap() == cap(*GOVERNOR, DETERMINISTIC) == cap(*GOVERNOR, gib=64) == 48
-    assert cap(*GOVERNOR, "--mem-fraction-static", 0.9) == 48
-    hybrid = {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}
-    assert cap(*GOVERNOR, config=hybrid, is_mtp=True) == 48
-
-
-def test_an_mtp_launch_is_ours_only_while_it_is_steered(sized):
-    status = sized(*BOTH_ON, is_mtp=True).status
-    assert (status.lookup, status.governor, status.plan) == (True, True, None)
-    assert sized(is_mtp=True).status is None
-    # SGLang itself turns on multi-layer EAGLE for this model, after the check.
-    layered = {"config": {"architectures": ["GigaChat35ForCausalLM"], **LATENT}, "is_mtp": True}
-    eagle = ("--speculative-algorithm", "EAGLE")
-    ours, usual = sized(*eagle, *BOTH_ON, **layered), sized(*eagle, **layered)
-    assert ours.status is None and differences(ours, usual).keys() <= PATHS

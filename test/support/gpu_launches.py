@@ -13,6 +13,10 @@ SHARED, DRAFT = "--attention-backend", "--speculative-draft-attention-backend"
 PREFILL, DECODE = "--prefill-attention-backend", "--decode-attention-backend"
 DETERMINISTIC, KV = "--enable-deterministic-inference", "--kv-cache-dtype"
 WINDOW = 16  # of a windowed head
+GOVERNOR = ("--eagle3-governor", "on")
+BOTH_ON = ("--eagle3-lookup", "on", *GOVERNOR)
+PATHS = {"model_path", "tokenizer_path", "served_model_name", "speculative_draft_model_path"}
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 
 # The architecture, model type and head size of each target.
 TARGETS = {
@@ -101,3 +105,7 @@ def pairwise_cases(**values):
             unmet -= pairs(row)
             cases.append(Case(**row))
     return cases
+
+
+def differences(ours, stock):
+    return {k: (ours[k], stock[k]) for k in stock.arguments if ours[k] != stock[k]}

@@ -1,0 +1,80 @@
+"""What lookup and the governor change in a launch's arguments, on faked GPUs."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from support import sglang_gates
+from support.gpu_launches import (
+    BOTH_ON,
+    DETERMINISTIC,
+    GOVERNOR,
+    LATENT,
+    PATHS,
+    SHARED,
+    Case,
+    differences,
+)
+
+pytestmark = pytest.mark.both_versions
+
+
+@pytest.fixture(scope="module")
+def sized(host, tmp_path_factory):
+    """The outcome for a target with Llama 3's context, and with weights of so many GiB."""
+
+    def sized(*flags, gib=16, config=None, is_mtp=False):
+        command = Case().command(tmp_path_factory.mktemp("sized"))
+        target = Path(command[1])
+        values = json.loads((target / "config.json").read_text())
+        values |= {"max_position_embeddings": 2**17} | (config or {})
+        (target / "config.json").write_text(json.dumps(values))
+        index = {"metadata": {"total_size": gib << 30}, "weight_map": {"a": "model.safetensors"}}
+        (target / "model.safetensors.index.json").write_text(json.dumps(index))
+        if is_mtp:
+            command = [*command[:2], *command[4:], "--speculative-algorithm", "NEXTN"]
+        [outcome] = host.run("9.0", sglang_gates.outcomes, [[*command, *flags]], plugin=True)
+        assert not outcome.refusal and "warning[check-failed]" not in outcome.findings
+        return outcome
+
+    return sized
+
+
+def test_the_governors_reserve_grows_with_the_context_and_leaves_a_kv_pool(sized):
+    def gib_reserved(*flags, **target):
+        usual, governed = (sized(*flags, *more, **target) for more in ((), GOVERNOR))
+        return 80 * (usual["mem_fraction_static"] - governed["mem_fraction_static"])
+
+    fixed = ("--max-running-requests", 256, SHARED, "triton")
+    assert 3 < gib_reserved(*fixed, "--context-length", 2048) < 3.5
+    # Triton's indices and masks for the sizes 0/1, 1/2 and 2/3 take 118 bytes a token.
+    assert 3 + 118 * 256 * 2**17 / 2**30 < gib_reserved(*fixed) < 8
+    assert 0 < gib_reserved(*fixed, gib=64) < 1.5
+    assert gib_reserved("--mem-fraction-static", 0.75) == 0
+
+
+def test_the_governor_lifts_the_cap_as_far_as_graphs_and_memory_go(sized):
+    def cap(*flags, **target):
+        return sized(*flags, **target)["max_running_requests"]
+
+    assert cap(*GOVERNOR) == cap(*GOVERNOR, is_mtp=True) == 256
+    assert cap(*GOVERNOR, "--mem-fraction-static", 0.6) == 256
+    assert cap(*GOVERNOR, "--cuda-graph-max-bs-decode", 96) == 96
+    assert 48 < cap(*GOVERNOR, gib=44) < 256
+    assert cap(*GOVERNOR, "--max-running-requests", 48) == 48
+    assert cap() == cap(*GOVERNOR, DETERMINISTIC) == cap(*GOVERNOR, gib=64) == 48
+    assert cap(*GOVERNOR, "--mem-fraction-static", 0.9) == 48
+    hybrid = {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}
+    assert cap(*GOVERNOR, config=hybrid, is_mtp=True) == 48
+
+
+def test_an_mtp_launch_is_ours_only_while_it_is_steered(sized):
+    status = sized(*BOTH_ON, is_mtp=True).status
+    assert (status.lookup, status.governor, status.plan) == (True, True, None)
+    assert sized(is_mtp=True).status is None
+    # SGLang itself turns on multi-layer EAGLE for this model, after the check.
+    layered = {"config": {"architectures": ["GigaChat35ForCausalLM"], **LATENT}, "is_mtp": True}
+    eagle = ("--speculative-algorithm", "EAGLE")
+    ours, usual = sized(*eagle, *BOTH_ON, **layered), sized(*eagle, **layered)
+    assert ours.status is None and differences(ours, usual).keys() <= PATHS
