@@ -16,6 +16,7 @@ from sgl_eagle3_srt.launch.seams import LAUNCH
 from sgl_eagle3_srt.monitoring.seams import MONITORING
 from sgl_eagle3_srt.recording.seams import RECORDING, SERVED_STATES, TRAFFIC
 from sgl_eagle3_srt.speculative.seams import ALL_REDUCE, SPECULATIVE
+from sgl_eagle3_srt.streams.seams import STREAMS
 from sgl_eagle3_srt.weight_sync.seams import SWAP, WEIGHT_SYNC
 from sgl_eagle3_srt.workarounds.seams import WORKAROUNDS
 
@@ -26,7 +27,7 @@ def wanted(*, on_cpu: bool, is_enabled: bool) -> list[Tier]:
     if on_cpu:
         tiers += [CPU, CPU_SPECULATION, CPU_8_BITS, CPU_DP_ATTENTION, CPU_DISAGGREGATION]
     if is_enabled:
-        tiers += [LAUNCH, *REPORTS, *WORKAROUNDS, SPECULATIVE, ALL_REDUCE]
+        tiers += [LAUNCH, *REPORTS, *WORKAROUNDS, *STREAMS, SPECULATIVE, ALL_REDUCE]
         tiers += [ADAPTIVE, WEIGHT_SYNC, RECORDING]
         tiers += [MONITORING, CONTROL, SWAP, PAUSE, TRAFFIC, SERVED_STATES]
         tiers += [CPU_ADAPTIVE] if on_cpu else []

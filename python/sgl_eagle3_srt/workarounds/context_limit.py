@@ -10,7 +10,7 @@ from typing import Any
 from sglang.srt.mem_cache import allocation_sizing
 from sglang.srt.runtime_context import get_spec, max_speculative_num_draft_tokens
 
-from sgl_eagle3_srt.workarounds.scope import speculates
+from sgl_eagle3_srt.base.scope import speculates
 
 
 def reserve_nothing(original: Callable[[], int]) -> int:

@@ -8,8 +8,8 @@ from typing import Any
 from sglang.srt.speculative import eagle_utils
 from torch import Tensor
 
+from sgl_eagle3_srt.base.scope import speculates
 from sgl_eagle3_srt.compat.patching import patched
-from sgl_eagle3_srt.workarounds.scope import speculates
 
 _SAMPLERS = ("tree_speculative_sampling_target_only", "chain_speculative_sampling_triton")
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from sgl_eagle3_srt.base.scope import speculates
 from sgl_eagle3_srt.compat.patching import patched
-from sgl_eagle3_srt.workarounds.scope import speculates
 
 
 def admit(

@@ -12,13 +12,8 @@ _EXTEND_KERNELS = "kernels.ops.attention.extend_attention"
 _EAGLE_UTILS = "srt.speculative.eagle_utils"
 _VERIFY = f"{_EAGLE_UTILS}.eagle_sample"
 _SAMPLING_INFO = "srt.sampling.sampling_batch_info.SamplingBatchInfo"
-_OUTPUTS = "srt.managers.scheduler_components.output_streamer._GenerationStreamAccumulator"
-_CHAT = "srt.entrypoints.openai.serving_chat.OpenAIServingChat"
 _SIZING = "srt.mem_cache.allocation_sizing"
 
-_STOP_SETTINGS = Attributes(
-    "srt.sampling.sampling_params.SamplingParams", "stop_strs stop_regex_strs"
-)
 _JOINT_FILTERS = (
     Around(_VERIFY, "workarounds.joint_filters.top_p_first", "verify_input batch"),
     Attributes(_SAMPLING_INFO, "need_top_k_sampling need_top_p_sampling"),
@@ -109,36 +104,6 @@ WORKAROUNDS = [
             "srt.arg_groups.speculative_hook.handle_speculative_decoding",
             "workarounds.plugin_loading.follow_the_arguments",
         ),
-    ),
-    _workaround(
-        "stops",
-        Around(
-            f"{versions.REQUEST}.update_finish_state",
-            "workarounds.stops.finish_token_by_token",
-            "new_accepted_len",
-        ),
-        Attributes(versions.REQUEST, "output_ids grammar finished_len reasoning_tokens"),
-        _STOP_SETTINGS,
-    ),
-    _workaround(
-        "partial_stops",
-        Around(f"{_OUTPUTS}.accept", "workarounds.partial_stops.hold_back", "req"),
-        Attributes(_OUTPUTS, "default_force_stream_interval"),
-        Attributes(versions.REQUEST, "output_ids stream finished tail_str"),
-        _STOP_SETTINGS,
-    ),
-    _workaround(
-        "split_characters",
-        Around(versions.PRINTABLE_TEXT, "workarounds.split_characters.whole_characters", "text"),
-    ),
-    _workaround(
-        "chat_logprobs",
-        Around(
-            f"{_CHAT}._generate_stream_content",
-            "workarounds.chat_logprobs.follow_the_text",
-            "content index request stream_offsets choice_logprobs",
-        ),
-        Attributes(_CHAT, "reasoning_parser tool_call_parser tokenizer_manager"),
     ),
     _workaround("joint_filters", *(_JOINT_FILTERS if versions.HAS_OLD_SAMPLER else ())),
     _workaround("min_p", *(_MIN_P_IGNORED if versions.HAS_OLD_SAMPLER else _MIN_P_REFUSED)),

@@ -7,7 +7,7 @@ through otherwise depends on where the steps end.
 from collections.abc import Callable
 from typing import Any
 
-from sgl_eagle3_srt.workarounds.scope import speculates
+from sgl_eagle3_srt.base.scope import speculates
 
 
 def hold_back(original: Callable[..., None], outputs: Any, *, req: Any) -> None:

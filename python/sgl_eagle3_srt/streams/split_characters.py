@@ -6,7 +6,7 @@ boundary that it can guess. When a later guess is shorter, it sends the differen
 
 from collections.abc import Callable
 
-from sgl_eagle3_srt.workarounds.scope import speculates
+from sgl_eagle3_srt.base.scope import speculates
 
 
 def whole_characters(original: Callable[[str], str], text: str) -> str:

@@ -7,8 +7,8 @@ wins over an earlier one, and any stop string wins over an earlier stop token.
 from collections.abc import Callable
 from typing import Any
 
+from sgl_eagle3_srt.base.scope import speculates
 from sgl_eagle3_srt.compat.patching import patched
-from sgl_eagle3_srt.workarounds.scope import speculates
 
 
 def finish_token_by_token(

@@ -7,7 +7,7 @@ out the stop, and what a speculating one leaves out depends on where its steps e
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from sgl_eagle3_srt.workarounds.scope import speculates
+from sgl_eagle3_srt.base.scope import speculates
 
 Entries = list[dict[str, Any]]
 

@@ -1,0 +1,1 @@
+"""Makes a step's several tokens reach a client as a plain server's single ones would."""
