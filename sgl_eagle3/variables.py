@@ -1,15 +1,16 @@
 """On/off environment variables."""
 
 import os
+from collections.abc import Mapping
 
 _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 
 
-def switch(variable: str) -> bool | None:
+def switch(variable: str, environment: Mapping[str, str] = os.environ) -> bool | None:
     """None when it says neither."""
-    return _WORDS.get(os.environ.get(variable, "").strip().lower())
+    return _WORDS.get(environment.get(variable, "").strip().lower())
 
 
 def is_off(variable: str) -> bool:

@@ -1,6 +1,5 @@
 """A GPU's launch line on a CPU: the flags that name kernels which a CPU cannot run."""
 
-import os
 from typing import Any
 
 from sgl_eagle3.check.backend_table import BACKENDS
@@ -24,7 +23,7 @@ def repair_cpu_flags(launch: Launch, drafts: bool, found: Findings) -> dict[str,
     changes: dict[str, Any] = {}
     for field in _ATTENTION_FLAGS:
         name, flag = getattr(launch, field), f"--{field.replace('_', '-')}"
-        if name and (why := _obstacle(name, drafts)):
+        if name and (why := _obstacle(name, launch, drafts)):
             changes[field] = None
             found.repaired(
                 "backend",
@@ -43,9 +42,9 @@ def repair_cpu_flags(launch: Launch, drafts: bool, found: Findings) -> dict[str,
     return changes
 
 
-def _obstacle(name: str, drafts: bool) -> str | None:
+def _obstacle(name: str, launch: Launch, drafts: bool) -> str | None:
     backend = BACKENDS.get(name)
-    if name == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+    if name == "triton" and launch.interprets_triton:
         return None
     if "cpu" not in backend.vendors if backend else name.startswith(_ACCELERATED):
         return "does not run on a CPU"

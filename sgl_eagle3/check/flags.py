@@ -1,7 +1,8 @@
 """Read a Launch from `launch_server`'s flags, as SGLang's own parser would."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from typing import Any
@@ -9,11 +10,10 @@ from typing import Any
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.flag_file import CONFIG, FlagError, as_words, take_config
 from sgl_eagle3.check.flag_table import VERSIONS, Flag, find_flag
-from sgl_eagle3.check.launch import RECOMMENDED_WINDOW, STEERING, Launch, tree_window_switch
+from sgl_eagle3.check.launch import Launch, environment_fields
 from sgl_eagle3.check.options import Option, options_of
 from sgl_eagle3.check.spelling import nearest, report_unknown_flag, report_unknown_value
 from sgl_eagle3.errors import shown
-from sgl_eagle3.variables import is_off, switch
 
 TARGET, HEAD = "model_path", "speculative_draft_model_path"
 _TYPES = {each.name: each.type for each in fields(Launch)} | {TARGET: str, HEAD: str}
@@ -30,14 +30,10 @@ class Reading:
     ignored: list[str] = field(default_factory=list)  # names only, since a value may be a key
     findings: Findings = field(default_factory=Findings)
 
-    def launch(self, **given: Any) -> Launch:
+    def launch(self, environment: Mapping[str, str] = os.environ, **given: Any) -> Launch:
+        """`environment` holds the variables that the server would see."""
         values = {name: each for name, each in self.values.items() if name not in (TARGET, HEAD)}
-        corrected = tree_window_switch(values.get("device"))
-        values["takes_recommended_window"] = not is_off(RECOMMENDED_WINDOW)
-        for name, variable in STEERING.items():
-            if (is_on := switch(variable)) is not None:
-                values.setdefault(name, "on" if is_on else "off")
-        return Launch(**values | given, corrects_tree_window=corrected)
+        return Launch(**environment_fields(environment, values.get("device")) | values | given)
 
 
 def parse_launch_flags(flags: Sequence[str], gpus: tuple[str, ...] = ()) -> Launch:

@@ -1,5 +1,8 @@
 """The launch flags that bear on a draft."""
 
+import contextlib
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -9,11 +12,36 @@ USUAL_KERNELS = frozenset({"flashinfer", "sgl_kernel", "triton", "aiter"})
 TREE_WINDOW = "SGL_EAGLE3_TREE_WINDOW"
 RECOMMENDED_WINDOW = "SGL_EAGLE3_RECOMMENDED_WINDOW"
 STEERING = {"eagle3_lookup": "SGL_EAGLE3_LOOKUP", "eagle3_governor": "SGL_EAGLE3_GOVERNOR"}
+SIMULATED_ACCEPTS = "SGLANG_SIMULATE_ACC_LEN"
+LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+_INTERPRET = "TRITON_INTERPRET"
+# All that `environment_fields` reads.
+VARIABLES = (
+    *(TREE_WINDOW, RECOMMENDED_WINDOW, *STEERING.values()),
+    *(SIMULATED_ACCEPTS, LONGER_CONTEXT, _INTERPRET),
+)
 
 
-def tree_window_switch(device: str | None) -> bool:
+def environment_fields(environment: Mapping[str, str], device: str | None) -> dict[str, Any]:
+    """What a server's variables say about its Launch. A flag overrules its variable."""
+    longer = environment.get(LONGER_CONTEXT, "").lower()
+    found: dict[str, Any] = {
+        "corrects_tree_window": tree_window_switch(device, environment),
+        "takes_recommended_window": switch(RECOMMENDED_WINDOW, environment) is not False,
+        "allows_longer_context": longer in ("1", "true", "yes", "y"),
+        "interprets_triton": environment.get(_INTERPRET) == "1",
+    }
+    for name, variable in STEERING.items():
+        if (is_on := switch(variable, environment)) is not None:
+            found[name] = "on" if is_on else "off"
+    with contextlib.suppress(KeyError, ValueError):  # SGLang, too, ignores what is no number
+        found["simulated_accept_length"] = float(environment[SIMULATED_ACCEPTS])
+    return found
+
+
+def tree_window_switch(device: str | None, environment: Mapping[str, str] = os.environ) -> bool:
     """Whether to correct triton's window. CUDA and ROCm opt in, as it has never run there."""
-    asked = switch(TREE_WINDOW)
+    asked = switch(TREE_WINDOW, environment)
     return device not in (None, "cuda") if asked is None else asked
 
 
@@ -84,6 +112,9 @@ class Launch:
     kernels: frozenset[str] = USUAL_KERNELS  # those that are installed, by import name
     corrects_tree_window: bool = False  # whether tree verification places the window by depth
     takes_recommended_window: bool = True
+    allows_longer_context: bool = False
+    interprets_triton: bool = False
+    simulated_accept_length: float = 0  # off unless it is above 0
     has_adaptive_tier: bool = True  # whether lookup and the governor fit the installed SGLang
     mtp_architecture: str = ""  # the target's, once a server has read its config
     sglang_version: tuple[int, ...] = (0, 5, 23)  # the oldest that is tested has the most faults
@@ -92,7 +123,8 @@ class Launch:
     def from_server_args(cls, server_args: object, **given: Any) -> "Launch":
         """Take what `server_args` has set, so that any version of SGLang will do."""
         found = {each.name: getattr(server_args, each.name, None) for each in fields(cls)}
-        return cls(**{name: value for name, value in found.items() if value is not None} | given)
+        found = {name: value for name, value in found.items() if value is not None}
+        return cls(**environment_fields(os.environ, found.get("device")) | found | given)
 
     @property
     def algorithm(self) -> str:

@@ -1,18 +1,15 @@
 """What becomes of the repairs that were found, once a launch is left to SGLang."""
 
-import os
-
 from sgl_eagle3.check.findings import CONVERT, Finding, Findings, Level
-from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.check.launch import LONGER_CONTEXT, Launch
 from sgl_eagle3.check.precision import needs_a_checkpoint
 from sgl_eagle3.checkpoint.head import HeadSpec
 
 _ALWAYS_FATAL = ("backend", "dtype", "fc-width", "geometry", "tap-final", "tree")
 _OF_THE_FLAGS = ("algorithm", "backend", "backend-sinks", "tree")
-_LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 _SERVE_A_COPY = "serve the copy that `sgl-eagle3 convert TARGET HEAD --out DIR` writes"
 _REMEDIES = {
-    "context": f"set {_LONGER_CONTEXT}=1, or lower --context-length",
+    "context": f"set {LONGER_CONTEXT}=1, or lower --context-length",
     "dtype": "launch with the target's dtype in --dtype",
     "quantization": "give the head's own format, or unquant, in "
     "--speculative-draft-model-quantization",
@@ -38,7 +35,7 @@ def _stops_sglang(finding: Finding, head: HeadSpec, launch: Launch) -> bool:
         return False  # SGLang reads another config than the one that was judged
     asked = launch.speculative_draft_model_quantization or launch.quantization or ""
     depends = {
-        "context": os.environ.get(_LONGER_CONTEXT, "").lower() not in ("1", "true", "yes", "y"),
+        "context": not launch.allows_longer_context,
         "dialect": not head.claims.stock_builds_it,
         "draft-vocabulary": "draft_vocab_size" in head.claims.sizes,
         "quantization": needs_a_checkpoint(asked),

@@ -44,10 +44,10 @@ def test_who_chose_triton_decides_between_a_repair_and_a_warning(pair, gpu, flag
     assert (report.plan.tree, labels(report)) == (tree, expected)
 
 
-def test_the_warning_applies_wherever_triton_runs(pair, monkeypatch):
+def test_the_warning_applies_wherever_triton_runs(pair):
     assert labels(pair.check(device="cpu", attention_backend="triton", **TREE)) == [MOVED]
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert labels(pair.check(device="cpu", attention_backend="triton", **TREE)) == [WARNED]
+    on_triton = {"attention_backend": "triton", "interprets_triton": True}
+    assert labels(pair.check(device="cpu", **on_triton, **TREE)) == [WARNED]
 
 
 def test_no_tree_is_moved_to_an_uncorrected_triton(pair):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from sgl_eagle3.check import Launch, Tree, check
+from sgl_eagle3.check.launch import environment_fields
 from sgl_eagle3.checkpoint.export import sglang_config, stock_gaps
 from sgl_eagle3.cli.main import main
 from support.checkpoints import IDS, Pair, Tensor, labels, only
@@ -182,10 +183,10 @@ def test_a_launch_left_to_sglang_keeps_what_was_established(pair, changes, flags
     assert "none needed" not in report.findings[0].remedy
 
 
-def test_a_short_head_is_no_error_where_sglang_may_extend_it(pair, monkeypatch):
-    monkeypatch.setenv("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "1")
+def test_a_short_head_is_no_error_where_sglang_may_extend_it(pair):
     pair.config["max_position_embeddings"] = 64
-    assert labels(pair.report(enable_multi_layer_eagle=True))[0] == "warning[context]"
+    variables = environment_fields({"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}, None)
+    assert labels(pair.report(enable_multi_layer_eagle=True, **variables))[0] == "warning[context]"
 
 
 @pytest.mark.parametrize(
