@@ -8,8 +8,9 @@ _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
 )
 
 
-def switch(variable: str, environment: Mapping[str, str] = os.environ) -> bool | None:
+def switch(variable: str, environment: Mapping[str, str] | None = None) -> bool | None:
     """None when it says neither."""
+    environment = os.environ if environment is None else environment
     return _WORDS.get(environment.get(variable, "").strip().lower())
 
 

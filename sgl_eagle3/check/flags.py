@@ -30,8 +30,9 @@ class Reading:
     ignored: list[str] = field(default_factory=list)  # names only, since a value may be a key
     findings: Findings = field(default_factory=Findings)
 
-    def launch(self, environment: Mapping[str, str] = os.environ, **given: Any) -> Launch:
-        """`environment` holds the variables that the server would see."""
+    def launch(self, environment: Mapping[str, str] | None = None, **given: Any) -> Launch:
+        """`environment` holds the variables that the server would see; by default, ours."""
+        environment = os.environ if environment is None else environment
         values = {name: each for name, each in self.values.items() if name not in (TARGET, HEAD)}
         return Launch(**environment_fields(environment, values.get("device")) | values | given)
 

@@ -39,7 +39,7 @@ def environment_fields(environment: Mapping[str, str], device: str | None) -> di
     return found
 
 
-def tree_window_switch(device: str | None, environment: Mapping[str, str] = os.environ) -> bool:
+def tree_window_switch(device: str | None, environment: Mapping[str, str] | None = None) -> bool:
     """Whether to correct triton's window. CUDA and ROCm opt in, as it has never run there."""
     asked = switch(TREE_WINDOW, environment)
     return device not in (None, "cuda") if asked is None else asked
