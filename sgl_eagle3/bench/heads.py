@@ -8,7 +8,8 @@ import numpy as np
 
 from sgl_eagle3.bench.figures import accept_length, answers_of
 from sgl_eagle3.bench.rounds import Turn
-from sgl_eagle3.bench.speed import Interval, bootstrap, by_group, rate
+from sgl_eagle3.bench.speed import by_group, paired_interval, rate
+from sgl_eagle3.intervals import Interval
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,12 @@ class HeadDifference:
 def head_difference(
     head: Sequence[Turn], other: Sequence[Turn], kind: str, concurrency: int
 ) -> HeadDifference:
-    interval = bootstrap(by_group(head), by_group(other), np.subtract)
+    interval = paired_interval(by_group(head), by_group(other), np.subtract)
     speed = Difference(rate(head), rate(other), rate(head) - rate(other), interval)
     own, others = accept_length(answers_of(head)), accept_length(answers_of(other))
     if own is None or others is None:
         return HeadDifference(kind, concurrency, speed, None)
-    interval = bootstrap(_by_prompt(head), _by_prompt(other), np.subtract)
+    interval = paired_interval(_by_prompt(head), _by_prompt(other), np.subtract)
     return HeadDifference(kind, concurrency, speed, Difference(own, others, own - others, interval))
 
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from sgl_eagle3.bench.rounds import Turn
+from sgl_eagle3.intervals import Interval, bootstrap
 
-Interval = tuple[float, float]
 Clock = Callable[[Turn], tuple[int, float]]  # a turn's tokens, and the seconds that they took
 
-_RESAMPLES = 2000
 _FEWEST_SAMPLES_FOR_INTERVAL = 4
 
 
@@ -45,7 +44,9 @@ def speed_of(turns: Sequence[Turn], baseline: Sequence[Turn], clock: Clock = wal
     return Speed(
         tokens_per_second=rate(turns, clock),
         speedup=rate(turns, clock) / rate(baseline, clock),
-        speedup_interval=bootstrap(by_group(turns, clock), by_group(baseline, clock), np.divide),
+        speedup_interval=paired_interval(
+            by_group(turns, clock), by_group(baseline, clock), np.divide
+        ),
         tokens_per_second_per_repeat=own.tolist(),
         speedup_per_repeat=(own / others).tolist(),
         median_tokens_per_second=float(np.median(own)),
@@ -66,15 +67,10 @@ def by_group(turns: Sequence[Turn], clock: Clock = wall_clock) -> np.ndarray:
     return totals
 
 
-def bootstrap(own: np.ndarray, others: np.ndarray, compare: np.ufunc) -> Interval | None:
-    """A paired 95% interval on two pooled rates. Both are [sample, (numerator, denominator)]."""
-    usable = (own > 0).all(1) & (others > 0).all(1)
-    own, others = own[usable], others[usable]
-    if len(own) < _FEWEST_SAMPLES_FOR_INTERVAL:
+def paired_interval(own: np.ndarray, others: np.ndarray, compare: np.ufunc) -> Interval | None:
+    """On two pooled rates. Both are [sample, (numerator, denominator)]."""
+    pairs = np.hstack([own, others])
+    pairs = pairs[(pairs > 0).all(1)]
+    if len(pairs) < _FEWEST_SAMPLES_FOR_INTERVAL:
         return None
-    generator = np.random.default_rng(0)
-    draws = (generator.integers(len(own), size=len(own)) for _ in range(_RESAMPLES))
-    sums = np.array([(own[draw].sum(0), others[draw].sum(0)) for draw in draws])
-    rates = sums[..., 0] / sums[..., 1]  # [resample, engine]
-    low, high = np.percentile(compare(rates[:, 0], rates[:, 1]), [2.5, 97.5])
-    return float(low), float(high)
+    return bootstrap(pairs, lambda a, per_a, b, per_b: compare(a / per_a, b / per_b))
