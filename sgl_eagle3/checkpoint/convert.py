@@ -8,6 +8,7 @@ from typing import Literal
 from sgl_eagle3.checkpoint.export import sglang_config, stock_gaps, write_folder
 from sgl_eagle3.checkpoint.head import HeadSpec
 from sgl_eagle3.checkpoint.plan import Plan
+from sgl_eagle3.checkpoint.source import CONFIG
 from sgl_eagle3.checkpoint.speculators import speculators_config, speculators_gaps, speculators_name
 from sgl_eagle3.checkpoint.target import TargetSpec
 from sgl_eagle3.checkpoint.tensors import TensorBytes
@@ -38,13 +39,20 @@ def convert(plan: Plan, head: HeadSpec, target: TargetSpec, out: Path, to: Engin
         tensors |= map_tensors(list(range(plan.draft_vocab_size)), plan.vocab_size)
     if to == "sglang":
         _require_stock_serves(plan, target)
+    private = _is_private(Path(head.source.name))
     if to != "speculators":
-        write_folder(sglang_config(plan), tensors, out)
+        write_folder(sglang_config(plan), tensors, out, private)
     else:
         if gaps := speculators_gaps(plan):
             raise _inexpressible("the speculators format", gaps, "serve the head with this plugin")
         renamed = {speculators_name(name): tensor for name, tensor in tensors.items()}
-        write_folder(speculators_config(plan, target), renamed, out)
+        write_folder(speculators_config(plan, target), renamed, out, private)
+
+
+def _is_private(head: Path) -> bool:
+    """As `train` and `learn` leave a head, which may hold traces of users' text."""
+    config = head / CONFIG
+    return config.is_file() and not config.stat().st_mode & 0o077
 
 
 def with_target_embedding(plan: Plan, target: TargetSpec) -> Plan:

@@ -1,10 +1,12 @@
 """Write a head in the form that SGLang reads."""
 
+import contextlib
 import json
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,9 @@ from sgl_eagle3.errors import UserError, shown
 
 STOCK_ARCHITECTURE = "LlamaForCausalLMEagle3"
 PRODUCER = "sgl-eagle3"
+HEAD_FILES = ("model.safetensors", "config.json")
 _IDS = "eagle_aux_hidden_state_layer_ids"
+_SCRATCH = re.compile(r"\.partial-[0-9a-f]{8}")
 
 
 def layer_config(plan: Plan) -> dict[str, Any]:
@@ -110,7 +114,11 @@ def stock_gaps(plan: Plan) -> list[str]:
 
 
 def write_head(
-    plan: Plan, tensors: Mapping[str, Any], out: Path, provenance: dict[str, Any] | None = None
+    plan: Plan,
+    tensors: Mapping[str, Any],
+    out: Path,
+    provenance: dict[str, Any] | None = None,
+    private: bool = False,
 ) -> None:
     """Write `plan` and its torch tensors (or TensorBytes) under their canonical names.
 
@@ -132,30 +140,49 @@ def write_head(
     config = sglang_config(plan)
     if provenance:
         config["eagle_config"]["provenance"] = provenance
-    write_folder(config, data, out)
+    write_folder(config, data, out, private)
 
 
-def write_folder(config: dict[str, Any], tensors: Mapping[str, TensorBytes], out: Path) -> None:
+def write_folder(
+    config: dict[str, Any], tensors: Mapping[str, TensorBytes], out: Path, private: bool = False
+) -> None:
     """A new `out` appears whole or not at all. In an old one, each file is replaced whole."""
     out = out.absolute()
-    # Inside `out` when it exists: it may be a mount point, which a rename cannot cross.
-    draft = (out if out.is_dir() else out.parent) / f".partial-{uuid.uuid4().hex[:8]}"
     try:
-        draft.mkdir(parents=True)
-        with open(draft / "model.safetensors", "wb") as weights:
-            write_safetensors(weights, tensors)
-            weights.flush()
-            os.fsync(weights.fileno())
-        (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        if draft.parent == out:
-            for name in ("model.safetensors", "config.json"):
-                os.replace(draft / name, out / name)
-        else:
-            draft.rename(out)
+        # Inside `out` when it exists: it may be a mount point, which a rename cannot cross.
+        with scratch_folder(out if out.is_dir() else out.parent, private) as draft:
+            for name in HEAD_FILES:
+                (draft / name).touch(0o600 if private else 0o666)
+            with open(draft / "model.safetensors", "wb") as weights:
+                write_safetensors(weights, tensors)
+                weights.flush()
+                os.fsync(weights.fileno())
+            text = json.dumps(config, indent=2) + "\n"
+            (draft / "config.json").write_text(text, encoding="utf-8")
+            if draft.parent == out:
+                for name in HEAD_FILES:
+                    os.replace(draft / name, out / name)
+            else:
+                draft.rename(out)
     except OSError as error:
         raise UserError(
             f"cannot write the head to {shown(out)}: {error.strerror or shown(error)}",
             "choose a folder that you may write to, on a disk with room for the head",
         ) from error
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path, private: bool = True) -> Iterator[Path]:
+    folder = parent / f".partial-{uuid.uuid4().hex[:8]}"
+    folder.mkdir(0o700 if private else 0o777, parents=True)
+    try:
+        yield folder
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def clear_scratch_folders(parent: Path) -> None:
+    """Those of a process that was killed. The caller holds the lock on `parent`."""
+    for folder in parent.iterdir():
+        if _SCRATCH.fullmatch(folder.name):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -100,6 +100,7 @@ def start_server(
     """Start a server without waiting for it, so that several can load at once."""
     with contextlib.ExitStack() as cleanup:
         port = cleanup.enter_context(reserved_port())
+        log_path.touch(0o600)  # a server may log its requests
         log_path.write_bytes(b"")
         process = spawn([*flags, "--host", "127.0.0.1", "--port", str(port)], env or {}, log_path)
         cleanup.callback(process.wait)
