@@ -55,10 +55,7 @@ class Mla:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """The only source of widths, taps and backends. Only the sizes and the taps have no default.
-
-    Its repr names the checkpoints of `train`, so a new field stays out of it.
-    """
+    """The only source of widths, taps and backends. Only sizes and taps have no default."""
 
     hidden_size: int
     intermediate_size: int
@@ -66,21 +63,21 @@ class Plan:
     kv_heads: int
     head_dim: int
     # With it, `kv_heads` is 1 and `head_dim` is a query's.
-    mla: Mla | None = field(default=None, repr=False)
+    mla: Mla | None = None
     layers: int = 1
     vocab_size: int  # rows of the embedding
     draft_vocab_size: int  # rows of the lm_head
 
     target_hidden_size: int
     target_layers: int
-    target_mla: bool = field(default=False, repr=False)
+    target_mla: bool = False
     # Inputs of target layers, ascending; `target_layers` itself is the last layer's output.
     # Empty for a head that takes the target's final, normed state: it stores no `fc` and no
     # `layers.0.hidden_norm`, and that norm has weight one.
     taps: tuple[int, ...]
     taps_from: Literal["config", "default"] = "config"
     # How the target's class reads a config's layer ids.
-    id_rule: IdRule = field(default="outputs", repr=False)
+    id_rule: IdRule = "outputs"
 
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
@@ -88,9 +85,9 @@ class Plan:
     rope_scaling: dict[str, Any] | None = field(default=None, hash=False)
     sliding_window: int | None = None  # keys in view, the token's own included
     # From the head's config: a window that helps after long prompts, and that a launch may lack.
-    recommended_window: int | None = field(default=None, repr=False)
+    recommended_window: int | None = None
     # To serve in place of `sliding_window`: the flag's, else that one if the backend can apply it.
-    draft_window: int | None = field(default=None, repr=False)
+    draft_window: int | None = None
     max_positions: int  # covers the served context
     switches: tuple[str, ...] = ()  # those of SWITCHES that are on
     fc_bias: bool = False
@@ -114,7 +111,7 @@ class Plan:
     dialect: str = "sgl-eagle3"
     # From the head's config: for a draft of fixed size, and the largest that a governor may draft.
     recommended: Tree | None = None
-    recommended_largest: Tree | None = field(default=None, repr=False)
+    recommended_largest: Tree | None = None
     tree: Tree | None = None  # to serve: the flags, else one of those, else SGLang's default
 
     # What will serve. None where only SGLang or the platform can say.
@@ -124,7 +121,7 @@ class Plan:
     draft_attention_backend: str | None = None
     # Those of the four that a finding has changed. A server sets these and no others, so that
     # SGLang's own defaults and gates decide the rest.
-    changed_backends: tuple[str, ...] = field(default=(), repr=False)
+    changed_backends: tuple[str, ...] = ()
 
     memory: Memory | None = None
 

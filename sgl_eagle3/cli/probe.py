@@ -47,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
     from sgl_eagle3.probe.subject import Subject
     from sgl_eagle3.prompts import builtin_prompts, read_prompts
     from sgl_eagle3.servers.flags import local_head, local_target
+    from sgl_eagle3.teacher.chat import flags_for_a_server
     from sgl_eagle3.teacher.engines import Engine
     from sgl_eagle3.teacher.in_sglang import require_recordable
 
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     if out:
         require_new(out, str(target), str(head))
     subject = Subject.read(target, head)
-    needs_sglang = bool(args.launch_flags or subject.target.quantization)
+    needs_sglang = bool(flags_for_a_server(args.launch_flags) or subject.target.quantization)
     if needs_sglang and args.engine == "transformers":
         raise UserError("launch flags and quantized targets need SGLang", "leave out --engine")
     engine: Engine = args.engine or ("sglang" if needs_sglang else "transformers")

@@ -7,7 +7,6 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sgl_eagle3.check.options import options_of
 from sgl_eagle3.cli.numbers import amount, positive, positive_amount, positives, zero_or_from
 from sgl_eagle3.errors import UserError
 
@@ -80,10 +79,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.launch_flags and args.engine != "sglang":
-        first = options_of(args.launch_flags)[0].label or "a second model"
+    started = time.monotonic()  # importing torch counts against --minutes
+    from sgl_eagle3.teacher.chat import flags_for_a_server
+    from sgl_eagle3.train.run import train
+
+    if args.engine != "sglang" and (unused := flags_for_a_server(args.launch_flags)):
         raise UserError(
-            f"{first} is not an option of train",
+            f"{unused[0] or 'a second model'} is not an option of train",
             "see `sgl-eagle3 train --help`; for a launch flag, add --engine sglang",
         )
     if args.start_from and (args.taps or args.draft_vocab_size):
@@ -91,9 +93,6 @@ def run(args: argparse.Namespace) -> int:
             "a head keeps its taps and its vocabulary when it is fine-tuned",
             "with --from, leave out --taps and --draft-vocab-size",
         )
-    started = time.monotonic()  # importing torch counts against --minutes
-    from sgl_eagle3.train.run import train
-
     train(settings_from(args), functools.partial(print, flush=True), started=started)
     return 0
 
@@ -105,6 +104,5 @@ def settings_from(args: argparse.Namespace) -> "Settings":
         "out": args.out.expanduser(),
         "max_prompt_tokens": args.max_prompt_tokens or _MAX_PROMPT_TOKENS,
         "is_prompt_limit_given": args.max_prompt_tokens is not None,
-        "began_in_first_release": False,  # until the run finds such files
     }
-    return Settings(**{field.name: values[field.name] for field in fields(Settings)})
+    return Settings(**{f.name: values[f.name] for f in fields(Settings) if f.name in values})

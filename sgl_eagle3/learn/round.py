@@ -64,8 +64,12 @@ class Round:
         judging = time.monotonic()
         before = [self._rounds(drafter, each) for each in (held_out, general)]
         self._fit(drafter, target, training, leaving=time.monotonic() - judging)
-        traffic = Comparison.of(before[0], self._rounds(drafter, held_out))
-        on_general = Comparison.of(before[1], self._rounds(drafter, general)) if general else None
+        traffic = Comparison.of(before[0], self._rounds(drafter, held_out), range(len(held_out)))
+        on_general = (
+            Comparison.of(before[1], self._rounds(drafter, general), range(len(general)))
+            if general
+            else None
+        )
 
         outcome = Outcome("kept", served.head, texts.prompts, None, traffic, on_general)
         if not traffic.is_a_clear_gain:

@@ -10,10 +10,10 @@ from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.learn.served import Served
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.traffic.segments import Exchange, read_newest_first
-from sgl_eagle3.train.judge import FEWEST_TEXTS
+from sgl_eagle3.train.judge import FEWEST_CHATS
 
 FEWEST_PROMPTS = 100
-FEWEST_HELD_OUT = FEWEST_TEXTS
+FEWEST_HELD_OUT = FEWEST_CHATS
 _HELD_OUT_ONE_IN = 6
 _LONGEST_TEXT, _LONGEST_ANSWER = 8192, 1024
 _MOST_TOKENS = 4_000_000

@@ -38,8 +38,9 @@ def recorded_texts(
     spawn: Spawn = spawn_sglang,
 ) -> Iterator[list[Text]]:
     """The target has left its devices by the time that they are handed over."""
-    target, chat = subject.target, Chat(subject.folder)
-    longest = min(MAX_PROMPT_TOKENS, target.context_length - MAX_NEW_TOKENS - 2)
+    target, chat = subject.target, Chat(subject.folder, launch_flags)
+    context = parse_launch_flags(launch_flags).context_length or target.context_length
+    longest = min(MAX_PROMPT_TOKENS, context - MAX_NEW_TOKENS - 2)
     shuffled = random.Random(seed).sample(conversations, len(conversations))
     prompts = usable_prompts(chat, shuffled, longest, MOST_PROMPTS)
     _require_enough(len(prompts), f"have up to {longest:,} tokens and suit the chat template")
@@ -75,7 +76,7 @@ def long_chat(
     context = parse_launch_flags(launch_flags).context_length or subject.target.context_length
     if context < SHORTEST_CHAT:
         raise NoLongChat(f"the target's context is only {context:,} tokens")
-    chat, length = Chat(subject.folder), min(tokens, context - _FREE_POSITIONS)
+    chat, length = Chat(subject.folder, launch_flags), min(tokens, context - _FREE_POSITIONS)
     try:
         with _scratch(0) as folder:
             log = folder / "target.log"

@@ -1,7 +1,6 @@
 """The target's answers to a few prompts, with the hidden states at every layer, kept on disk."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.samples import Sample, Teacher, TokenIds, states_of, with_states
-from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
+from sgl_eagle3.teacher.chat import Chat, Skipped, TemplateRefusal
 
 logger = logging.getLogger(__name__)
 
@@ -36,20 +35,20 @@ def usable_prompts(
 ) -> list[TokenIds]:
     """Each once, or the two halves would not be independent."""
     found: dict[tuple[int, ...], TokenIds] = {}
-    skipped: Counter[str] = Counter()
+    skipped = Skipped()
     for conversation in conversations:
         if len(found) == most:
             break
         try:
             prompt = chat.prompt(conversation)
         except TemplateRefusal as refusal:
-            skipped[f"the chat template says: {refusal}"] += 1
+            skipped.add(f"the chat template says: {refusal}", conversation)
             continue
         if len(prompt) > longest:
-            skipped[f"longer than {longest:,} tokens"] += 1
+            skipped.add(f"longer than {longest:,} tokens", conversation)
         else:
             found[tuple(prompt)] = prompt
-    for line in [f"skipped {n:,}: {reason}" for reason, n in skipped.items()] + chat.omissions():
+    for line in skipped.lines() + chat.omissions():
         logger.warning("%s", line)
     return list(found.values())
 

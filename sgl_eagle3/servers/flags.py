@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sgl_eagle3.check import Tree
-from sgl_eagle3.check.flag_table import find_flag
+from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.flag_file import as_words, take_config
+from sgl_eagle3.check.flag_table import VERSIONS, find_flag
 from sgl_eagle3.check.flags import parse_launch_flags
+from sgl_eagle3.check.options import options_of
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.errors import UserError
 
@@ -35,6 +38,14 @@ def local_target(name: str, launch_flags: Sequence[str]) -> Path:
 def local_head(name: str, launch_flags: Sequence[str]) -> Path:
     launch = parse_launch_flags(launch_flags)
     return local_folder(name, launch.speculative_draft_model_revision, launch.download_dir)
+
+
+def flag_values(launch_flags: Sequence[str]) -> dict[str, list[str]]:
+    """By each flag's full name. As in SGLang, the last wins, and the line wins over --config."""
+    settings, words = take_config(launch_flags)
+    options = options_of([*as_words(settings, VERSIONS[0], Findings()), *words])
+    found = ((option, find_flag(option.name) if option.name else None) for option in options)
+    return {flag.name if flag else option.label: option.values for option, flag in found}
 
 
 def tree_flags(tree: Tree) -> list[str]:

@@ -1,10 +1,13 @@
 """From conversations to tokens, through the target's own chat template."""
 
+import contextlib
 import functools
+import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer
@@ -17,22 +20,59 @@ from sgl_eagle3.prompts.template import Template, lacks_reasoning
 from sgl_eagle3.prompts.templated import Separators
 from sgl_eagle3.prompts.templated import TemplateRefusal as TemplateRefusal
 from sgl_eagle3.samples import Sample, TokenIds
+from sgl_eagle3.servers.flags import flag_values, local_target
 
+# The launch flags that turn a chat into other tokens. They need no server.
+CHAT_FLAGS = (
+    "--chat-template",
+    "--hf-chat-template-name",
+    "--default-chat-template-kwargs",
+    "--tokenizer-path",
+)
 _MARK = "sgl-eagle3-earlier-answer"
-_OMISSIONS_NAMED = 10
+_OMISSIONS_NAMED, _REASONS_NAMED = 10, 5
+
+
+class Skipped:
+    """The texts that a command has passed over, by the reason."""
+
+    def __init__(self) -> None:
+        self._openings: defaultdict[str, list[str]] = defaultdict(list)
+
+    def add(self, reason: str, conversation: Conversation) -> None:
+        self._openings[reason].append(first_question(conversation)["content"][:40])
+
+    def lines(self) -> list[str]:
+        reasons = list(self._openings.items())
+        lines = [
+            f"skipped {len(openings):,}, such as '{shown(openings[0])}': {reason}"
+            for reason, openings in reasons[:_REASONS_NAMED]
+        ]
+        if others := sum(len(openings) for _, openings in reasons[_REASONS_NAMED:]):
+            lines.append(f"skipped {others:,} more, for other reasons")
+        return lines
 
 
 class Chat:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, launch_flags: Sequence[str] = ()) -> None:
+        file, name, variables, other = _chat_options(launch_flags)
+        source = local_target(other, launch_flags) if other else folder
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise UserError(
                 f"cannot load the target's tokenizer: {shown(error)}",
                 "give a folder or repository that holds tokenizer.json",
             ) from error
-        if not self._tokenizer.chat_template:
-            raise UserError("the target has no chat template", "use its instruction-tuned version")
+        template = _read_template(file) if file else _own_template(tokenizer.chat_template, name)
+        defaults = _template_variables(variables or "{}")
+        tokenizer.chat_template = template
+        # A request's own variables win over these.
+        tokenizer.apply_chat_template = functools.partial(tokenizer.apply_chat_template, **defaults)
+        self._tokenizer = tokenizer
+        # What the flags make of it, for the name of a run: a path says nothing of a file's text.
+        is_changed = any((file, name, variables, other))
+        self.overrides = (template, defaults, other) if is_changed else None
         self.stops = _stop_tokens(folder) | ({self._tokenizer.eos_token_id} - {None})
         self._template = Template(self._tokenizer)
         # For each omission, the first words of each chat, by its hash: a chat may be read twice.
@@ -141,6 +181,51 @@ class Chat:
     def _encode(self, text: str) -> TokenIds:
         ids: TokenIds = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids
+
+
+def flags_for_a_server(launch_flags: Sequence[str]) -> list[str]:
+    """The names of those that only SGLang can apply."""
+    return [name for name in flag_values(launch_flags) if name not in CHAT_FLAGS]
+
+
+def _chat_options(launch_flags: Sequence[str]) -> list[str | None]:
+    given = flag_values(launch_flags)
+    for name in CHAT_FLAGS:
+        if name in given and len(given[name]) != 1:
+            raise UserError(f"{name} takes one value", "put it in quotes if it holds spaces")
+    return [given[name][0] if name in given else None for name in CHAT_FLAGS]
+
+
+def _read_template(file: str) -> str:
+    remedy = "give a Jinja file that ends in .jinja"
+    if not file.endswith(".jinja"):
+        cause = f"--chat-template {shown(file)} cannot be applied outside SGLang's chat endpoint"
+        raise UserError(cause, remedy)
+    try:
+        text = Path(file).expanduser().read_text(encoding="utf-8")
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read --chat-template: {shown(error)}", remedy) from None
+    return text.strip("\n").replace("\\n", "\n")  # as SGLang does
+
+
+def _own_template(found: str | dict[str, str] | None, name: str | None) -> str:
+    if not found:
+        remedy = "use its instruction-tuned version, or give --chat-template"
+        raise UserError("the target has no chat template", remedy)
+    if isinstance(found, str):
+        return found
+    if name and name not in found:
+        cause = f"the target has no chat template named {shown(name)}"
+        raise UserError(cause, f"give --hf-chat-template-name one of {shown(', '.join(found))}")
+    return found[name or next(iter(found))]
+
+
+def _template_variables(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(variables := json.loads(text), dict):
+            return variables
+    cause = "--default-chat-template-kwargs is not a JSON object"
+    raise UserError(cause, """write it as '{"enable_thinking": false}'""")
 
 
 def _opening(conversation: Conversation) -> Conversation:

@@ -16,7 +16,7 @@ from sgl_eagle3.check.flag_table import find_flag
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.samples import READ_TOKENS, SHORTEST_CUT, GoOn, Sample, TokenIds, passes, to_the_end
 from sgl_eagle3.servers.client import Client
-from sgl_eagle3.servers.flags import SPECULATIVE_PREFIXES, target_flags
+from sgl_eagle3.servers.flags import SPECULATIVE_PREFIXES, flag_values, target_flags
 from sgl_eagle3.servers.server import Server, Spawn, signals_unwind, start_server, wait_until_ready
 from sgl_eagle3.teacher.recording import REQUEST_PREFIX, HiddenStateRecording
 
@@ -55,6 +55,11 @@ def require_recordable(launch_flags: Sequence[str]) -> None:
         raise UserError(
             f"hidden states cannot be recorded with {shown(flag)}",
             "leave it out, and spread the target with --tp-size",
+        )
+    if flag_values(launch_flags).keys() & {"--lora-paths", "--enable-lora"}:
+        raise UserError(
+            "no LoRA adapter is applied here, since the target answers without one",
+            "leave its flags out, or merge the adapter into the target",
         )
     for word in launch_flags:
         if word.startswith(SPECULATIVE_PREFIXES) and "revision" not in word:

@@ -11,8 +11,8 @@ from sgl_eagle3.errors import UserError
 from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, Teacher, answer_tokens
 from sgl_eagle3.train import corpus
+from sgl_eagle3.train.chats import PromptId, first_turns
 from sgl_eagle3.train.heartbeat import Heartbeat
-from sgl_eagle3.train.judge import FEWEST_TEXTS
 from sgl_eagle3.train.settings import Settings
 from sgl_eagle3.train.storage import read_manifest, write_manifest
 from sgl_eagle3.train.timetable import Timetable
@@ -28,6 +28,7 @@ _WORTHWHILE_PART = 0.25  # of a batch; less would give only the answers' first w
 class Answers:
     to_learn: list[Sample]
     held_out: list[Sample]
+    chats: list[PromptId]  # of each held-out text
     limit: Limit  # why there are no more
 
 
@@ -41,7 +42,11 @@ class Answering:
         self._tokens, self._lock = 0, threading.Lock()
 
     def collect(
-        self, texts: corpus.Texts, work: Path, teacher: Callable[[], Teacher], state_bytes: int
+        self,
+        texts: corpus.UsableTexts,
+        work: Path,
+        teacher: Callable[[], Teacher],
+        state_bytes: int,
     ) -> Answers:
         settings, ranks = self._settings, self._ranks
         store = corpus.Corpus(work, settings, ranks, teacher, state_bytes, self._go_on)
@@ -62,13 +67,14 @@ class Answering:
         if ranks.rank == 0:
             write_manifest(manifest, count)
         limit = self._limit(has_more)
-        fewest = 1 if settings.began_in_first_release else FEWEST_TEXTS
-        samples, held_out = corpus.hold_out(samples, fewest)
+        chats = first_turns(samples, texts.turn_before)
+        apart = chats if settings.holds_out_chats else None
+        samples, held_out = corpus.hold_out(samples, apart, settings.fewest_held_out)
         if samples and settings.keep_answers:  # a server accepts only what the target would say
             self._part = 1
             held_out = store.answered_by_target(held_out, count)
         if not samples or not held_out:
-            raise too_few(len(held_out), texts)
+            raise too_few(min(1, len(held_out)), texts)
         for line in texts.skipped():
             self._output.say(line)
         cut = sum(len(each.answer) == settings.max_new_tokens for each in samples + held_out)
@@ -78,7 +84,7 @@ class Answering:
                 f"{cut:,} of {len(samples + held_out):,} answers end at --max-new-tokens "
                 f"{settings.max_new_tokens}; raise it for the head to learn how they go on"
             )
-        return Answers(samples, held_out, limit)
+        return Answers(samples, held_out, [chats[PromptId.of(text)] for text in held_out], limit)
 
     def _limit(self, has_more: bool) -> Limit:
         if not has_more:
@@ -93,8 +99,8 @@ class Answering:
         return self._timetable.seconds_to_answer(self._part) > 0
 
 
-def too_few(count: int, texts: corpus.Texts) -> UserError:
-    cause = f"{count} different prompts gave an answer of 2 tokens or more, and 2 are needed"
+def too_few(count: int, texts: corpus.UsableTexts) -> UserError:
+    cause = f"{count} different chats gave an answer of 2 tokens or more, and 2 are needed"
     return UserError(
         "\n  ".join([cause, *texts.skipped()]),
         "add prompts, or raise --max-prompt-tokens or --max-new-tokens",

@@ -2,27 +2,25 @@
 
 import itertools
 import random
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
-from sgl_eagle3.errors import shown
 from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import GoOn, Sample, Teacher
-from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
-from sgl_eagle3.train.judge import FEWEST_TEXTS
+from sgl_eagle3.teacher.chat import Chat, Skipped, TemplateRefusal
+from sgl_eagle3.train.chats import PromptId, by_chat, first_turns, in_turn
+from sgl_eagle3.train.judge import FEWEST_CHATS
 from sgl_eagle3.train.settings import Settings
 from sgl_eagle3.train.storage import read_shard, write_shard
 
 _T = TypeVar("_T")
 _SORTED_POOL = 1024  # prompts sorted by length together, so that a batch has little padding
 _HELD_OUT_TEXTS, _HELD_OUT_TOKENS = 64, 32_000
-_REASONS_NAMED = 5
 _REPEATS = {
     True: "the same turn as in an earlier row",
     False: "the same as an earlier prompt; later turns count only with --keep-answers",
@@ -32,50 +30,43 @@ _REPEATS = {
 def mix(files: Sequence[Sequence[_T]], seed: int) -> list[_T]:
     """Takes from each file in turn, so that a large one does not drown the others."""
     rng = random.Random(seed)
-    turns = itertools.zip_longest(*(rng.sample(rows, len(rows)) for rows in files))
-    return [row for turn in turns for row in turn if row is not None]
+    return in_turn(rng.sample(rows, len(rows)) for rows in files)
 
 
-class Texts:
+class UsableTexts:
     """The texts that fit the limits. One without an answer is for the target to answer."""
 
     def __init__(self, chats: Sequence[Conversation], chat: Chat, settings: Settings) -> None:
         self._conversations, self._chat, self._settings = chats, chat, settings
-        self._skipped: defaultdict[str, list[str]] = defaultdict(list)
+        self._skipped = Skipped()
+        self.turn_before: dict[PromptId, PromptId] = {}
 
     def __iter__(self) -> Iterator[Sample]:
         settings, seen = self._settings, set[int]()
         limit = settings.max_prompt_tokens
         for turns in self._conversations:
-            opening = next(turn["content"] for turn in turns if turn["role"] == "user")
             try:
                 found = list(self._chat.given_answers(turns))
                 found = found or [unanswered(self._chat.prompt(turns))]
             except TemplateRefusal as refusal:
-                self._skipped[f"the chat template says: {refusal}"].append(opening)
+                self._skipped.add(f"the chat template says: {refusal}", turns)
                 continue
+            for earlier, later in itertools.pairwise(map(PromptId.of, found)):
+                self.turn_before.setdefault(later, earlier)
             for text in found:
                 tokens = text.tokens[: _full_length(text, settings)]
                 key = hash((text.prompt_length, *tokens.tolist()))
                 if text.prompt_length > limit:
-                    self._skipped[f"longer than --max-prompt-tokens {limit}"].append(opening)
-                elif key in seen and not settings.began_in_first_release:
+                    self._skipped.add(f"longer than --max-prompt-tokens {limit}", turns)
+                elif key in seen and settings.skips_repeats:
                     # In a log of requests, each row holds all earlier turns of its chat again.
-                    self._skipped[_REPEATS[settings.keep_answers]].append(opening)
+                    self._skipped.add(_REPEATS[settings.keep_answers], turns)
                 else:
                     seen.add(key)
                     yield replace(text, tokens=tokens)
 
     def skipped(self) -> list[str]:
-        """So far: a line for each of the first few reasons, and what the template left out."""
-        reasons = list(self._skipped.items())
-        lines = [
-            f"skipped {len(chats):,}, such as '{shown(chats[0][:40])}': {reason}"
-            for reason, chats in reasons[:_REASONS_NAMED]
-        ]
-        if others := sum(len(chats) for _, chats in reasons[_REASONS_NAMED:]):
-            lines.append(f"skipped {others:,} more, for other reasons")
-        return lines + self._chat.omissions()
+        return self._skipped.lines() + self._chat.omissions()
 
 
 def unanswered(prompt: list[int]) -> Sample:
@@ -182,16 +173,31 @@ def read_usable(shards: Iterable[Path]) -> list[Sample]:
 
 
 def hold_out(
-    samples: Sequence[Sample], fewest: int = FEWEST_TEXTS
+    samples: Sequence[Sample],
+    chats: Mapping[PromptId, PromptId] | None = None,
+    fewest: int = FEWEST_CHATS,
 ) -> tuple[list[Sample], list[Sample]]:
-    """Those to learn from, and up to a tenth to measure on. No prompt is in both.
+    """Those to learn from, and about a tenth to measure on. No chat is in both.
 
-    Long texts take long to measure, so fewer are held out, down to `fewest`.
+    Long texts take long to measure, so fewer are held out, down to one each of `fewest` chats.
     """
     samples = random.Random(0).sample(samples, len(samples))
-    distinct = list({tuple(sample.prompt): sample for sample in samples}.values())
-    most = distinct[: min(_HELD_OUT_TEXTS, 1 + len(distinct) // 10)]
-    before = itertools.accumulate((len(sample.tokens) for sample in most), initial=0)
-    held = most[: max(fewest, sum(tokens < _HELD_OUT_TOKENS for tokens in before))]
-    prompts = {tuple(sample.prompt) for sample in held}
-    return [sample for sample in samples if tuple(sample.prompt) not in prompts], held
+    chats = chats or first_turns(samples, {})
+    found = by_chat(samples, chats)
+    most = min(_HELD_OUT_TEXTS, 1 + sum(map(len, found)) // 10)
+    fewest = min(fewest, 1 + len(found) // 10)
+    found.sort(key=lambda turns: max(most, len(turns)))  # a long chat is worth more when learned
+    held: list[list[Sample]] = []
+    for turns in found:
+        if len(held) >= fewest and (len(turns) > most or _is_enough(in_turn(held), most)):
+            break
+        held.append(turns)
+    measured = in_turn(held)
+    while len(measured) > len(held) and _is_enough(measured[:-1], most):
+        measured.pop()
+    kept_apart = {chats[PromptId.of(text)] for text in measured}
+    return [text for text in samples if chats[PromptId.of(text)] not in kept_apart], measured
+
+
+def _is_enough(held_out: list[Sample], most: int) -> bool:
+    return len(held_out) >= most or sum(len(text.tokens) for text in held_out) >= _HELD_OUT_TOKENS

@@ -15,8 +15,9 @@ from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
 from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
 from sgl_eagle3.errors import UserError, shown
 
+_SMALLEST_WINDOW = 512  # so that short prompts never meet it
 _MIN_LAYERS = 7  # below this the default taps fall together
-# The written head recommends a measured size. This one is part of its checkpoint's name.
+# The written head recommends a measured size. migration.py finds old checkpoints by this one.
 _RECOMMENDED = Tree(steps=3, topk=4, draft_tokens=8)
 
 
@@ -72,6 +73,12 @@ def plan_fine_tuning(folder: Path, head: Path) -> Plan:
     if report.plan.quantization:
         raise UserError(f"{shown(head)} is quantized", "give --from the unquantized head")
     return replace(report.plan, dtype=_stored_dtype(target))
+
+
+def usual_window(lengths: Sequence[int], share: float) -> int:
+    """Holds that share of the texts whole. The longest few would teach a wider one too little."""
+    length = sorted(lengths)[int(share * (len(lengths) - 1))]
+    return max(_SMALLEST_WINDOW, 1 << (length - 1).bit_length())
 
 
 def _attention(target: TargetSpec, config: Config) -> tuple[int, int, int]:

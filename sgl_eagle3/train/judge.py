@@ -1,31 +1,37 @@
 """Accept lengths with an interval: of one head, and of two on the same texts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from sgl_eagle3.model.acceptance import Round
+from sgl_eagle3.intervals import CONFIDENCE, Interval, bootstrap
+from sgl_eagle3.model.acceptance import Round, accept_length
 
 LEAST_GAIN = 0.01
-FEWEST_TEXTS = 10  # resampling fewer gives too narrow an interval
-CONFIDENCE = 0.95
-_RESAMPLES = 2000
+FEWEST_CHATS = 10  # resampling fewer gives too narrow an interval
+
+Rounds = Sequence[Sequence[Round]]  # of each text
 
 
-def accept_interval(texts: Sequence[Sequence[Round]]) -> tuple[float, float]:
+def accept_interval(texts: Rounds, chats: Sequence[Hashable]) -> Interval:
     tokens = [sum(each.gained for each in text) for text in texts]
-    return _ratio_interval(tokens, list(map(len, texts)))
+    return _ratio_interval(tokens, list(map(len, texts)), chats)
 
 
-def _ratio_interval(above: list[int], below: list[int]) -> tuple[float, float]:
-    """Of two sums over texts. Whole texts are drawn, since the tokens of one are alike."""
-    draws = np.random.default_rng(0).integers(len(above), size=(_RESAMPLES, len(above)))
-    ratios = np.array(above)[draws].sum(1) / np.array(below)[draws].sum(1)
-    low, high = np.quantile(ratios, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist()
-    return low, high
+def _ratio_interval(above: list[int], below: list[int], chats: Sequence[Hashable]) -> Interval:
+    """Of two sums over texts. Whole chats are drawn, since the tokens of one are alike."""
+    sums = {chat: np.zeros(2) for chat in chats}
+    for chat, *counts in zip(chats, above, below, strict=True):
+        sums[chat] += counts
+    return bootstrap(np.array(list(sums.values())), np.divide)
+
+
+def counted(texts: int, chats: int) -> str:
+    return f"{texts} held-out texts" + f" of {chats} chats" * (chats < texts)
 
 
 @dataclass(frozen=True)
@@ -33,17 +39,17 @@ class Comparison:
     """Of accept lengths. The gain is relative, and the true one is likely in `interval`."""
 
     texts: int
+    chats: int
     old: float
     new: float
-    interval: tuple[float, float]
+    interval: Interval
 
     @classmethod
-    def of(cls, old: Sequence[Sequence[Round]], new: Sequence[Sequence[Round]]) -> "Comparison":
-        """From each text's rounds. Both heads cover the same tokens, in more rounds or in fewer."""
-        tokens = sum(each.gained for text in old for each in text)
-        before, after = (list(map(len, head)) for head in (old, new))
-        low, high = _ratio_interval(before, after)
-        return cls(len(old), tokens / sum(before), tokens / sum(after), (low - 1, high - 1))
+    def of(cls, old: Rounds, new: Rounds, chats: Sequence[Hashable]) -> "Comparison":
+        """Both heads cover the same tokens, in more rounds or in fewer."""
+        low, high = _ratio_interval(list(map(len, old)), list(map(len, new)), chats)
+        before, after = (accept_length([*chain(*head)]) for head in (old, new))
+        return cls(len(old), len(set(chats)), before, after, (low - 1, high - 1))
 
     @property
     def gain(self) -> float:
@@ -67,11 +73,12 @@ class Comparison:
     def to_json(self) -> dict[str, Any]:
         figures = {"old": self.old, "new": self.new, "gain": self.gain}
         rounded = {name: round(value, 4) for name, value in figures.items()}
-        return {"texts": self.texts, **rounded, "interval": [round(x, 4) for x in self.interval]}
+        interval = [round(end, 4) for end in self.interval]
+        return {"texts": self.texts, "chats": self.chats, **rounded, "interval": interval}
 
     def __str__(self) -> str:
         low, high = self.interval
         return (
             f"accept length {self.old:.2f} -> {self.new:.2f}, {self.gain:+.1%} "
-            f"({low:+.1%} to {high:+.1%} at {CONFIDENCE:.0%}, on {self.texts} texts)"
+            f"({low:+.1%} to {high:+.1%} at {CONFIDENCE:.0%}, on {counted(self.texts, self.chats)})"
         )

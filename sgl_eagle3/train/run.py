@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.checkpoint import Tree
 from sgl_eagle3.checkpoint.export import stock_gaps, write_head
 from sgl_eagle3.checkpoint.head import read_head
@@ -27,26 +28,28 @@ from sgl_eagle3.servers.server import Spawn, spawn_sglang
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.engines import TeacherSpec, open_teacher
 from sgl_eagle3.teacher.in_sglang import require_recordable
-from sgl_eagle3.train import corpus, design, estimate
+from sgl_eagle3.train import corpus, design, estimate, migration
 from sgl_eagle3.train.answering import Answering, Answers, too_few
 from sgl_eagle3.train.budget import Budget, free_memory
+from sgl_eagle3.train.chats import in_turn
+from sgl_eagle3.train.design import usual_window
 from sgl_eagle3.train.fit import Learner, Progress, fit
 from sgl_eagle3.train.heartbeat import Heartbeat, Say
 from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.settings import Settings
+from sgl_eagle3.train.storage import RUN_FILE, read_run, write_run
 from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
 from sgl_eagle3.train.timetable import Chore, Timetable
 from sgl_eagle3.train.verdict import Verdict
-from sgl_eagle3.train.window import covering_window, usual_window
 from sgl_eagle3.train.workspace import (
     digest,
+    disposable_folder,
     fingerprint,
     make_folder,
     open_work_folder,
     publish_head,
 )
 
-_EARLIER_PROMPT_LIMIT = 512  # the first release's default, which names its runs' folders
 _MEASURING_SHARE = 0.1  # of the time
 _SAMPLED_CHATS = 256  # for the estimate
 _SAMPLED_TOKENS = 16_000  # for the sizes of the states
@@ -91,37 +94,30 @@ class _Run:
                 f"the target is quantized ({shown(self.target.quantization)})",
                 "add --engine sglang, which runs it as it will be served",
             )
-        self.settings = _within_context(settings, self.target.context_length)
-        self.chat = Chat(self.folder)
+        self.context = parse_launch_flags(flags).context_length or self.target.context_length
+        self.settings = _within_context(settings, self.context)
+        self.chat = Chat(self.folder, flags)
         recipe = Recipe(settings.steps, settings.epochs).for_head(self.plan, bool(self.first_head))
         self.recipe = replace(recipe, learning_rate=settings.learning_rate or recipe.learning_rate)
 
     def prepare(self, runs: Path) -> Budget:
         """Finds this run's folder in `runs`, says what to expect, and refuses what cannot fit."""
-        asked, target = self.settings, fingerprint(self.folder)
-
-        def folder(settings: Settings) -> Path:
-            limits = (settings.max_prompt_tokens, settings.max_new_tokens, settings.batch_tokens)
-            texts = (target, self.plan.taps, limits, self.conversations)
-            if settings.began_in_first_release:
-                return runs / digest(*texts)
-            return runs / digest(*texts, settings.numeric_flags)
-
-        earlier = replace(asked, began_in_first_release=True)
-        if not asked.is_prompt_limit_given and asked.max_prompt_tokens > _EARLIER_PROMPT_LIMIT:
-            earlier = replace(earlier, max_prompt_tokens=_EARLIER_PROMPT_LIMIT)
-        work, earlier_work = folder(asked), folder(earlier)
-        is_begun = [any(each.glob("features-*")) for each in (work, earlier_work)]
-        if self.ranks.broadcast(is_begun == [False, True]):
-            self.settings, work = earlier, earlier_work
-        self.work = make_folder(work)
+        asked = self.settings
+        self.work, self.settings = self.ranks.broadcast(
+            self._open_run(runs) if self.ranks.rank == 0 else (runs, asked)
+        )
         budget = self._budget()
         for line in budget.describe():
             self.say(line)
-        if self.settings.max_prompt_tokens != asked.max_prompt_tokens:
+        if (limit := self.settings.max_prompt_tokens) != asked.max_prompt_tokens:
             self.say(
-                f"resuming with --max-prompt-tokens {_EARLIER_PROMPT_LIMIT}, as this run began; "
+                f"resuming with --max-prompt-tokens {limit}, as this run began; "
                 f"give --max-prompt-tokens {asked.max_prompt_tokens} to start afresh"
+            )
+        if asked.keep_answers and not self.settings.holds_out_chats:
+            self.say(
+                "warning: this run began by holding out single turns, which flatters the head; "
+                "train into another folder to hold out whole chats"
             )
         budget.require_room(self.work)
         return budget
@@ -144,7 +140,7 @@ class _Run:
             self.output.doing = "the target is reading"
             return started
 
-        texts = corpus.Texts(self.conversations, self.chat, settings)
+        texts = corpus.UsableTexts(self.conversations, self.chat, settings)
         answering = Answering(settings, ranks, self.timetable, self.output)
         answers = answering.collect(texts, self.work, teacher, estimate.state_bytes(self.plan))
         if any(sample.states is None for sample in answers.to_learn + answers.held_out):
@@ -160,9 +156,22 @@ class _Run:
         self.plan = replace(self.plan, recommended_window=window, draft_window=window)
         return self._export(*self._learn(answers, streamed_from, checkpoint))
 
+    def _open_run(self, runs: Path) -> tuple[Path, Settings]:
+        """A folder is named by the command, and not by defaults that a release may change."""
+        asked, target, taps = self.settings, fingerprint(self.folder), self.plan.taps
+        limit = asked.max_prompt_tokens if asked.is_prompt_limit_given else None
+        limits = (limit, self.context, asked.max_new_tokens, asked.batch_tokens)
+        texts = (self.conversations, self.chat.overrides)
+        work = runs / digest(target, taps, limits, texts, asked.numeric_flags)
+        if not work.exists() and not self.chat.overrides:
+            migration.adopt_run(work, asked, target, taps, self.conversations)
+        if not (make_folder(work) / RUN_FILE).exists():
+            write_run(work, asked)
+        return work, read_run(work, asked)
+
     def _budget(self) -> Budget:
         sampled = self.conversations[:_SAMPLED_CHATS]
-        found = corpus.Texts(sampled, self.chat, self.settings)
+        found = corpus.UsableTexts(sampled, self.chat, self.settings)
         if not (first := list(found)):
             raise too_few(0, found)
         texts = len(first) * len(self.conversations) / len(sampled)
@@ -175,21 +184,23 @@ class _Run:
 
     def _window_and_checkpoint(self, samples: list[Sample]) -> tuple[int | None, Path]:
         """A window names the checkpoint only if it hides something in these texts."""
-        start = self.first_head and fingerprint(self.first_head)
-        run = (self.plan, self.recipe, start, self.settings.minutes, len(samples))
-        unwindowed = self.work / f"fit-{digest(*run)}.pt"
+        settings, plan = self.settings, self.plan
         lengths = [len(sample.tokens) for sample in samples]
-        if self.settings.window is not None:
-            window = self.settings.window or None
+        if settings.window is not None:
+            window = settings.window or None
         elif self.first_head:
-            window = self.plan.recommended_window
-        elif self.ranks.broadcast(unwindowed.exists()):  # a run ends as it began
-            window = covering_window(max(lengths))
+            window = plan.recommended_window
         else:
-            window = usual_window(lengths)
-        if window is None or (window >= max(lengths) and not self.plan.sliding_window):
-            return window, unwindowed
-        return window, self.work / f"fit-{digest(*run, window)}.pt"
+            window = usual_window(lengths, settings.share_within_window)
+        start = self.first_head and fingerprint(self.first_head)
+        run: tuple[object, ...] = (self.recipe, start, settings.minutes, len(samples))
+        if window and (window < max(lengths) or plan.sliding_window):
+            run += (window,)
+        # All else in the Plan follows from the run's folder, or from the head that it starts from.
+        checkpoint = self.work / f"fit-{digest(plan.draft_vocab_size, *run)}.pt"
+        if self.ranks.rank == 0:
+            migration.adopt_checkpoint(checkpoint, plan, run)
+        return window, checkpoint
 
     def _learn(
         self, answers: Answers, teacher: Teacher | None, saved: Path
@@ -228,7 +239,8 @@ class _Run:
         at_the_end = at_the_end or self._measure(drafter, held_out, teacher)
         self.say(f"at the end        {self._figures(at_the_end)}")
         as_run = replace(self.settings, learning_rate=self.recipe.learning_rate)
-        return student.finished(), Verdict(as_run, at_the_end, at_the_start, answers.limit)
+        verdict = Verdict(as_run, at_the_end, answers.chats, at_the_start, answers.limit)
+        return student.finished(), verdict
 
     def _student(self, samples: list[Sample], teacher: Teacher | None, is_resumed: bool) -> Student:
         torch.manual_seed(0)
@@ -244,14 +256,14 @@ class _Run:
     def _measure(
         self, drafter: Drafter, held_out: Sequence[Sample], teacher: Teacher | None
     ) -> list[list[acceptance.Round]]:
-        """Each text's rounds, in the same order at every call."""
+        """Each text's rounds, in the order of `held_out`."""
         self.output.doing = "measuring on the held-out answers"
         mine = [
             text
             for some in passes(held_out[self.ranks.rank :: self.ranks.count])
             for text in acceptance.rounds(drafter, with_states(some, teacher), self.recipe.steps)
         ]
-        return list(itertools.chain(*self.ranks.all_gather(mine)))
+        return in_turn(self.ranks.all_gather(mine))
 
     def _figures(self, texts: list[list[acceptance.Round]]) -> str:
         rounds, steps = list(itertools.chain(*texts)), self.recipe.steps
@@ -269,10 +281,11 @@ class _Run:
         out = self.settings.out
         if self.ranks.rank == 0:
             mapped = plan if plan.token_map == "none" else replace(plan, token_map="d2t")
-            write_head(mapped, drafter.tensors(), self.work / "head")
+            write_head(mapped, drafter.tensors(), self.work / "head", private=True)
             if kept := publish_head(self.work / "head", out):
                 self.say(f"the head that was there before is now in {shown(kept)}")
-        self.say(f"the head is in {shown(out)}; serving it does not need {shown(self.work.parent)}")
+            spare = disposable_folder(self.work)
+            self.say(f"the head is in {shown(out)}; serving it does not need {shown(spare)}")
         if window := plan.recommended_window:
             self.say(f"it recommends a window of {window:,} tokens, for long prompts")
         if gaps := stock_gaps(plan):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sgl_eagle3.check.flag_table import find_flag
-from sgl_eagle3.check.options import options_of
+from sgl_eagle3.servers.flags import flag_values
 from sgl_eagle3.teacher.engines import Engine
+from sgl_eagle3.train.judge import FEWEST_CHATS
 
 # Prompt and answer slots in one batch. SGLang queues what its KV cache cannot hold at once.
 _BATCH_TOKENS = {"transformers": 40_000, "sglang": 160_000}
@@ -35,14 +35,17 @@ class Settings:
     learning_rate: float | None
     window: int | None = None  # 0 for none
     is_prompt_limit_given: bool = True
-    # Such a run keeps its repeats and its held-out texts, which its checkpoint depends on.
-    began_in_first_release: bool = False
+    # No option sets these. A run keeps those that it began with, since its files depend on them.
+    skips_repeats: bool = True
+    holds_out_chats: bool = True  # else single turns
+    fewest_held_out: int = FEWEST_CHATS
+    share_within_window: float = 0.9  # of the texts
 
     @property
     def numeric_flags(self) -> list[tuple[str, list[str]]]:
         """Those of the launch flags that change the target's answers and states."""
-        given = ((find_flag(o.name), o.values) for o in options_of(self.launch_flags) if o.name)
-        return sorted((f.name, values) for f, values in given if f and f.name in _NUMERIC_FLAGS)
+        given = flag_values(self.launch_flags)
+        return sorted((name, given[name]) for name in _NUMERIC_FLAGS if name in given)
 
     @property
     def longest_text(self) -> int:

@@ -3,7 +3,8 @@
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,10 +15,17 @@ from sgl_eagle3.checkpoint.safetensors_file import write_safetensors
 from sgl_eagle3.checkpoint.tensors import TensorBytes
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.samples import READ_TOKENS, Sample, Teacher, passes, states_of, with_states
+from sgl_eagle3.train.settings import Settings
 
 SHARD_FORMAT = {"format": "sgl-eagle3-features", "version": "1"}
 CHECKPOINT_FORMAT = {"format": "sgl-eagle3-checkpoint", "version": "1"}
 MANIFEST_FORMAT = {"format": "sgl-eagle3-answers", "version": "1"}
+RUN_FORMAT = {"format": "sgl-eagle3-run", "version": "1"}
+RUN_FILE = "run.json"
+_RUN_SETTINGS = (
+    *("max_prompt_tokens", "skips_repeats", "holds_out_chats"),
+    *("fewest_held_out", "share_within_window"),
+)
 
 
 def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
@@ -87,19 +95,35 @@ def read_shard(path: Path) -> list[Sample]:
 
 
 def write_manifest(path: Path, shards: int) -> None:
-    text = json.dumps(MANIFEST_FORMAT | {"shards": shards})
-    write_whole(path, lambda file: file.write(text.encode()))
+    _write_json(path, MANIFEST_FORMAT | {"shards": shards})
 
 
 def read_manifest(path: Path) -> int:
     """How many shards the run had when it stopped answering."""
+    return int(_read_json(path, MANIFEST_FORMAT, ["shards"])["shards"])
+
+
+def write_run(folder: Path, settings: Settings) -> None:
+    """The defaults that a run began with, so that it resumes in a release that has others."""
+    values = {name: getattr(settings, name) for name in _RUN_SETTINGS}
+    _write_json(folder / RUN_FILE, RUN_FORMAT | values)
+
+
+def read_run(folder: Path, asked: Settings) -> Settings:
+    return replace(asked, **_read_json(folder / RUN_FILE, RUN_FORMAT, _RUN_SETTINGS))
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    write_whole(path, lambda file: file.write(json.dumps(values).encode()))
+
+
+def _read_json(path: Path, expected: dict[str, str], keys: Sequence[str]) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())
-        shards: int = values.pop("shards")
-    except (ValueError, KeyError, AttributeError, TypeError) as error:
+        _require_format(path, {key: values[key] for key in expected}, expected)
+        return {key: values[key] for key in keys}
+    except (ValueError, KeyError, TypeError) as error:
         raise _damaged(path, error) from error
-    _require_format(path, values, MANIFEST_FORMAT)
-    return shards
 
 
 def write_checkpoint(path: Path, values: dict[str, Any]) -> None:

@@ -2,15 +2,17 @@
 
 import math
 import shlex
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from sgl_eagle3.check.options import options_of, without_secrets
 from sgl_eagle3.checkpoint import Tree
 from sgl_eagle3.errors import printable, shown
+from sgl_eagle3.intervals import CONFIDENCE
 from sgl_eagle3.model.acceptance import Round, accept_length
 from sgl_eagle3.servers.flags import tree_flags
 from sgl_eagle3.train.answering import Limit
-from sgl_eagle3.train.judge import CONFIDENCE, FEWEST_TEXTS, Comparison, accept_interval
+from sgl_eagle3.train.judge import FEWEST_CHATS, Comparison, accept_interval, counted
 from sgl_eagle3.train.settings import Settings
 
 # Two rules of thumb, since only `bench` can tell what drafts cost on the serving hardware.
@@ -24,6 +26,7 @@ _MORE = 10  # times the data, for the next attempt
 class Verdict:
     settings: Settings
     texts: list[list[Round]]  # the rounds of each held-out text
+    chats: Sequence[Hashable]  # and the chat that it is a turn of
     at_the_start: list[list[Round]] | None  # those of the head that was fine-tuned
     limit: Limit
 
@@ -39,7 +42,7 @@ class Verdict:
         return Tree.chain(depth)
 
     def lines(self, size: Tree, largest: Tree | None) -> list[str]:
-        lines = [self._accept_length()]
+        lines = [self._headline()]
         if self._comparison:
             lines.append(self._against_the_start(self._comparison))
         lines.append(f"its config recommends {' '.join(tree_flags(size))}")
@@ -62,29 +65,30 @@ class Verdict:
 
     @property
     def _comparison(self) -> Comparison | None:
-        return Comparison.of(self.at_the_start, self.texts) if self.at_the_start else None
+        start = self.at_the_start
+        return Comparison.of(start, self.texts, self.chats) if start else None
 
-    def _accept_length(self) -> str:
-        count, steps = len(self.texts), self.settings.steps
+    def _headline(self) -> str:
+        count, steps = len(set(self.chats)), self.settings.steps
         figure = f"accept length {accept_length(self._rounds):.3f} with chains of {steps}"
         if count == 1:
-            return f"{figure}, on 1 held-out text, which gives no interval"
-        low, high = accept_interval(self.texts)
-        doubt = ", too few to trust the interval" * (count < FEWEST_TEXTS)
+            return f"{figure}, on 1 held-out chat, which gives no interval"
+        low, high = accept_interval(self.texts, self.chats)
+        doubt = ", too few to trust the interval" * (count < FEWEST_CHATS)
         interval = f"{low:.2f} to {high:.2f} at {CONFIDENCE:.0%}"
-        return f"{figure} ({interval}, on {count} held-out texts{doubt})"
+        return f"{figure} ({interval}, on {counted(len(self.texts), count)}{doubt})"
 
     def _against_the_start(self, comparison: Comparison) -> str:
         low, high = comparison.interval
-        if comparison.texts < FEWEST_TEXTS:
-            word = "too few texts to tell it from"
+        if comparison.chats < FEWEST_CHATS:
+            word = "too few chats to tell it from"
         elif comparison.is_a_clear_gain:
             word = "better than"
         elif comparison.is_a_clear_loss:
             word = "warning: worse than"
         else:
             word = "not clearly better or worse than"
-        interval = f" ({low:+.1%} to {high:+.1%})" * (comparison.texts > 1)
+        interval = f" ({low:+.1%} to {high:+.1%})" * (comparison.chats > 1)
         return (
             f"{word} the --from head, which reaches {comparison.old:.3f}: "
             f"{comparison.gain:+.1%}{interval}"
@@ -92,7 +96,7 @@ class Verdict:
 
     def _next(self) -> str:
         settings, comparison = self.settings, self._comparison
-        if comparison and comparison.texts >= FEWEST_TEXTS and comparison.is_a_clear_loss:
+        if comparison and comparison.chats >= FEWEST_CHATS and comparison.is_a_clear_loss:
             keep = f"keep serving {shown(settings.start_from)}"
             rate = settings.learning_rate
             lower = f"--learning-rate {rate / 3:.1g}" if rate else "a lower --learning-rate"

@@ -4,19 +4,21 @@ import contextlib
 import fcntl
 import filecmp
 import hashlib
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sgl_eagle3.checkpoint.export import HEAD_FILES, clear_scratch_folders
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.weights import weight_files
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.ranks import TrainGroup
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
-_HEAD_FILES = ("model.safetensors", "config.json")
+_RUN_NAME = re.compile(r"[0-9a-f]{12}")
 
 
 def digest(*values: Any) -> str:
@@ -43,7 +45,7 @@ def open_work_folder(out: Path, inputs: list[Path], ranks: TrainGroup) -> Iterat
     """`out`/work, for this run alone: two runs would replace each other's head."""
     work = out / "work"
     is_input = any(out.resolve() == folder.resolve() for folder in inputs)
-    if is_input or ((out / "config.json").exists() and not work.is_dir()):
+    if is_input or ((out / "config.json").exists() and not any(map(_is_a_run, work.glob("*")))):
         raise UserError(
             f"{shown(out)} already holds a model, which training would overwrite",
             "choose a new folder for --out",
@@ -54,7 +56,7 @@ def open_work_folder(out: Path, inputs: list[Path], ranks: TrainGroup) -> Iterat
         try:
             if ranks.rank == 0:
                 work.mkdir(parents=True, exist_ok=True)
-                lock = held.enter_context((work / ".lock").open("w"))
+                lock = held.enter_context((work / ".lock").open("a"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which `kill -9` releases too
                 mark.touch()
         except BlockingIOError:
@@ -74,10 +76,23 @@ def open_work_folder(out: Path, inputs: list[Path], ranks: TrainGroup) -> Iterat
 
 def make_folder(folder: Path) -> Path:
     try:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        folder.chmod(0o700)  # the prompts may be users' text
+        clear_scratch_folders(folder)
     except OSError as error:
         raise _unwritable(folder, error) from error
     return folder
+
+
+def disposable_folder(run: Path) -> Path:
+    """All of work/ only if it holds nothing but runs: no head, and no file of the user's."""
+    others = [each for each in run.parent.iterdir() if each.name != ".lock"]
+    is_all_ours = all(_is_a_run(each) and not (each / "head").exists() for each in others)
+    return run.parent if is_all_ours else run
+
+
+def _is_a_run(path: Path) -> bool:
+    return path.is_dir() and bool(_RUN_NAME.fullmatch(path.name))
 
 
 def _unwritable(folder: Path, error: OSError) -> UserError:
@@ -87,8 +102,9 @@ def _unwritable(folder: Path, error: OSError) -> UserError:
 
 def publish_head(written: Path, out: Path) -> Path | None:
     """Moves a finished head to `out`. Returns where it put another head that was there."""
-    _, different, _ = filecmp.cmpfiles(written, out, _HEAD_FILES, shallow=False)
-    kept = out / "work" / f"earlier-head-{uuid.uuid4().hex[:8]}" if different else None
+    same, _, _ = filecmp.cmpfiles(written, out, HEAD_FILES, shallow=False)
+    is_another = any((out / name).exists() and name not in same for name in HEAD_FILES)
+    kept = out / f"earlier-head-{uuid.uuid4().hex[:8]}" if is_another else None
     if kept:
         _move_head(out, kept)
     _move_head(written, out)
@@ -99,7 +115,7 @@ def publish_head(written: Path, out: Path) -> Path | None:
 def _move_head(source: Path, destination: Path) -> None:
     try:
         destination.mkdir(exist_ok=True)
-        for name in _HEAD_FILES:
+        for name in HEAD_FILES:
             if (source / name).exists():
                 shutil.move(source / name, destination / name)
     except OSError as error:

@@ -91,6 +91,19 @@ def test_a_head_learns_tool_calls_and_reasoning_after_the_servers_own_prompts(la
         assert server.tokenize(templated) == Chat(target.folder).prompt(templated) == calling
 
 
+def test_a_launchs_own_template_gives_the_servers_prompts(launch, tmp_path):
+    target = tiny.Target(tmp_path / "target", max_position_embeddings=2048)
+    (tmp_path / "other.jinja").write_text("\n{{ mood }}\\n" + agent_chats.THINK_TAGS + "\n\n")
+    own = ["--chat-template", str(tmp_path / "other.jinja"), "--default-chat-template-kwargs"]
+    own += ['{"mood": "calm", "enable_thinking": false}']
+    rows, chat = logged_requests(), Chat(target.folder, own)
+    chats = read_prompts(write(tmp_path / "log.jsonl", rows), whole=True)
+    with launch(*eagle.flags(target, graphs=eagle.EAGER), *own) as server:
+        for row, turns in zip(rows, chats, strict=True):
+            ours = [sample.prompt for sample in chat.given_answers(turns)]
+            assert ours == list(served_prompts(server, row))
+
+
 def test_smollm3s_own_template_and_tokenizer_give_the_servers_prompts(launch, tmp_path):
     target = tiny.Target(tmp_path / "target", vocab_size=128256, max_position_embeddings=2048)
     for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):

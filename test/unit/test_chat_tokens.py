@@ -9,6 +9,7 @@ from sgl_eagle3.probe.texts import usable_prompts
 from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
 from sgl_eagle3.testing.target import byte_tokenizer
+from support import tiny
 from support.agent_chats import CHANNELS, OPEN_THINK, TEXT_ONLY, THINK_TAGS, TOOLS, call, messages
 
 ASK, CALLING, RESULT, ANSWER = messages()
@@ -129,10 +130,22 @@ def test_templated_text_is_cut_at_its_answers_and_never_templated_again(tmp_path
     assert target.tokenizer.decode(target.chat.prompt(target.read(row, whole=False))) == ASKED
 
 
+def test_launch_flags_choose_the_tokenizer_and_among_its_templates(tmp_path):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template = {"default": "usual", "brief": "{{ a }}{{ b }}"}
+    tokenizer.save_pretrained(tmp_path / "other")
+    (tmp_path / "launch.yaml").write_text("default-chat-template-kwargs: {a: 1, b: 2}")
+    flags = [f"--tokenizer-path={tmp_path / 'other'}", "--hf-chat-template-name=brief"]
+    chat = Chat(tmp_path, [*flags, "--config", str(tmp_path / "launch.yaml")])
+    asked = {"role": "user", "content": "Hi", "request": {"chat_template_kwargs": {"b": 3}}}
+    assert tokenizer.decode(chat.prompt([asked])) == "13"
+
+
 def test_text_from_another_template_is_refused_and_counted(tmp_path, caplog):
     target = Target(tmp_path, CHANNELS)
     chat = target.read({"text": "[INST] Hi [/INST] Hello."})
     with pytest.raises(TemplateRefusal, match="give the chat as messages"):
         list(target.chat.given_answers(chat))
     assert usable_prompts(target.chat, [chat, chat], 100) == []
-    assert caplog.messages[-1].startswith("skipped 2: the chat template says: it starts an answer")
+    assert caplog.messages[-1].startswith("skipped 2, such as '[INST] Hi")
+    assert "the chat template says: it starts an answer" in caplog.messages[-1]

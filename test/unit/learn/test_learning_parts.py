@@ -50,7 +50,8 @@ def rounds(rng, chance, tokens=60):
 
 def compared(rng, better_by, texts=30):
     ease = [rng.uniform(0.2, 0.6) for _ in range(texts)]
-    return Comparison.of([rounds(rng, e) for e in ease], [rounds(rng, e + better_by) for e in ease])
+    old, new = ([rounds(rng, each + more) for each in ease] for more in (0, better_by))
+    return Comparison.of(old, new, range(texts))
 
 
 def test_only_a_real_gain_is_clear_and_the_interval_holds_the_truth():
@@ -61,9 +62,18 @@ def test_only_a_real_gain_is_clear_and_the_interval_holds_the_truth():
     assert all(compared(rng, 0.15).is_a_clear_gain for _ in range(20))
 
 
+def test_the_turns_of_one_chat_are_no_more_evidence_than_the_chat():
+    rng = random.Random(0)
+    old, new = ([rounds(rng, 0.4) for _ in range(12)] for _ in range(2))
+    once = Comparison.of(old, new, range(12))
+    repeated = Comparison.of(old * 9, new * 9, [*range(12)] * 9)
+    assert (repeated.texts, repeated.chats) == (108, 12)
+    assert repeated.interval == pytest.approx(once.interval)
+
+
 def test_an_unclear_gain_says_how_much_more_would_settle_it():
-    assert Comparison(10, 2.0, 2.1, (-0.03, 0.13)).more_data_needed == pytest.approx(3)
-    assert Comparison(10, 2.0, 1.9, (-0.1, 0.02)).more_data_needed is None
+    assert Comparison(10, 10, 2.0, 2.1, (-0.03, 0.13)).more_data_needed == pytest.approx(3)
+    assert Comparison(10, 10, 2.0, 1.9, (-0.1, 0.02)).more_data_needed is None
 
 
 def test_the_traffics_tokens_replace_unused_ones_where_the_target_has_their_rows():

@@ -1,21 +1,22 @@
-"""What the first release stored opens whole, is found under the same name, and resumes.
+"""What any release has stored opens whole, and resumes.
 
-version_1/ has a file of each kind. version_1_runs/ has two of its runs, interrupted half-way.
+version_1/ has a file of each kind. version_1_runs/ has runs from before there was a run.json,
+interrupted half-way: `plain` and `timed` with the first defaults, and `by_turn` with later ones.
 """
 
 import json
 import re
 import shutil
+import stat
 from pathlib import Path
 
 import pytest
 import torch
 
-from sgl_eagle3.cli.main import main
+from sgl_eagle3.cli.main import main, parse_arguments
+from sgl_eagle3.cli.train import settings_from
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
-from sgl_eagle3.train.storage import read_checkpoint, read_manifest, read_shard
-from sgl_eagle3.train.workspace import digest
-from support import tiny
+from sgl_eagle3.train.storage import read_checkpoint, read_manifest, read_run, read_shard
 
 STORED = Path(__file__).parent / "version_1"
 
@@ -34,8 +35,12 @@ def test_a_training_checkpoint():
     assert saved["states"][0]["weight"].equal(torch.ones(2))
 
 
-def test_a_plan_still_names_the_same_checkpoint():
-    assert digest(tiny.PLAN) == "0aa251817a09"
+def test_the_settings_of_a_run():
+    asked = settings_from(parse_arguments(["train", "model", "--prompts", "p", "--out", "head"]))
+    began = read_run(STORED, asked)
+    assert (began.max_prompt_tokens, began.fewest_held_out) == (512, 1)
+    assert (began.skips_repeats, began.holds_out_chats) == (False, False)
+    assert (began.share_within_window, began.epochs) == (1, asked.epochs)
 
 
 @pytest.fixture
@@ -51,20 +56,35 @@ def resume(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("words", [("plain",), ("timed", "--minutes=10", "--keep-answers")])
-def test_an_interrupted_run_resumes_with_the_same_command(resume, words, monkeypatch):
+@pytest.mark.parametrize(
+    ("words", "resumed_at"),
+    [
+        (("plain",), "64"),
+        (("plain", "--max-prompt-tokens=512"), "64"),
+        (("timed", "--minutes=10", "--keep-answers"), "64"),
+        (("by_turn", "--prompts=chats.jsonl", "--keep-answers", "--window=8"), "60"),
+    ],
+)
+def test_an_interrupted_run_resumes_with_the_same_command(resume, words, resumed_at, monkeypatch):
     monkeypatch.setattr(TransformersTeacher, "__init__", lambda *_: pytest.fail("it answers again"))
+    monkeypatch.chdir(resume.folder)
     stored = sorted((resume.folder / words[0]).glob("work/*/*"))
     said, files = resume(*words)
-    assert files == stored and "resuming with --max-prompt-tokens 512" in said
-    assert re.findall(r"(\d+)%  loss", said) == ["64", "71", "86", "93", "100"]
+    assert re.findall(r"(\d+)%  loss", said)[0] == resumed_at
+    assert ("holding out single turns" in said) == ("--keep-answers" in words)
+    assert len(files) == len(stored) + 1 and files[-1].name == "run.json"
     assert read_checkpoint(next(f for f in files if f.suffix == ".pt"))["update"] == 14
+    assert stat.S_IMODE(files[0].parent.stat().st_mode) == 0o700
+
+    said, again = resume(*words)
+    assert again == files and "%  loss" not in said
 
 
-def test_a_run_that_was_given_its_prompt_limit_resumes_too(resume):
-    stored = sorted((resume.folder / "plain").glob("work/*/*"))
-    said, files = resume("plain", "--max-prompt-tokens=512")
-    assert files == stored and re.findall(r"(\d+)%  loss", said)[0] == "64"
+def test_a_run_keeps_the_prompt_limit_that_it_began_with_until_one_is_given(resume):
+    for _ in range(2):
+        assert "resuming with --max-prompt-tokens 512" in resume("plain")[0]
+    said, files = resume("plain", "--max-prompt-tokens=4096", "--epochs=1")
+    assert "resuming" not in said and len({file.parent for file in files}) == 2
 
 
 def test_a_new_run_takes_long_prompts(resume):

@@ -73,7 +73,7 @@ def test_a_full_disk_is_explained_and_the_run_resumes(whole, train, tmp_path, ca
         next(tmp_path.glob("head/work/*/fit-*")).unlink()
 
 
-@pytest.mark.parametrize("file", ["features-*", "answers-*", "fit-*"])
+@pytest.mark.parametrize("file", ["features-*", "answers-*", "fit-*", "run.json"])
 def test_a_damaged_file_is_named(whole, train, tmp_path, capsys, file):
     path = next(tmp_path.glob(f"whole/work/*/{file}"))
     path.write_bytes(path.read_bytes()[:20])

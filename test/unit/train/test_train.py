@@ -218,19 +218,73 @@ def test_a_run_that_cannot_fit_is_refused_with_flags_that_do(
 def test_a_head_that_another_run_replaces_is_kept(train, tmp_path, capsys):
     out = tmp_path / "head"
     assert train(out, "--epochs=1") == train(out, "--epochs=1") == 0
-    assert not list(out.glob("work/earlier-head-*"))
+    assert not list(out.glob("earlier-head-*"))
     first = {name: (out / name).read_bytes() for name in ("config.json", "model.safetensors")}
     assert train(out, "--epochs=2") == 0
-    [kept] = out.glob("work/earlier-head-*")
+    [kept] = out.glob("earlier-head-*")
     assert {file.name: file.read_bytes() for file in kept.iterdir()} == first
     assert (out / "model.safetensors").read_bytes() != first["model.safetensors"]
-    assert kept.name in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert kept.name in said and f"does not need {out / 'work'}\n" in said
+
+
+def test_no_folder_with_the_users_files_is_called_disposable(train, tmp_path, capsys):
+    notes = tmp_path / "head/work/earlier-head-0a1b2c3d/config.json"
+    notes.parent.mkdir(parents=True)
+    notes.write_text("mine")
+    assert train(tmp_path / "head", "--epochs=1") == 0
+    [spare] = re.findall("does not need (.*)", capsys.readouterr().out)
+    shutil.rmtree(spare)
+    assert notes.read_text() == "mine" and not shards(tmp_path / "head")
+
+
+def test_what_was_learned_from_the_prompts_is_for_its_owner_only(train, target, tmp_path):
+    out, copy = tmp_path / "head", tmp_path / "copy"
+    assert train(out, "--epochs=1") == 0
+    assert main(["convert", str(target.folder), str(out), "--out", str(copy)]) == 0
+    found = [*out.glob("*.*"), *out.glob("work/[!.]*"), *out.glob("work/*/*"), *copy.iterdir()]
+    assert len(found) == 9 and {path.stat().st_mode & 0o077 for path in found} == {0}
+
+
+def test_the_servers_chat_template_and_its_variables_are_applied(train, tmp_path):
+    template, decode = tmp_path / "other.jinja", tiny.byte_tokenizer().decode
+    flags = ["--chat-template", template, "--default-chat-template-kwargs", '{"mood": "calm"}']
+    for opening in ("A", "B"):  # the file's text counts, and not its name
+        template.write_text(opening + "{{ mood }}:{{ messages[0].content }}\n")
+        assert train(tmp_path / "head", "--epochs=1", *flags) == 0
+    openings = {decode(sample.prompt)[:9] for sample in read_usable(shards(tmp_path / "head"))}
+    assert openings == {"Acalm:que", "Bcalm:que"}
+
+
+def test_no_chat_is_both_learned_and_held_out(train, target, tmp_path, capsys, monkeypatch):
+    def chat(name):
+        roles = ("user", "assistant") * 6
+        return [{"role": role, "content": f"{name}{at}"} for at, role in enumerate(roles)]
+
+    rows = (json.dumps({"messages": chat(name)}) for name in "ABCDEFGHIJKL")
+    (tmp_path / "prompts.txt").write_text("\n".join(rows))
+    # As Mistral's does with a system prompt, it leaves the turns no prefix in common.
+    template = tmp_path / "last.jinja"
+    template.write_text(
+        "{{ messages | selectattr('role', 'eq', 'user') | list | length }}"
+        "{% for t in messages %}{{ t.content }}{{ '>' * (t.role == 'user') }}{% endfor %}"
+    )
+    learned = []
+    monkeypatch.setattr("sgl_eagle3.train.run.fit", lambda _, texts, **__: learned.extend(texts))
+    assert train(tmp_path / "head", "--keep-answers", "--chat-template", template) == 0
+    held_out = read_usable((tmp_path / "head").glob("work/*/held-out-*"))
+    to_learn, apart = ({text.prompt[1] for text in side} for side in (learned, held_out))
+    assert (len(to_learn), len(apart)) == (10, 2) and not to_learn & apart
+    assert "on 8 held-out texts of 2 chats, too few" in capsys.readouterr().out
 
 
 def test_a_model_is_never_overwritten(train, target, tmp_path, capsys):
     copy = shutil.copytree(target.folder, tmp_path / "copy")
     assert train(copy, model=copy) == 1
-    assert "already holds a model" in capsys.readouterr().err
+    (copy / "work").mkdir()  # the user's own
+    assert train(copy) == 1
+    (copy / "work").rmdir()
+    assert capsys.readouterr().err.count("already holds a model") == 2
     assert {f.name for f in copy.iterdir()} == {f.name for f in target.folder.iterdir()}
 
 
@@ -243,6 +297,11 @@ def test_a_model_is_never_overwritten(train, target, tmp_path, capsys):
         (["--max-new-tokens=600"], "context of 512"),
         (["--taps=2,9"], "layers from 1 to 8"),
         (["--tp-size", "2"], "add --engine sglang"),
+        (["--chat-template=chatml"], "ends in .jinja"),
+        (["--chat-template=absent.jinja"], "cannot read --chat-template"),
+        (["--default-chat-template-kwargs=[]"], "not a JSON object"),
+        (["--engine=sglang", "--lora-paths=a"], "merge the adapter"),
+        (["--engine=sglang", "--context-length=16"], "context of 16"),
         (["--from", "a", "--taps=1,2"], "leave out --taps"),
     ],
 )

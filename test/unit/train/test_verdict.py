@@ -28,7 +28,7 @@ def texts(*accepted):
 
 
 def lines(held_out, *options, before=None, limit="prompts"):
-    verdict = Verdict(settings(*options), held_out, before, limit)
+    verdict = Verdict(settings(*options), held_out, range(len(held_out)), before, limit)
     largest = verdict.draft_size(True, None)
     return verdict.lines(Tree.chain(largest.steps), largest if largest.topk > 1 else None)
 
@@ -71,7 +71,8 @@ def test_a_weak_head_gets_a_warning_and_more_of_what_it_lacked(limit, more):
     ],
 )
 def test_drafts_go_as_deep_as_they_are_accepted(accepted, trees, earlier, size):
-    assert Verdict(settings(), texts(*accepted), None, "prompts").draft_size(trees, earlier) == size
+    verdict = Verdict(settings(), texts(*accepted), range(len(accepted)), None, "prompts")
+    assert verdict.draft_size(trees, earlier) == size
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_drafts_go_as_deep_as_they_are_accepted(accepted, trees, earlier, size):
         ([1] * 10, [2] * 10, "better than the --from head, which reaches 2.000: +50.0%", "bench"),
         ([2] * 10, [1] * 10, "warning: worse than", "keep serving old"),
         ([1, 2] * 5, [2, 1] * 5, "not clearly better or worse", "bench"),
-        ([2], [1], "too few texts to tell", "bench"),
+        ([2], [1], "too few chats to tell", "bench"),
     ],
 )
 def test_a_fine_tuned_head_is_held_against_its_start(before, after, said, following):

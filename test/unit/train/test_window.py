@@ -5,7 +5,7 @@ import torch
 
 from sgl_eagle3.check import check
 from sgl_eagle3.samples import Sample
-from sgl_eagle3.train import window
+from sgl_eagle3.train.design import usual_window
 from sgl_eagle3.train.pointing import pointing_loss
 
 
@@ -14,9 +14,10 @@ def weights(head):
 
 
 def test_the_usual_window_holds_most_texts():
-    assert window.usual_window([40] * 10) == 512
-    assert window.usual_window([1024] * 19 + [9000]) == 1024
-    assert window.usual_window([100] * 8 + [1025] * 3) == 2048
+    assert usual_window([40] * 10, 0.9) == 512
+    assert usual_window([1024] * 19 + [9000], 0.9) == 1024
+    assert usual_window([100] * 8 + [1025] * 3, 0.9) == 2048
+    assert usual_window([1024] * 19 + [9000], 1) == 16384
 
 
 def test_nothing_points_beyond_the_window():
@@ -41,12 +42,3 @@ def test_a_window_is_trained_for_recorded_and_kept(train, target, tmp_path):
     assert found[512] == found[None] != found[8]
     assert train(tmp_path / "tuned", "--epochs=1", "--from", out) == 0
     assert plan(tmp_path / "tuned").recommended_window == 8
-
-
-@pytest.mark.slow
-def test_a_run_that_began_without_a_window_ends_so(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("sgl_eagle3.train.run.usual_window", lambda _: 8)
-    assert train(tmp_path / "earlier", "--window=0") == 0
-    earlier = weights(tmp_path / "earlier")
-    assert train(tmp_path / "earlier") == train(tmp_path / "new") == 0
-    assert weights(tmp_path / "earlier") == earlier != weights(tmp_path / "new")
