@@ -8,8 +8,10 @@ import threading
 import pytest
 
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.errors import UserError
 from sgl_eagle3.monitoring.advice import summarize
 from sgl_eagle3.monitoring.screen import render_status
+from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.server import reserved_port
 
 HEALTHY = {
@@ -92,6 +94,8 @@ COMMANDS = [("status",), ("swap", "--rollback"), ("learn", "--out", "unused")]
         (404, b"{}", "reports nothing on EAGLE3"),
         (401, b"{}", "SGL_EAGLE3_API_KEY"),
         (403, b"{}", "--admin-api-key"),
+        (502, b"you sent Bearer secret", "you sent Bearer ***"),
+        (503, b"full", "--max-queued-requests"),
         (502, b"bad \x1b gateway", "502: bad \\x1b gateway"),
     ],
 )
@@ -110,4 +114,6 @@ def test_so_do_a_closed_port_a_broken_address_and_a_broken_key(capsys):
             assert "no answer from" in capsys.readouterr().err
     with answering(200, b"{}") as url:
         assert main(["status", url, "--api-key", "sec\nret"]) == 1
-    assert "line break" in capsys.readouterr().err
+        with pytest.raises(UserError, match="line break") as failure:
+            Client("running", url, "secret\n").info()  # as `bench --url` asks
+    assert "line break" in capsys.readouterr().err and "secret" not in str(failure.value)
