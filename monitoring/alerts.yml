@@ -8,7 +8,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The server could not use its EAGLE3 head, and decodes without it.
-          remedy: Run `sgl-eagle3 status URL` for the cause.
+          description: Run `sgl-eagle3 status URL` for the cause.
+
+      # By model, since a restart may change the instance. `absent` would miss one replica of many.
+      - alert: Eagle3PluginMissing
+        expr: |
+          (count by (job, instance, model_name) (sglang:max_total_num_tokens)
+            unless on (instance) sglang:eagle3_state)
+            and on (job, model_name) max_over_time(sglang:eagle3_state[1d])
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A server reports nothing on EAGLE3, though this model did within the last day.
+          description: Check that its environment has sgl-eagle3, and its launch line the head.
 
       - alert: Eagle3HeadFailing
         expr: max by (instance, model_name) (sglang:eagle3_state{state="failing"}) == 1
@@ -16,7 +28,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The head accepts next to nothing.
-          remedy: Run `sgl-eagle3 swap URL --rollback`, or `sgl-eagle3 probe TARGET HEAD`.
+          description: Run `sgl-eagle3 swap URL --rollback`, or `sgl-eagle3 probe TARGET HEAD`.
 
       - alert: Eagle3AcceptanceDropped
         expr: |
@@ -26,14 +38,14 @@ groups:
         labels: {severity: info}
         annotations:
           summary: The head is right far less often than some hours ago.
-          remedy: The traffic or the target has changed. Run `sgl-eagle3 learn URL --out DIR`.
+          description: The traffic or the target has changed. Run `sgl-eagle3 learn URL --out DIR`.
 
       - alert: Eagle3HeadRolledBack
         expr: max by (instance, model_name) (sglang:eagle3_finding{code="rolled-back"}) == 1
         labels: {severity: info}
         annotations:
           summary: A new head did clearly worse, and the one before it serves again.
-          remedy: Run `sgl-eagle3 status URL` for the figures.
+          description: Run `sgl-eagle3 status URL` for the figures.
 
       - alert: Eagle3RunningEager
         expr: max by (instance, model_name) (sglang:eagle3_finding{code="capture-failed"}) == 1
@@ -41,7 +53,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: A graph of the draft could not be captured, so drafting is slower.
-          remedy: Run `sgl-eagle3 status URL` for the cause.
+          description: Run `sgl-eagle3 status URL` for the cause.
 
       - alert: Eagle3RecordingFailed
         expr: max by (instance, model_name) (sglang:eagle3_finding{code="record-failed"}) == 1
@@ -49,4 +61,4 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Traffic is not being recorded. Serving goes on.
-          remedy: Make room on the disk that holds the folder of --eagle3-record.
+          description: Make the folder of --eagle3-record writable, or make room on its disk.

@@ -26,3 +26,16 @@ tests:
         eval_time: 455m
         exp_samples: [{labels: "{}", value: 6}]
       - {expr: ALERTS, eval_time: 10h, exp_samples: []}
+
+  - name: a replica that comes back without the plugin is missed, and another model is not
+    interval: 1m
+    input_series:
+      - {series: 'sglang:eagle3_state{job="j",instance="a",model_name="m",state="drafting"}', values: 1x10 stale}
+      - {series: 'sglang:max_total_num_tokens{job="j",instance="b",model_name="m"}', values: _x11 1x60}
+      - {series: 'sglang:eagle3_state{job="j",instance="c",model_name="m",state="drafting"}', values: 1x70}
+      - {series: 'sglang:max_total_num_tokens{job="j",instance="c",model_name="m"}', values: 1x70}
+      - {series: 'sglang:max_total_num_tokens{job="j",instance="d",model_name="plain"}', values: 1x70}
+    promql_expr_test:
+      - expr: 'count by (alertname, instance) (ALERTS{alertstate="firing"})'
+        eval_time: 1h
+        exp_samples: [{labels: '{alertname="Eagle3PluginMissing",instance="b"}', value: 1}]
