@@ -3,7 +3,7 @@
 from sgl_eagle3_srt.adaptive.seams import ADAPTIVE, PAUSE
 from sgl_eagle3_srt.base.seams import FLAGS, REPORTS
 from sgl_eagle3_srt.compat.tier import Tier
-from sgl_eagle3_srt.control.seams import CONTROL
+from sgl_eagle3_srt.control.seams import CONTROL, KEYS
 from sgl_eagle3_srt.cpu.adaptive.seams import CPU_ADAPTIVE
 from sgl_eagle3_srt.cpu.seams import (
     CPU,
@@ -22,8 +22,8 @@ from sgl_eagle3_srt.workarounds.seams import WORKAROUNDS
 
 
 def wanted(*, on_cpu: bool, is_enabled: bool) -> list[Tier]:
-    """SGL_EAGLE3=0 leaves the flags, so that the same command line parses, and the CPU platform."""
-    tiers = [*FLAGS]
+    """Under SGL_EAGLE3=0 the same command line must still parse, run, and keep its keys secret."""
+    tiers = [*FLAGS, KEYS]
     if on_cpu:
         tiers += [CPU, CPU_SPECULATION, CPU_8_BITS, CPU_DP_ATTENTION, CPU_DISAGGREGATION]
     if is_enabled:

@@ -1,5 +1,6 @@
 """Whether a head can take the served one's place without new graphs, and its tensors if so."""
 
+import contextlib
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,15 +10,17 @@ from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.verdict import check
 from sgl_eagle3.check.vocabulary import EMBEDDING
 from sgl_eagle3.checkpoint import Plan, local_folder, required_tensors
+from sgl_eagle3.checkpoint.faults import CheckpointError
 from sgl_eagle3.checkpoint.head import read_head
+from sgl_eagle3.checkpoint.hub_cache import cached_snapshot
 from sgl_eagle3.checkpoint.identity import HeadIdentity, identify
-from sgl_eagle3.checkpoint.locate import open_source
+from sgl_eagle3.checkpoint.locate import existing_folder, open_source
 from sgl_eagle3.checkpoint.source import Folder, Source
 from sgl_eagle3.checkpoint.tensors import PLAIN_FLOATS, StoredTensor
 from sgl_eagle3.checkpoint.token_map import planned_ids
-from sgl_eagle3.checkpoint.values import is_finite, read_bytes, value_digest
-from sgl_eagle3.checkpoint.weights import find_embedding
-from sgl_eagle3.errors import shown
+from sgl_eagle3.checkpoint.values import Bytes, is_finite, read_bytes, value_digest
+from sgl_eagle3.checkpoint.weights import find_embedding, weight_files
+from sgl_eagle3.errors import UserError, shown
 
 _RESTART = "restart the server with it"
 # These say how the files are read or what the launch chose. All other fields shape the graphs.
@@ -30,7 +33,7 @@ _FREE_TO_DIFFER = (
 
 class Values(NamedTuple):
     stored: StoredTensor
-    data: bytearray
+    data: Bytes
 
 
 @dataclass(frozen=True)
@@ -41,28 +44,77 @@ class Replacement:
     target_ids: list[int]  # by draft id
 
 
-def read_replacement(target: str, head: str, launch: Launch, served: Plan) -> Replacement:
-    """Raises `Refusal`. A head on the Hub is downloaded only once it has passed the check."""
-    report = check(target, head, replace(launch, speculative_draft_model_revision=None))
+def read_replacement(
+    target: str, head: str, revision: str | None, launch: Launch, served: Plan
+) -> Replacement:
+    """One whole head, as it was checked. Raises `Refusal` or `UserError`."""
+    try:
+        folder = existing_folder(head)
+        if folder and revision:
+            raise refusal(f"{shown(head)} is a folder, and has no revisions", "leave that out")
+        # Once, since a link such as heads/current may move meanwhile.
+        folder = (folder or _download(target, head, revision, launch, served)).resolve()
+        before = _versions_of_files(folder)
+        replacement = _read_head(target, folder, launch, served)
+    except CheckpointError as fault:
+        raise Refusal(Finding(fault.code, "error", fault.message, fault.remedy)) from None
+    if _versions_of_files(folder) != before:
+        raise refusal(
+            f"{shown(folder)} changed while it was being read",
+            "swap again once it is written; better, write each head to a folder of its own",
+        )
+    return replacement
+
+
+def _download(target: str, head: str, revision: str | None, launch: Launch, served: Plan) -> Path:
+    """Only once it has passed the check, and the very commit that has."""
+    open_source(head, revision, launch.download_dir)  # asks the Hub where the revision points
+    snapshot = cached_snapshot(head, revision)
+    commit = snapshot.name if snapshot else revision
+    _check(target, head, commit, launch, served)
+    return local_folder(head, commit, launch.download_dir)
+
+
+def _versions_of_files(folder: Path) -> list[tuple[Path, int, int, int]]:
+    """Every write and every rename moves a ctime, which no program can set back."""
+    paths = [folder, *sorted(folder.glob("*.json"))]
+    with contextlib.suppress(UserError):  # the check will say why
+        paths += [folder / file for file in weight_files(Folder(folder))]
+    versions = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            stat = path.stat()
+            versions.append((path, stat.st_ino, stat.st_size, stat.st_ctime_ns))
+    return versions
+
+
+def _check(
+    target: str, head: str, revision: str | None, launch: Launch, served: Plan
+) -> tuple[Plan, tuple[Finding, ...]]:
+    report = check(target, head, replace(launch, speculative_draft_model_revision=revision))
     if report.plan is None:
         unchecked = refusal("only a head that was checked in full is swapped in", _RESTART).findings
         raise Refusal(*report.findings, *(() if report.verdict == "unusable" else unchecked))
     # Who supplies the embedding matters only if the values differ.
     _require_same_graphs(replace(report.plan, embedding=served.embedding), served)
-    folder: Path = local_folder(head, None, launch.download_dir)
+    return report.plan, report.findings
+
+
+def _read_head(target: str, folder: Path, launch: Launch, served: Plan) -> Replacement:
+    plan, findings = _check(target, str(folder), None, launch, served)
     stored = read_head(Folder(folder))
-    names = [name for name in required_tensors(report.plan) if name != "d2t"]
+    names = [name for name in required_tensors(plan) if name != "d2t"]
     tensors = {name: _read(stored.source, stored.tensors[name]) for name in names}
-    if report.plan.embedding != served.embedding:
+    identity = identify(folder, {each.name: data.data for each, data in tensors.values()})
+    if plan.embedding != served.embedding:
         source = open_source(target, launch.revision, launch.download_dir)
         targets = _read(source, find_embedding(source))
         if served.embedding == "head":
             tensors[EMBEDDING] = targets
         elif _digest(tensors.pop(EMBEDDING)) != _digest(targets):
-            _require_same_graphs(report.plan, served)
-    ids = planned_ids(report.plan, stored) or list(range(served.draft_vocab_size))
-    findings = (*report.findings, *_unused_window(report.plan, served))
-    return Replacement(identify(folder), findings, tensors, ids)
+            _require_same_graphs(plan, served)
+    ids = planned_ids(plan, stored) or list(range(served.draft_vocab_size))
+    return Replacement(identity, (*findings, *_unused_window(plan, served)), tensors, ids)
 
 
 def _unused_window(new: Plan, served: Plan) -> Findings:

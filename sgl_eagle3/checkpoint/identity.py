@@ -1,6 +1,7 @@
 """Which head this is: a hash of its tensors, where it lies, and where it says it came from."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -25,12 +26,14 @@ class HeadIdentity:
         return asdict(self)
 
 
-def identify(folder: Path) -> HeadIdentity:
+def identify(folder: Path, read: Mapping[str, memoryview] | None = None) -> HeadIdentity:
+    """`read` holds, by stored name, the tensors that the caller has in memory already."""
     source, digest = Folder(folder.resolve()), hashlib.sha256()
-    stored = read_index(source)
+    stored, read = read_index(source), read or {}
     for name, stored_name in sorted(canonical_names(stored).items()):
         digest.update(ascii((name, stored[stored_name].shape)).encode())
-        for chunk in read_chunks(source, stored[stored_name]):
+        is_read = stored_name in read
+        for chunk in [read[stored_name]] if is_read else read_chunks(source, stored[stored_name]):
             digest.update(chunk)
     # Under --download-dir, SGLang keeps the config apart from the weights.
     config = read_json(source, CONFIG) if source.has(CONFIG) else Config({}, CONFIG)

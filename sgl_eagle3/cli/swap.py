@@ -19,6 +19,8 @@ _OTHER_ACTIONS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_server_arguments(parser)
+    parser.add_argument("--revision", help="of a HEAD on the Hub: a branch, a tag or a commit")
+    parser.set_defaults(wrong_usage=parser.error)
     one_of = parser.add_mutually_exclusive_group(required=True)
     one_of.add_argument(
         "head", nargs="?", metavar="HEAD", help="a folder as the server sees it, or a Hub id"
@@ -30,8 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.revision and args.action:
+        args.wrong_usage("--revision needs a HEAD")
+
     def act(server: AdminClient) -> int:
-        reply = server.act(args.action) if args.action else _swap(server, args.head)
+        reply = server.act(args.action) if args.action else _swap(server, args.head, args.revision)
         if args.json:
             print_json(reply)
         else:
@@ -41,9 +46,9 @@ def run(args: argparse.Namespace) -> int:
     return with_server(args, act)
 
 
-def _swap(server: AdminClient, head: str) -> dict[str, Any]:
+def _swap(server: AdminClient, head: str, revision: str | None) -> dict[str, Any]:
     try:
-        return server.act("swap", head=head)
+        return server.act("swap", head=head, **({"revision": revision} if revision else {}))
     except Refusal as refused:
         is_only_here = os.path.isdir(head) and refused.findings[0].code == "not-found"
         if not is_only_here or os.path.isabs(head):

@@ -1,7 +1,6 @@
 """Writes finished requests from a thread of its own, and drops them if it falls behind."""
 
 import contextlib
-import errno
 import os
 import queue
 import tempfile
@@ -29,16 +28,6 @@ class Limits:
     most_seconds: float
 
 
-def prepare_folder(folder: Path) -> None:
-    """Raises only if it can never be written to. A full disk may get room again."""
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-
-
 class Recorder:
     """Several replicas may share a folder and its limits."""
 
@@ -52,6 +41,11 @@ class Recorder:
         self._began = 0.0  # that segment
         self._offered = self._written = 0
         self._is_failing = False
+        try:  # the operator should hear now, and not with the first request
+            self._write([])
+            tempfile.TemporaryFile(dir=limits.folder).close()
+        except OSError as error:
+            self._note(error)
         threading.Thread(target=self._run, name="sgl-eagle3-record", daemon=True).start()
 
     def add(self, exchange: Exchange) -> None:
@@ -64,6 +58,7 @@ class Recorder:
         return {
             "folder": str(self._limits.folder),
             "target": self._target,
+            "most_seconds": self._limits.most_seconds,
             "finished": self._offered,
             "written": self._written,
         }

@@ -73,7 +73,9 @@ def test_lookup_does_not_hide_a_useless_head(launch, target, head_of):
     assert sum(status["accepted"]["lookup"]) > 5 * sum(status["accepted"]["head"])
 
 
-def test_a_failing_head_is_told_from_a_governor_that_steps_aside(launch, target, head, head_of):
+def test_a_failing_head_is_told_from_a_governor_that_steps_aside(
+    launch, target, head, head_of, tmp_path
+):
     def serve():
         answer(server, tiny.prompts(5), 200)
 
@@ -94,8 +96,12 @@ def test_a_failing_head_is_told_from_a_governor_that_steps_aside(launch, target,
         assert server.log.count("sgl-eagle3 probe") == 1
 
     env = {"TEST_DRAFT_SIZES": "0," * 20 + "3"}
-    with launch(*flags(target, head, TREE), *GOVERNOR, *REPORTING, env=env) as server:
-        serve()
+    (blocked := tmp_path / "a file").touch()
+    recording = ("--eagle3-record", blocked / "traffic")
+    with launch(*flags(target, head, TREE), *GOVERNOR, *REPORTING, *recording, env=env) as server:
+        assert eagle.codes(server) == ["record-failed"]  # which stops no server, and can pass
+        blocked.unlink()
+        until(lambda: not eagle.codes(server), serve)
         aside = report("status", server)
         assert (aside["state"], aside["pays"], aside["findings"]) == ("stepped_aside", False, [])
         assert metric(server, "state", state="stepped_aside") == 1

@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import math
+import os
+import re
 
 import httpx
 import pytest
@@ -10,7 +13,7 @@ import torch
 from sgl_eagle3.checkpoint.identity import identify
 from support import dialects, eagle, tiny
 from support.eagle import ADMIN, CHAIN, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_drafts_as, flags
-from support.operating import answer, command, metric, report, unchanged_replies, until
+from support.operating import answer, command, metric, report, scrape, unchanged_replies, until
 
 pytestmark = pytest.mark.both_versions_when_slow
 slow = pytest.mark.slow
@@ -63,11 +66,13 @@ def test_the_new_head_drafts_until_the_old_one_is_restored(shared, head, other, 
     assert swapped["head"]["id"] == served(shared) == identify(reordered).id
     assert 0 < swapped["pause_seconds"] < 5 and eagle.status(shared)["on_trial"]
     assert answer(shared, [prompt], 2)[0]["meta_info"]["cached_tokens"] >= len(prompt) - 2
+    assert eagle.status(shared)["trials"] == {served(shared): "running"}
     assert_serves(other, shared)
     assert "already" in command("swap", shared, reordered).out
 
     assert command("swap", shared, "--rollback").status == 0
     assert served(shared) == identify(head.folder).id
+    assert eagle.status(shared)["trials"] == {identify(reordered).id: "withdrawn"}
     assert_serves(head, shared)
     assert_refused(command("swap", shared, "--rollback"), "refused", "no earlier head")
 
@@ -129,16 +134,45 @@ def test_what_cannot_serve_is_refused_and_the_old_head_serves_on(
 
 
 @pytest.mark.both_versions
-def test_every_route_wants_the_admin_key(shared, head):
+def test_what_json_cannot_hold_breaks_no_report(shared, head, other, tmp_path):
+    def with_provenance(config):
+        config["eagle_config"]["provenance"] = {"by": "\ud800", "\udc00": [math.nan, 1 << 70]}
+        return config
+
+    folder = tiny.edited_copy(other.folder, tmp_path / "odd", with_provenance)
+    folder = folder.rename(tmp_path / os.fsdecode(b"caf\xe9"))
+    (link := tmp_path / "link").symlink_to(folder)
+    assert "not UTF-8" in command("swap", shared, folder).err
+    headers = {"Authorization": f"Bearer {ADMIN[1]}", "Content-Type": "application/json"}
+    for body in ({"head": str(folder)}, {"head": str(link), "replaces": "\ud800"}):
+        reply = httpx.post(f"{shared.url}/eagle3/swap", content=json.dumps(body), headers=headers)
+        assert reply.status_code == 400
+    swapped = report("swap", shared, link)["head"]
+    assert swapped["path"].endswith("caf\\udce9") and swapped["provenance"]["by"] == "\\ud800"
+    assert served(shared) == swapped["id"] == report("status", shared)["head"]["id"]
+    assert command("swap", shared, "--rollback").status == 0
+
+
+@pytest.mark.both_versions
+def test_every_route_wants_the_admin_key(shared, head, monkeypatch):
     paths = httpx.get(f"{shared.url}/openapi.json").json()["paths"]
-    ours = {path: next(iter(methods)) for path, methods in paths.items() if "eagle3" in path}
-    assert len(ours) == 7
-    for path, method in ours.items():
-        for headers in ({}, {"Authorization": "Bearer wrong"}):
-            assert httpx.request(method, shared.url + path, headers=headers).status_code == 401
+    ours = [path for path in paths if "eagle3" in path]
+    assert len(ours) == 5  # it records nothing, so it gives no hidden states
+    for path in ours:
+        for method in ("GET", "HEAD", "POST", "PUT", "DELETE"):
+            for headers in ({}, {"Authorization": "Bearer wrong"}):
+                assert httpx.request(method, shared.url + path, headers=headers).status_code == 401
     outcome = command("swap", shared, head.folder, key="wrong")
     assert outcome.status == 1 and "--admin-api-key" in outcome.err
     assert command("status", shared, key=None).status == 0
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", ADMIN[1])
+    assert_refused(command("swap", shared, "--pause", key=None), "refused", "--eagle3-governor on")
+
+
+@pytest.mark.both_versions
+def test_no_key_is_shown(shared):
+    for text in (json.dumps(shared.info()), shared.log):
+        assert "admin_api_key" in text and not re.search(rf"key\W+{ADMIN[1]}", text)
 
 
 def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head, head_of, tmp_path):
@@ -152,12 +186,14 @@ def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head,
     until(lambda: served(shared) == identify(head.folder).id, serve)
     assert eagle.codes(shared) == ["rolled-back"] and "warning[rolled-back]" in shared.log
     assert metric(shared, "swaps_total", outcome="rolled_back") == 2
+    assert eagle.status(shared)["trials"][identify(random).id] == "rolled_back"
     assert_serves(head, shared)
 
     serve()
     assert command("swap", shared, head.folder).status == 0
     until(lambda: not eagle.status(shared)["on_trial"], serve)
     assert eagle.codes(shared) == [] and eagle.status(shared)["previous_head"]
+    assert eagle.status(shared)["trials"][served(shared)] == "passed"
 
 
 @pytest.mark.parametrize(
@@ -172,10 +208,7 @@ def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head,
 def test_no_reply_changes_under_load(launch, target, head, other, reordered, more, env, swaps):
     is_cold = "SGLANG_USE_PICKLE_IPC" in env or "--tokenizer-worker-num" in more
     with launch(*flags(target, head), *ADMIN, *more, env=env, cold=is_cold) as server:
-        first = command("swap", server, reordered)
-        if "closed" in first.err:  # SGLang 0.5.23 would not check the key
-            assert "--tokenizer-worker-num" in more and served(server) == identify(head.folder).id
-            return
+        assert command("swap", server, reordered).status == 0
         with unchanged_replies(server, tiny.prompts(5, 21, 9), 40) as replies:
             for _ in range(swaps):
                 assert command("swap", server, "--rollback").status == 0
@@ -189,10 +222,12 @@ def test_no_reply_changes_under_load(launch, target, head, other, reordered, mor
 def test_a_failure_on_one_rank_changes_none(launch, head_of, replicas):
     family, layout = ("llama", ("--tp-size", 2)) if replicas == 1 else (MOE, eagle.dp_attention())
     head, random, env = head_of(family), head_of(family, updates=0), {"TEST_FAULT": "swap:1"}
-    with launch(*flags(head.target, head), *ADMIN, *layout, env=env) as server:
+    metrics = ("--enable-metrics", "--enable-metrics-for-all-schedulers")
+    with launch(*flags(head.target, head), *ADMIN, *layout, *metrics, env=env) as server:
         with unchanged_replies(server, tiny.prompts(5, 21), 40):
             assert_refused(command("swap", server, random.folder), "refused", "sabotaged")
         assert served(server) == identify(head.folder).id
+        assert len(scrape(server, "eagle3_rounds_total")) == replicas
         for _ in range(replicas):  # requests go to them in turn
             assert_serves(head, server)
             answer(server, tiny.prompts(3), 1)
@@ -242,3 +277,4 @@ def test_keys_are_asked_for_as_by_sglangs_weight_updates(launch, target, head):
                 assert ours == theirs
             for key in keys[1::2]:
                 assert command("status", server, key=key).status == 0
+                assert not re.search(rf"key\W+{key}", server.log)

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from sgl_eagle3.check.findings import Refusal
+from sgl_eagle3.servers.admin import AdminClient
 from support import dialects, eagle, tiny
 from support.eagle import ADMIN, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, flags
 from support.trainer import HARDWARE, Trainer, tensors_of
@@ -29,8 +31,9 @@ def other(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def shared(launch, target, head):
-    with launch(*flags(target, head), *ADMIN, SAVER, env=HARDWARE) as server:
+def shared(launch, target, head, tmp_path_factory):
+    recording = ("--eagle3-record", tmp_path_factory.mktemp("record"))
+    with launch(*flags(target, head), *ADMIN, *recording, SAVER, env=HARDWARE) as server:
         yield Trainer(server)
 
 
@@ -67,8 +70,20 @@ def assert_refused(reply, *words):
 
 @pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
 def test_the_targets_weights_reach_only_the_target(trainer, other, update):
-    before = own_checksums(trainer)
+    def reported():
+        return admin.replicas_for_admin()[0]["target"]
+
+    before, admin = own_checksums(trainer), AdminClient(trainer.server.url, ADMIN[1])
+    earlier = reported()
+    assert earlier["is_on_disk"] and admin.hidden_states([[1, 2]])
     assert update(trainer, other)["success"]
+    assert reported()["updates"] > earlier["updates"]
+    if update is Trainer.by_disk:
+        assert reported()["is_on_disk"] and reported()["path"] == str(other.folder)
+    else:  # `learn` would take the lm_head from the old files
+        assert not reported()["is_on_disk"]
+        with pytest.raises(Refusal, match="stale lm_head"):
+            admin.hidden_states([[1, 2]])
     assert_lossless(trainer.server, other, lengths=(8, 3, 5))
     assert own_checksums(trainer) == before
     [both] = trainer.checksums("all")
@@ -206,4 +221,33 @@ def test_one_ranks_bad_shard_is_refused_on_all(launch, target, head):
         assert_refused(trainer.by_tensor({name: spoiled}, selector="draft"), "NaN")
         assert_refused(trainer.by_disk(head), "holds a draft head")
         assert trainer.checksums("all") == before
+        assert_drafts_as(server, target, head)
+
+
+@pytest.mark.slow
+def test_replicas_that_meet_an_update_in_different_steps_go_on(launch, head_of):
+    head = head_of("qwen3_moe")
+    layout = (*eagle.dp_attention(), "--enable-dp-attention-local-control-broadcast")
+    with launch(*flags(head.target, head), *ADMIN, *layout) as server:
+        trainer = Trainer(server, ranks=2)
+        for _ in range(20):
+            assert_refused(trainer.by_disk(head), "holds a draft head")
+            eagle.greedy(server, tiny.prompts(3), [2])
+        assert trainer.by_disk(head.target)["success"]
+        assert_lossless(server, head.target)
+
+
+@pytest.mark.slow
+def test_a_launch_that_is_left_to_sglang_keeps_its_head_apart(launch, target, head, other):
+    """As an elastic one is, which needs GPUs."""
+    encrypted = ("--decrypted-draft-config-file", head.folder / "config.json")
+    with launch(*flags(target, head), *encrypted, *ADMIN, SAVER, env=HARDWARE) as server:
+        assert "eagle3" not in server.info()["internal_states"][0]
+        trainer = Trainer(server)
+        before = own_checksums(trainer)
+        trainer.release_and_resume()
+        assert trainer.by_disk(other)["success"]
+        assert trainer.by_tensor(tensors_of(target))["success"]
+        assert_refused(trainer.by_disk(head), "holds a draft head")
+        assert own_checksums(trainer) == before
         assert_drafts_as(server, target, head)

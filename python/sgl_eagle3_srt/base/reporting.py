@@ -1,6 +1,7 @@
 """Tells the operator: the log, /server_info and Prometheus."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
@@ -48,10 +49,26 @@ def announce(status: Status) -> None:
             gauge.labels(mode).set(mode == status.mode)
 
 
+def sendable(value: Any) -> Any:
+    """A path or a provenance may hold what SGLang's JSON and msgpack writers would fail on."""
+    match value:
+        case str():
+            return value.encode(errors="backslashreplace").decode()
+        case dict():
+            return {sendable(key): sendable(each) for key, each in value.items()}
+        case list() | tuple():
+            return [sendable(each) for each in value]
+        case float() if not math.isfinite(value):
+            return None
+        case int() if value.bit_length() > 63:
+            return str(value)
+    return value
+
+
 def add_to_server_info(original: Callable[..., None], controller: Any, state: Any) -> None:
     original(controller, state)
     if status := status_of(get_server_args()):
-        state["eagle3"] = status.to_json()
+        state["eagle3"] = sendable(status.to_json())
 
 
 def add_to_meta_info(

@@ -28,6 +28,8 @@ class Status:
     speedup: float | None = None
     needs_drafts: bool = False
     is_paused: bool = False
+    target_updates: int = 0
+    is_target_on_disk: bool = True  # whether its path still holds the served weights
     sections: list[Callable[[], dict[str, Any]]] = field(default_factory=list)  # of other tiers
 
     @property

@@ -13,6 +13,7 @@ from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from sgl_eagle3.errors import shown
 from sgl_eagle3_srt.base.reporting import logger
@@ -25,6 +26,26 @@ _CPU_IS_FULL = "DefaultCPUAllocator: can't allocate memory"  # in a plain Runtim
 _TIMEOUT = timedelta(minutes=30)
 # As long as SGLang waits for a slow rank after loading. The watchdog ends a plain deadlock sooner.
 _TIMEOUT_AFTER_FAULT = timedelta(minutes=8)
+
+
+def gather_in_replica(value: _T) -> list[_T]:
+    """From the ranks that share a batch. Only those are sure to act between the same two steps."""
+    values, parallel = [value], get_parallel()
+    if parallel.attn_tp_size > 1:
+        values = parallel.attn_tp_group.all_gather_object(value)
+    if parallel.attn_cp_size > 1:
+        parts = parallel.attn_cp_group.all_gather_object(values)
+        values = [each for part in parts for each in part]
+    return values
+
+
+def gather_in_step(value: _T) -> list[_T]:
+    """From the ranks that meet a control request together, while others may be in a step."""
+    parallel = get_parallel()
+    is_local = parallel.enable_dp_attention_local_control_broadcast or parallel.attn_dp_size == 1
+    if is_local or get_exec().moe.elastic_ep_backend:
+        return gather_in_replica(value)
+    return list(parallel.tp_group.all_gather_object(value))
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from sglang.srt.runtime_context import get_model, get_parallel
 
 from sgl_eagle3.check.findings import Finding, Refusal, refusal
 from sgl_eagle3.errors import UserError, shown
-from sgl_eagle3_srt.base.reporting import logger
-from sgl_eagle3_srt.base.status import status_of
+from sgl_eagle3_srt.base.reporting import logger, sendable
+from sgl_eagle3_srt.base.status import Status, status_of
+from sgl_eagle3_srt.base.tp_group import gather_in_replica
 from sgl_eagle3_srt.control.messages import Eagle3Reply, Eagle3Request
-
-_T = TypeVar("_T")
 
 _actions: dict[str, tuple[Callable[..., Any], bool]] = {}
 
@@ -22,26 +21,15 @@ def offer(name: str, action: Callable[..., Any], every_rank_answers: bool = Fals
     _actions[name] = action, every_rank_answers
 
 
-def gather_in_replica(value: _T) -> list[_T]:
-    """From the ranks that share a batch. Only those are sure to act between the same two steps."""
-    values, parallel = [value], get_parallel()
-    if parallel.attn_tp_size > 1:
-        values = parallel.attn_tp_group.all_gather_object(value)
-    if parallel.attn_cp_size > 1:
-        parts = parallel.attn_cp_group.all_gather_object(values)
-        values = [each for part in parts for each in part]
-    return values
-
-
 def install(original: Callable[[Any], None], scheduler: Any) -> None:
     original(scheduler)
     if status := status_of(scheduler.server_args):
         dispatcher = type(scheduler._request_dispatcher)
         scheduler._request_dispatcher += dispatcher([(Eagle3Request, _answer)])
-        offer("status", lambda: status.to_json() | {"target": _target(scheduler)})
+        offer("status", lambda: status.to_json() | {"target": _target(scheduler, status)})
 
 
-def _target(scheduler: Any) -> dict[str, Any]:
+def _target(scheduler: Any, status: Status) -> dict[str, Any]:
     """For a client on this machine, whose working directory is another."""
     model = get_model()
     path, cache = model.model_path, model.download_dir
@@ -50,6 +38,8 @@ def _target(scheduler: Any) -> dict[str, Any]:
         "revision": model.revision,
         "download_dir": cache and os.path.abspath(cache),
         "longest_prompt": scheduler.max_req_input_len - 1,
+        "updates": status.target_updates,
+        "is_on_disk": status.is_target_on_disk,
     }
 
 
@@ -59,7 +49,8 @@ def _answer(request: Eagle3Request) -> Eagle3Reply:
         outcome = {"result": action(**request.arguments)}
     except Exception as error:
         outcome = {"findings": [each.to_json() for each in _findings_of(error)]}
-    return Eagle3Reply(outcomes=gather_in_replica(outcome) if every_rank_answers else [outcome])
+    outcomes = gather_in_replica(outcome) if every_rank_answers else [outcome]
+    return Eagle3Reply(outcomes=sendable(outcomes))
 
 
 def _not_offered(**_: object) -> None:

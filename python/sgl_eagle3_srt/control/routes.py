@@ -1,4 +1,4 @@
-"""The HTTP process's end: our routes, guarded as SGLang guards its weight updates."""
+"""The HTTP process's end: our routes, and their guard."""
 
 import asyncio
 import functools
@@ -6,13 +6,13 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from fastapi.responses import JSONResponse
 from sglang.srt.managers.communicator import FanOutCommunicator
-from sglang.srt.runtime_context import get_parallel, get_serving
+from sglang.srt.runtime_context import get_parallel
 
-from sgl_eagle3.check.findings import Finding, Refusal, refusal
+from sgl_eagle3.check.findings import Finding, Refusal
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.control.keys import GuardedRoute, refusing
 from sgl_eagle3_srt.control.messages import Eagle3Reply, Eagle3Request
 
 Endpoint = Callable[..., Awaitable[Any]]
@@ -41,34 +41,17 @@ class Control:
     def route(self, method: str, name: str, endpoint: Endpoint) -> None:
         @functools.wraps(endpoint)
         async def answer(**body: Any) -> Any:
-            if _is_unguarded():
-                return _refused(_UNGUARDED, 403)
             try:
                 # To its end, even if the client leaves: nothing may stay half done.
                 return await asyncio.shield(endpoint(**body))
             except Refusal as refused:
-                return _refused(refused, 400)
+                return refusing(refused, 400)
 
         path = f"/eagle3/{name}"
         versions.guard_like_weight_updates(self._app, path, answer)
-        self._app.add_api_route(path, answer, methods=[method], response_model=None)
-
-
-_UNGUARDED = refusal(
-    "this route is closed, since this SGLang checks no key with several tokenizer workers",
-    "launch with one tokenizer worker, or use SGLang 1.0.1",
-)
-
-
-def _is_unguarded() -> bool:
-    serving = get_serving()
-    has_key = bool(serving.api_key or serving.admin_api_key)
-    return has_key and serving.tokenizer_worker_num > 1 and not versions.GUARDS_EVERY_WORKER
-
-
-def _refused(refused: Refusal, status: int) -> JSONResponse:
-    findings = [each.to_json() for each in refused.findings]
-    return JSONResponse({"success": False, "findings": findings}, status)
+        self._app.router.add_api_route(
+            path, answer, methods=[method], response_model=None, route_class_override=GuardedRoute
+        )
 
 
 def control_of(manager: Any) -> Control | None:

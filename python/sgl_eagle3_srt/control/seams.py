@@ -1,12 +1,20 @@
 from sgl_eagle3_srt.base.seams import START_DISPATCHER
 from sgl_eagle3_srt.compat import versions
-from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires, SetUp
+from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires, SetUp, exists
 from sgl_eagle3_srt.compat.tier import Tier
 
 MANAGER = "srt.managers.tokenizer_manager.TokenizerManager"
 START_COMMUNICATORS = (
     "srt.managers.tokenizer_control_mixin.TokenizerControlMixin.init_communicators"
 )
+
+_REDACT = "srt.sampling.watermarking.core.redact_watermark"
+_HIDE_KEYS = [
+    Around(f"{_REDACT}_secrets", "control.keys.hide_in_arguments", "value"),
+    Around(f"{_REDACT}_command_line", "control.keys.hide_in_command", "argv"),
+    Around(f"{MANAGER}._server_args_for_dump", "control.keys.hide_in_dump"),
+]
+KEYS = Tier("keys", [] if exists("srt.server_args.redact_server_args_secrets") else _HIDE_KEYS)
 
 CONTROL = Tier(
     "control",

@@ -35,7 +35,8 @@ class Monitor:
         reporting = scheduler.metrics_collector_context
         self.speaks = reporting.is_stats_logging_rank
         self._metrics = None
-        if reporting.current_scheduler_metrics_enabled:
+        # A replica's other ranks would count the same tokens again.
+        if reporting.current_scheduler_metrics_enabled and self.speaks:
             self._metrics = Metrics(reporting.collector.labels)
         self._published = 0.0
         self._cap, self._names_cap_until = scheduler.max_running_requests, 0.0
@@ -51,9 +52,14 @@ class Monitor:
         """What was measured lately says nothing of other weights."""
         self.head, self.record, self.is_on_trial = head, HeadRecord(), is_on_trial
         self._is_failing = self._has_warned = False
-        self.status.needs_drafts = is_on_trial
+        self.status.needs_drafts, self.status.speedup = is_on_trial, None
         self.status.withdraw(_FAILING)
         self.counters.forget_recent()
+
+    def forget_head(self) -> None:
+        """A trainer has sent tensors, which no folder is known to hold."""
+        self.start_over(HeadIdentity())
+        self.publish()
 
     def observe(self, requests: list[Any], is_counted: list[bool], result: Any) -> None:
         record, rounds = self.record, []

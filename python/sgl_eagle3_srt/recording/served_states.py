@@ -10,7 +10,9 @@ from sglang.srt.layers.aux_hidden_states import pack_aux_hidden_states
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from torch import Tensor
 
+from sgl_eagle3.check.findings import refusal
 from sgl_eagle3_srt.base.reporting import logger
+from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.control.actions import offer
 
 # Decoding waits while states are serialised, so they leave in portions.
@@ -59,8 +61,15 @@ def _to_host(states: Tensor) -> Tensor:
 
 def offer_actions(original: Callable[[Any], None], scheduler: Any) -> None:
     original(scheduler)
+    if (status := status_of(scheduler.server_args)) is None:
+        return
 
     def capture_states(requests: list[str]) -> None:
+        if not status.is_target_on_disk:
+            raise refusal(
+                "the target's weights were updated in memory, so its files hold a stale lm_head",
+                "save the target, and load it with /update_weights_from_disk or a restart",
+            )
         _wanted.update({request: {} for request in requests})
 
     def collect_states(requests: list[str]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from sgl_eagle3.errors import shown
 from sgl_eagle3.servers.admin import BUSY_HEADER, MOST_TEXTS, MOST_TOKENS
 from sgl_eagle3_srt.base.requests import new_request_id
 from sgl_eagle3_srt.control.routes import Control, control_of
+from sgl_eagle3_srt.recording import traffic
 
 _ANOTHER_SERVER = "run `learn` against a server that both prefills and decodes"
 
@@ -96,7 +97,7 @@ def _in_order(portions: list[dict[str, Any]], requests: list[str], texts: list[l
 
 def add_routes(original: Callable[[Any], None], manager: Any) -> None:
     original(manager)
-    if control := control_of(manager):
+    if (control := control_of(manager)) and traffic.is_asked_for(manager.server_args):
         routes = TeacherRoutes(control)
         control.route("POST", "answer", routes.answer)
         control.route("POST", "hidden_states", routes.hidden_states)

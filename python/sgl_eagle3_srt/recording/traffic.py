@@ -6,7 +6,7 @@ from typing import Any
 
 from sgl_eagle3.check import Finding
 from sgl_eagle3.errors import UserError, shown
-from sgl_eagle3.traffic.recorder import Limits, Recorder, prepare_folder
+from sgl_eagle3.traffic.recorder import Limits, Recorder
 from sgl_eagle3.traffic.segments import Exchange
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.reporting import log_findings, logger
@@ -27,12 +27,10 @@ def check_flags(original: Callable[[Any], None], server_args: Any) -> None:
         flags.stop(server_args, error)
     if limits and not status_of(server_args):
         logger.warning("sgl-eagle3: --eagle3-record has no effect without an EAGLE3 head")
-    elif limits:
-        try:
-            prepare_folder(limits.folder)
-        except OSError as error:
-            cause = f"--eagle3-record cannot use {shown(limits.folder)}: {error.strerror}"
-            flags.stop(server_args, UserError(cause, "name a folder that you may write to"))
+
+
+def is_asked_for(server_args: Any) -> bool:
+    return _limits(server_args) is not None
 
 
 def _limits(server_args: Any) -> Limits | None:
@@ -58,7 +56,7 @@ def _report(status: Status, fault: OSError | None) -> None:
     status.withdraw(_FAULT)
     if fault:
         message = f"traffic is not being recorded; serving goes on\n{shown(fault)}"
-        remedy = "make room on the disk, or lower --eagle3-record-mib; recording resumes by itself"
+        remedy = "make the folder writable, or make room on its disk; recording resumes by itself"
         status.findings.append(finding := Finding(_FAULT, "warning", message, remedy))
         log_findings([finding])
 

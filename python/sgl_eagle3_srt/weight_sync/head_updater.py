@@ -5,14 +5,16 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sgl_eagle3.checkpoint.identity import HeadIdentity
+from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
+
+from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3_srt.base.reporting import logger
+from sgl_eagle3_srt.base.status import plan_of
+from sgl_eagle3_srt.base.tp_group import gather_in_step
 from sgl_eagle3_srt.base.weight_events import weights_changed
 from sgl_eagle3_srt.models.planned import Weights
 from sgl_eagle3_srt.models.validate import validate_values
-from sgl_eagle3_srt.monitoring.monitor import current_monitor
-from sgl_eagle3_srt.speculative.worker import Eagle3Worker
 from sgl_eagle3_srt.weight_sync.tensors import Snapshot, without_borrowed
 from sgl_eagle3_srt.weight_sync.token_map import validate_token_map
 
@@ -25,12 +27,13 @@ _REMEDY = "send tensors that fit the served head, or restart the server with the
 class HeadUpdater:
     """Stands in for the draft runner's WeightUpdater, which is frozen, and passes on the rest."""
 
-    def __init__(self, worker: Eagle3Worker) -> None:
-        self._group, self._plan = worker.group, worker.status.plan
+    def __init__(self, worker: EAGLEWorkerV2, plan: Plan | None) -> None:
+        self._plan = plan
         self._draft, self._target = worker.draft_worker, worker.target_worker.model_runner
         self._stock = self._draft.draft_runner.weight_updater
         self.is_open = False  # whether packed weights are unpacked for loading
         self.is_selected_by_all = False
+        self.on_update: Callable[[], None] = lambda: None  # by a trainer's tensors
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
@@ -48,12 +51,10 @@ class HeadUpdater:
             self.begin_weight_update()
         load = functools.partial(self._stock.update_weights_from_tensor, *args, **kwargs)
         try:
-            self._all_or_nothing(load, self._group.all_gather)
+            self._all_or_nothing(load, gather_in_step)
         except UserError as error:
             return False, str(error)
-        if monitor := current_monitor():
-            monitor.start_over(HeadIdentity())
-            monitor.publish()
+        self.on_update()
         return True, "Success"
 
     def load_weights_from_distributed(self, named_tensors: Any) -> Outcome:
@@ -130,17 +131,17 @@ def is_separate_head(model_config: Any) -> bool:
 
 
 def install(original: Callable[[Any], None], scheduler: Any) -> None:
-    """After start-up, when no fallback can drop the draft any more."""
+    """After start-up, when no fallback can drop the draft. Also for SGLang's own worker."""
     original(scheduler)
     worker = scheduler.draft_worker
-    if isinstance(worker, Eagle3Worker):
+    if isinstance(worker, EAGLEWorkerV2):
         runner = worker.draft_worker.draft_runner
         if is_separate_head(runner.model_config):
-            runner.weight_updater = HeadUpdater(worker)
+            runner.weight_updater = HeadUpdater(worker, plan_of(scheduler.server_args))
 
 
 def head_updater_of(worker: Any) -> HeadUpdater | None:
-    if not isinstance(worker, Eagle3Worker):
+    if not isinstance(worker, EAGLEWorkerV2):
         return None
     updater = worker.draft_worker.draft_runner.weight_updater
     return updater if isinstance(updater, HeadUpdater) else None

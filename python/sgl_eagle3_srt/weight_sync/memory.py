@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.runtime_context import get_context, get_exec, get_server_args
+from sglang.srt.runtime_context import get_context, get_exec
 
-from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.weight_sync.head_updater import is_separate_head
 
 
@@ -13,7 +12,7 @@ def back_up_the_head(
     original: Callable[..., Any], *, model_config: Any, is_draft_worker: bool, **options: Any
 ) -> Any:
     """The memory saver's own backup keeps all that loading allocates, not only the parameters."""
-    is_ours = is_draft_worker and status_of(get_server_args()) and is_separate_head(model_config)
-    if is_ours and get_exec().features.enable_memory_saver:
+    is_a_head = is_draft_worker and is_separate_head(model_config)
+    if is_a_head and get_exec().features.enable_memory_saver:
         get_context().override("sgl_eagle3.weight_sync", enable_draft_weights_cpu_backup=True)
     return original(model_config=model_config, is_draft_worker=is_draft_worker, **options)

@@ -1,5 +1,5 @@
 from sgl_eagle3_srt.base.seams import START_DISPATCHER
-from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires
+from sgl_eagle3_srt.compat.hooks import Around, Attributes
 from sgl_eagle3_srt.compat.tier import Tier
 from sgl_eagle3_srt.control.seams import START_COMMUNICATORS
 from sgl_eagle3_srt.speculative.seams import WORKER
@@ -28,7 +28,10 @@ WEIGHT_SYNC = Tier(
             "weight_sync.memory.back_up_the_head",
             "model_config is_draft_worker",
         ),
-        Requires(f"{_UPDATER}.end_weight_update", "run_post_load"),
+        Around(f"{_MANAGER}.update_weights_from_ipc", "weight_sync.target_guard.from_ipc"),
+        Around(
+            f"{_UPDATER}.end_weight_update", "weight_sync.target_guard.end_session", "run_post_load"
+        ),
         Attributes(_UPDATER, "begin_weight_update get_model_runner"),
         Attributes(_MANAGER, "draft_worker"),
         Attributes(f"{_MESSAGES}.CheckWeightsReqInput", "action"),

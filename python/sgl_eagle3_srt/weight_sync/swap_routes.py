@@ -25,7 +25,8 @@ class SwapRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     head: str = Field(min_length=1, max_length=4096)
-    replaces: str | None = None  # refuse unless this is the served head's id
+    revision: str | None = Field(None, pattern=r"^\w[\w.+-]*(/\w[\w.+-]*)*$", max_length=256)
+    replaces: str | None = Field(None, max_length=256)  # refuse unless this is the served head's id
 
 
 class SwapRoutes:
@@ -40,7 +41,7 @@ class SwapRoutes:
         ticket = uuid.uuid4().hex
         async with self._swapping, contextlib.AsyncExitStack() as held:
             try:
-                new = await self._stage(ticket, request.head)
+                new = await self._stage(ticket, request.head, request.revision)
                 # A retry must not cost the way back.
                 if new.pop("is_a_repeat") and request.replaces in (None, new["head"]["id"]):
                     await self._ask("discard", ticket=ticket)
@@ -66,8 +67,8 @@ class SwapRoutes:
         logger.info("sgl-eagle3: serving head %s again", slowest["head"]["id"])
         return {"success": True, **slowest, "findings": []}
 
-    async def _stage(self, ticket: str, head: str) -> dict[str, Any]:
-        await self._ask("stage", ticket=ticket, head=head)
+    async def _stage(self, ticket: str, head: str, revision: str | None) -> dict[str, Any]:
+        await self._ask("stage", ticket=ticket, head=head, revision=revision)
         while not all(staged := await self._ask("poll_staging", ticket=ticket)):
             await asyncio.sleep(_READING_POLL_SECONDS)
         if len({each["head"]["id"] for each in staged}) > 1:

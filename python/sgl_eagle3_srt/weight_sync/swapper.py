@@ -16,7 +16,8 @@ from sgl_eagle3.checkpoint.identity import HeadIdentity
 from sgl_eagle3.checkpoint.tensors import DTYPES
 from sgl_eagle3.errors import shown
 from sgl_eagle3.monitoring.head_record import HeadRecord
-from sgl_eagle3_srt.control.actions import gather_in_replica, offer
+from sgl_eagle3_srt.base.tp_group import gather_in_replica
+from sgl_eagle3_srt.control.actions import offer
 from sgl_eagle3_srt.monitoring.monitor import Monitor, current_monitor
 from sgl_eagle3_srt.weight_sync.head_updater import HeadUpdater, head_updater_of
 from sgl_eagle3_srt.weight_sync.tensors import Snapshot
@@ -25,6 +26,7 @@ _ANSWERED_BY_ALL = (
     *("stage", "poll_staging", "require_head", "commit", "confirm", "abort"),
     *("discard", "end_trial", "rollback"),
 )
+_MOST_VERDICTS = 64
 _TRY_AGAIN = "see `sgl-eagle3 status URL`, and try again"
 
 
@@ -48,8 +50,9 @@ class Swapper:
         # During a trial, the last head that was not on one: after swaps in a row, an older one.
         self._proven: _Earlier | None = None
         self._trial = ""  # its ticket
+        self._verdicts: dict[str | None, str] = {}  # by head id, the latest last
 
-    def stage(self, ticket: str, head: str) -> None:
+    def stage(self, ticket: str, head: str, revision: str | None) -> None:
         """Checks and reads the head in a thread, while decoding goes on."""
         if self._unconfirmed:  # of another tokenizer worker
             raise refusal("another swap is under way", _TRY_AGAIN)
@@ -59,9 +62,8 @@ class Swapper:
                 "the served head is quantized or has no Plan, so it cannot be replaced in place",
                 "restart the server with the new head",
             )
-        target = get_model().model_path
-        reading = self._reader.submit(read_replacement, target, head, status.launch, status.plan)
-        self._staged = {ticket: reading}
+        arguments = get_model().model_path, head, revision, status.launch, status.plan
+        self._staged = {ticket: self._reader.submit(read_replacement, *arguments)}
 
     def poll_staging(self, ticket: str) -> dict[str, Any] | None:
         """None while it is being read."""
@@ -121,6 +123,7 @@ class Swapper:
                 self._monitor.report(Finding(**finding))
             else:
                 self._monitor.is_on_trial, self._proven = False, None
+            self._note_verdict(head_id, "rolled_back" if finding else "passed")
             self._monitor.publish()
 
     def rollback(self) -> dict[str, Any]:
@@ -129,11 +132,22 @@ class Swapper:
                 "there is no earlier head to go back to\nthe server keeps one until it is restored",
                 "name the head that you want: `sgl-eagle3 swap URL HEAD`",
             )
+        withdrawn = self._monitor.head.id
         seconds = self._go_back(self._earlier, "restored")
+        self._note_verdict(withdrawn, "withdrawn")
         return {"head": self._monitor.head.to_json(), "pause_seconds": seconds}
 
     def to_json(self) -> dict[str, Any]:
-        return {"previous_head": self._earlier and self._earlier.head.to_json()}
+        running = {self._monitor.head.id: "running"} if self._monitor.is_on_trial else {}
+        return {
+            "previous_head": self._earlier and self._earlier.head.to_json(),
+            "trials": self._verdicts | running,
+        }
+
+    def _note_verdict(self, head_id: str | None, verdict: str) -> None:
+        if head_id:
+            others = [each for each in self._verdicts.items() if each[0] != head_id]
+            self._verdicts = dict([*others, (head_id, verdict)][-_MOST_VERDICTS:])
 
     def _is_on_trial(self, ticket: str) -> bool:
         return self._monitor.is_on_trial and ticket == self._trial
@@ -184,6 +198,7 @@ def install(original: Callable[[Any], None], scheduler: Any) -> None:
     updater, monitor = head_updater_of(scheduler.draft_worker), current_monitor()
     if updater and monitor:
         swapper = Swapper(scheduler, updater, monitor)
+        updater.on_update = monitor.forget_head
         monitor.status.sections.append(swapper.to_json)
         for action in _ANSWERED_BY_ALL:
             offer(action, getattr(swapper, action), every_rank_answers=True)

@@ -1,4 +1,7 @@
-"""Refuses a head's weights on their way to the target, where their names would partly match."""
+"""Refuses a head's weights on their way to the target, where their names would partly match.
+
+It also notes each change of the target, since `learn` reads the lm_head from the target's files.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,40 +15,61 @@ from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import status_of
-from sgl_eagle3_srt.speculative import startup
+from sgl_eagle3_srt.base.tp_group import gather_in_step
 
 _ONLY_IN_HEADS = ("d2t", "t2d", "fc.weight", "layers.0.hidden_norm.weight")
 
 
 def from_disk(original: Callable[..., Any], manager: Any, request: Any) -> Any:
-    if _is_guarded():
-        group, _ = startup.current()
-        if any(group.all_gather(_is_a_head(request.model_path))):
-            refusal = UserError(
-                f"{shown(request.model_path)} holds a draft head, and this route updates the "
-                "target\nnothing was changed",
-                "give a checkpoint of the target, or replace the head with `sgl-eagle3 swap`",
-            )
-            logger.error("%s", refusal)
-            return UpdateWeightFromDiskReqOutput(success=False, message=str(refusal))
+    if _is_guarded() and any(gather_in_step(_is_a_head(request.model_path))):
+        refusal = UserError(
+            f"{shown(request.model_path)} holds a draft head, and this route updates the "
+            "target\nnothing was changed",
+            "give a checkpoint of the target, or replace the head with `sgl-eagle3 swap`",
+        )
+        logger.error("%s", refusal)
+        return UpdateWeightFromDiskReqOutput(success=False, message=str(refusal))
+    reply = original(manager, request)
+    _note_update(is_on_disk=reply.success)  # a failure can leave it half loaded
+    return reply
+
+
+def from_ipc(original: Callable[..., Any], manager: Any, request: Any) -> Any:
+    _note_update(is_on_disk=False)
     return original(manager, request)
+
+
+def end_session(original: Callable[..., Any], updater: Any, *, run_post_load: bool) -> Any:
+    """A session in which SGLang loaded nothing is one in which a trainer wrote in place."""
+    if run_post_load and not updater.get_model_runner().is_draft_worker:
+        _note_update(is_on_disk=False)
+    return original(updater, run_post_load=run_post_load)
 
 
 def from_tensors(
     original: Callable[..., Any], updater: Any, named_tensors: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """On the runner, so that a broadcast has been received and its sender does not hang."""
-    is_guarded = _is_guarded() and not updater.get_model_runner().is_draft_worker
-    if is_guarded and (name := next(filter(_is_only_in_heads, _names(named_tensors)), None)):
+    if updater.get_model_runner().is_draft_worker:
+        return original(updater, named_tensors, *args, **kwargs)
+    if _is_guarded() and (name := next(filter(_is_only_in_heads, _names(named_tensors)), None)):
         message = f"{shown(name)} belongs to a draft head, and this update is for the target"
         remedy = 'send the head\'s tensors in a request of their own, with "selector": "draft"'
         return False, str(UserError(f"{message}\nnothing was changed", remedy))
+    _note_update(is_on_disk=False)
     return original(updater, named_tensors, *args, **kwargs)
+
+
+def _note_update(is_on_disk: bool) -> None:
+    if status := status_of(get_server_args()):
+        status.target_updates += 1
+        status.is_target_on_disk = is_on_disk
 
 
 def _is_guarded() -> bool:
     """An MTP layer is updated with its target, as without the plugin."""
-    return bool(status_of(get_server_args())) and get_spec().speculative_algorithm != "EAGLE"
+    algorithm = get_spec().speculative_algorithm
+    return algorithm != "EAGLE" if status_of(get_server_args()) else algorithm == "EAGLE3"
 
 
 def _is_a_head(path: str) -> bool:

@@ -1,0 +1,87 @@
+"""Who may use our routes, and the keys that SGLang 0.5.23 would show to anyone."""
+
+import ipaddress
+import os
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastapi.datastructures import Headers
+from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
+from sglang.srt.runtime_context import get_serving
+
+from sgl_eagle3.check.findings import Refusal, refusal
+from sgl_eagle3.check.options import redacted
+from sgl_eagle3.errors import HIDDEN
+from sgl_eagle3.servers.client import ADMIN_KEY_VARIABLE
+
+_SECRET_ARGUMENTS = (
+    *("api_key", "admin_api_key", "ssl_keyfile_password"),
+    *("hicache_storage_backend_extra_config", "unified_cache_external_linker_config"),
+)
+_WRONG_KEY = refusal(
+    "the server wants a key, or another than was given",
+    "give its --admin-api-key, if it has one, with --api-key or SGL_EAGLE3_API_KEY",
+)
+_NO_KEY = refusal(
+    "this route is closed\nwithout a key it is open only on a server that listens on loopback "
+    "alone, and never to a web page",
+    "launch the server with --admin-api-key KEY, and give that key here",
+)
+
+
+class GuardedRoute(APIRoute):
+    """SGLang 0.5.23 checks no key in a HEAD request, nor with several tokenizer workers."""
+
+    async def handle(self, scope: Any, receive: Any, send: Any) -> None:
+        """Before the method is looked at, and before the body is read."""
+        denial = _denial(Headers(scope=scope), only_reports=self.methods == {"GET"})
+        await (denial or super().handle)(scope, receive, send)
+
+
+def refusing(refused: Refusal, status: int) -> JSONResponse:
+    findings = [each.to_json() for each in refused.findings]
+    return JSONResponse({"success": False, "findings": findings}, status)
+
+
+def _denial(headers: Headers, only_reports: bool) -> JSONResponse | None:
+    serving = get_serving()
+    if key := serving.admin_api_key or serving.api_key or os.environ.get(ADMIN_KEY_VARIABLE):
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        is_right = secrets.compare_digest(given.encode("latin-1"), os.fsencode(key))
+        return None if is_right and scheme.lower() == "bearer" else refusing(_WRONG_KEY, 401)
+    # A browser reaches loopback for any page, and SGLang allows every origin.
+    is_local = "origin" not in headers and _is_loopback(serving.host)
+    return None if only_reports or is_local else refusing(_NO_KEY, 403)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        addresses = [address[0] for *_, address in socket.getaddrinfo(host, None)]
+    except (OSError, UnicodeError):
+        return False
+    return all(ipaddress.ip_address(address).is_loopback for address in addresses)
+
+
+def hide_in_arguments(original: Callable[..., Any], value: Any, **options: Any) -> Any:
+    """SGLang passes all that it shows of its arguments through here, level by level."""
+    value = original(value, **options)
+    if isinstance(value, dict):
+        return value | {name: HIDDEN for name in _SECRET_ARGUMENTS if value.get(name)}
+    return value
+
+
+def hide_in_command(original: Callable[..., str], argv: Sequence[str], *more: Any) -> str:
+    first_flag = next((at for at, word in enumerate(argv) if word.startswith("-")), len(argv))
+    return original([*argv[:first_flag], *redacted(argv[first_flag:])], *more)
+
+
+def hide_in_dump(original: Callable[[Any], Any], manager: Any) -> Any:
+    """Dumps of requests would pickle the arguments as they are."""
+    from sglang.srt.sampling.watermarking.core import redact_watermark_secrets
+
+    if any(getattr(manager.server_args, name, None) for name in _SECRET_ARGUMENTS):
+        return redact_watermark_secrets(manager.server_args.resolved_dict())
+    return original(manager)

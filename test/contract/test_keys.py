@@ -1,0 +1,55 @@
+"""The guard of our routes, for addresses that no test server should listen on."""
+
+from types import SimpleNamespace
+
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+
+METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+
+
+@pytest.fixture
+def client_of(monkeypatch):
+    from sgl_eagle3_srt.control import keys
+
+    def client(host, api_key=None, admin_api_key=None):
+        serving = SimpleNamespace(host=host, api_key=api_key, admin_api_key=admin_api_key)
+        monkeypatch.setattr(keys, "get_serving", lambda: serving)
+        app = FastAPI()
+        app.router.route_class = keys.GuardedRoute
+        app.post("/change")(lambda: "changed")
+        app.get("/report")(lambda: "reported")
+        return TestClient(app)
+
+    monkeypatch.delenv("SGLANG_ADMIN_API_KEY", raising=False)
+    return client
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1"])
+def test_without_a_key_a_reachable_server_only_reports(client_of, host):
+    client = client_of(host)
+    assert {client.request(method, "/change").status_code for method in METHODS} == {403}
+    assert "--admin-api-key" in client.post("/change").json()["findings"][0]["remedy"]
+    assert client.get("/report").is_success
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1", "localhost"])
+def test_on_loopback_all_but_web_pages_may_change_it(client_of, host):
+    client = client_of(host)
+    assert client.post("/change").json() == "changed"
+    assert client.post("/change", headers={"Origin": "https://example.com"}).status_code == 403
+
+
+def test_the_admin_key_comes_first_and_the_variable_last(client_of, monkeypatch):
+    def admitted(client):
+        keys = ("admin", "user", "variable", "")
+        replies = {
+            k: client.post("/change", headers={"Authorization": f"Bearer {k}"}) for k in keys
+        }
+        return [key for key, reply in replies.items() if reply.is_success]
+
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "variable")
+    assert admitted(client_of("0.0.0.0", "user", "admin")) == ["admin"]
+    assert admitted(client_of("0.0.0.0", "user")) == ["user"]
+    assert admitted(client_of("0.0.0.0")) == ["variable"]
