@@ -146,7 +146,7 @@ def test_every_name_that_the_source_relies_on_is_listed(tiers):
         if folder in ("base", "compat", "cpu/kernels", ".") or path.name == "seams.py":
             continue
         owners = folders.get(folder, [folder])
-        if folder == "workarounds":
+        if folder in ("workarounds", "streams"):
             owners = [name for name in tiers if f"{dotted}." in json.dumps(tiers[name]["seams"])]
         names = source_scan.relied_on(path, per_step=folder.endswith(("adaptive", "monitoring")))
         # A workaround that this version does not need has no seams.
