@@ -3,6 +3,8 @@
 Each major version of the client has another HTTP library, so errors are told apart by status.
 """
 
+import logging
+import re
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,24 +13,41 @@ from sgl_eagle3.checkpoint.faults import CheckpointError, HubUnreachable
 from sgl_eagle3.checkpoint.source import CONFIG
 from sgl_eagle3.errors import shown
 
+logger = logging.getLogger(__name__)
+
 TIMEOUT_SECONDS = 20
 _PAUSE_SECONDS = (1, 2, 4, 8)
 # A client that has spent this long has retried by itself. One timeout stays below it.
 _PATIENCE_SECONDS = 22
+_RATE_LIMIT_SECONDS = 620  # two of the Hub's windows
 
 T = TypeVar("T")
 
 
 def retried(request: Callable[[], T]) -> T:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    start = time.monotonic()
     for pause in _PAUSE_SECONDS:
         try:
             return request()
         except Exception as error:
-            if not is_transient(error) or time.monotonic() > deadline:
+            asked = _asked_pause(error)
+            patience = _RATE_LIMIT_SECONDS - asked if asked else _PATIENCE_SECONDS
+            if not is_transient(error) or time.monotonic() - start > patience:
                 raise
-        time.sleep(pause)
+        if asked:
+            logger.warning("the Hub's rate limit is reached; trying again in %d s", asked)
+        time.sleep(asked or pause)
     return request()
+
+
+def _asked_pause(error: BaseException) -> int:
+    """The seconds after which a rate limit ends, or 0 if the reply does not say."""
+    if status(error) != 429:
+        return 0
+    headers = root_cause(error).response.headers  # type: ignore[attr-defined]
+    seconds = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    seconds = seconds or re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    return int(seconds[1]) + 1 if seconds else 0
 
 
 def is_transient(error: BaseException) -> bool:

@@ -7,10 +7,11 @@ from pathlib import Path
 from sgl_eagle3.checkpoint.faults import CheckpointError, NotUnderstood
 from sgl_eagle3.checkpoint.hub import Repository
 from sgl_eagle3.checkpoint.hub_cache import cached_snapshot
-from sgl_eagle3.checkpoint.source import Folder, Source
+from sgl_eagle3.checkpoint.source import CONFIG, Folder, Source
 from sgl_eagle3.errors import shown
 
 _REPOSITORY_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_USUAL_PATH = re.compile(r"(heads|models|checkpoints|outputs?)/.*|.*/current")
 
 
 def open_source(name: str, revision: str | None = None, cache_dir: str | None = None) -> Source:
@@ -47,9 +48,18 @@ def existing_folder(name: str) -> Path | None:
     if os.path.exists(path):
         remedy = f"give the folder that holds it: {shown(Path(path).parent)}"
         raise CheckpointError("not-found", f"{shown(name)} is a file, not a folder", remedy)
-    if not _REPOSITORY_ID.fullmatch(name):
+    if not _REPOSITORY_ID.fullmatch(name) or _is_plainly_a_path(name):
         remedy = "give a folder that holds config.json, or a Hugging Face id such as owner/name"
         raise CheckpointError("not-found", f"there is no folder {shown(name)}", remedy)
     if os.environ.get("SGLANG_USE_MODELSCOPE", "").lower() in ("1", "true"):
         raise NotUnderstood(f"{shown(name)} is on ModelScope (SGLANG_USE_MODELSCOPE is set)")
     return None
+
+
+def _is_plainly_a_path(name: str) -> bool:
+    """Whoever owns that name on the Hub must not get to supply a folder that is missing here."""
+    parent = Path(name).parent
+    # People also keep downloads in a folder named for their owner, and fetch others of that owner.
+    is_within = "/" in name and os.path.isdir(parent) and not any(parent.glob(f"*/{CONFIG}"))
+    is_path = is_within or _USUAL_PATH.fullmatch(name)
+    return os.path.islink(name) or bool(is_path and not cached_snapshot(name))

@@ -27,6 +27,7 @@ class LocalHub(ThreadingHTTPServer):
         self.commit = "first"  # another value moves every revision to a new commit
         self.requests = 0
         self.faults: dict[int, int | str] = {}  # by request number: a status, DROPPED or CUT
+        self.fault_headers: dict[str, str] = {}
         self.down_from = math.inf  # the number of the request from which all get 503
         self.bytes_sent = 0
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -64,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.fault == DROPPED:
             return
         if isinstance(self.fault, int):
-            return self._reply(self.fault, {})
+            return self._reply(self.fault, self.server.fault_headers)
         match self.path.partition("?")[0].split("/")[1:]:
             case ["api", "models", "owner", "head", *rest] if self.server.lists_files:
                 folder = self.server.revisions[rest[1] if rest else "main"]

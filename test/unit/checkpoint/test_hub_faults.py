@@ -47,6 +47,42 @@ def test_any_one_request_may_fail(pair, hub, requests, fault):
         assert not list(pair.root.glob("cache/**/draft.safetensors")), "retried, not downloaded"
 
 
+@pytest.mark.parametrize("header", [{"RateLimit": '"api";r=0;t=280'}, {"Retry-After": "280"}])
+def test_a_rate_limit_is_waited_out_aloud(pair, hub, requests, header, monkeypatch, caplog):
+    def sleep(seconds):
+        if seconds >= 280:
+            hub.faults = {}
+
+    monkeypatch.setattr("time.sleep", sleep)
+    hub.fault_headers = header
+    for number in requests:
+        hub.faults = dict.fromkeys(range(number, 1000), 429)
+        assert from_an_empty_cache(pair, hub) == pair.check(), number
+    assert "rate limit is reached; trying again in 281 s" in caplog.text
+
+
+def test_a_rate_limit_of_hours_is_not_waited_for(pair, hub, requests, monkeypatch):
+    monkeypatch.setattr("time.sleep", (pauses := []).append)
+    hub.fault_headers = {"Retry-After": "7200"}
+    hub.faults = dict.fromkeys(range(2, 1000), 429)  # after the config, which the client fetches
+    assert labels(from_an_empty_cache(pair, hub)) == [UNREACHABLE]
+    assert sum(pauses) < 60
+
+
+@pytest.mark.parametrize("name", ["heads/current", "models/x", "empty/head", "kept/link", "link"])
+def test_a_missing_path_is_not_sought_on_the_hub(pair, hub, monkeypatch, name):
+    monkeypatch.chdir(pair.write().root)
+    for folder in ("empty", "kept", "owner"):
+        (pair.root / folder).mkdir()
+    for link in ("kept/link", "link"):
+        (pair.root / link).symlink_to("gone")
+    for link in ("kept/other", "owner/other"):
+        (pair.root / link).symlink_to(pair.head)
+    finding = only(check(pair.paths[0], name), "error[not-found]")
+    assert (finding.message, hub.requests) == (f"there is no folder {name}", 0)
+    assert check(pair.paths[0], HEAD).plan
+
+
 def test_a_hub_that_goes_down_at_any_point_leaves_the_launch_to_sglang(pair, hub, requests):
     for hub.down_from in requests:
         report = from_an_empty_cache(pair, hub)
