@@ -4,46 +4,59 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from sgl_eagle3.check.flag_file import FlagError
 from sgl_eagle3.check.options import is_flag
-from sgl_eagle3.check.shell import commands_in, expanded
+from sgl_eagle3.check.shell import PROGRAM, find_launch, not_read, unknown, unknowns
 
+CONTAINERS = ("docker", "nerdctl", "podman")
+_WITH_THEIR_OWN_ENVIRONMENT = ("sudo", "su", "ssh", "kubectl", "apptainer", "singularity", "tmux")
 _MODULE = re.compile(r"(-m)?sglang\w*\.launch_server|(.*/)?sglang/launch_server\.py")
-_PROGRAM_IN_TEXT = re.compile(r"sglang\w*[./]launch_server|sglang[\s\\]+serve")
 _FLAG_AND_MORE = re.compile(r"\s+--|--[\w-]+(=[\w./-]+\s+--|\s)")
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
-_ASSIGNMENT = re.compile(r"(?:--env=)?([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_ASSIGNMENT = re.compile(r"(?:--env=|-e=?)?([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _OF_SERVE_ONLY = {"--model-type": 1, "--dry-run": 0}  # and how many values each takes
+_MOST_SHELLS = 4  # within each other
 
 
 @dataclass
 class CommandLine:
+    environment: dict[str, str]  # the server's; PWD is the folder in which it starts
     models: list[str] = field(default_factory=list)  # TARGET and HEAD, where given as such
     flags: list[str] = field(default_factory=list)
-    variables: dict[str, str] = field(default_factory=dict)
+    unread: list[str] = field(default_factory=list)  # of what wraps the program
     is_whole: bool = False  # it names the program, so what it leaves out is really off
 
 
 def read_command_line(words: Sequence[str]) -> CommandLine:
-    line = CommandLine()
-    words = _unquoted(words, line.variables)
-    start = flags_start(words)
-    if start is None:
-        while words and _ASSIGNMENT.fullmatch(words[0]) and not os.path.exists(words[0]):
-            _assign([words.pop(0)], line.variables)
-        if "-m" in words[:4] and any(map(_PYTHON.fullmatch, words[:2])):
-            raise FlagError("this line does not start SGLang", "write -m sglang.launch_server")
-        line.models = list(takewhile(lambda word: not is_flag(word), words))[:2]
-        line.flags = words[len(line.models) :]
+    line = CommandLine(os.environ | {"PWD": os.getcwd()})
+    words = _with_flags_apart(words, line)
+    start = _text_at(words) or flags_start(words) or 0
+    if start >= 2 and all(map(_could_be_model, words[:2])) and flags_start(words[:2]) is None:
+        line.models, words = words[:2], words[2:]
+    for depth in range(_MOST_SHELLS):
+        at = _text_at(words)
+        if at is None or (depth and not at):  # only behind `bash -c` or the like is it run
+            break
+        _pass_through(words[:at], line)
+        if what := unknowns(words[at : at + 1]):
+            raise not_read(what[0])
+        inner, line.environment = find_launch(words[at], line.environment)
+        words = inner + words[at + 1 :]
+    if (end := flags_start(words)) is not None:
+        _pass_through(words[:end], line)
+        line.flags = _flags_of_serve(words[end:]) if words[end - 1] == "serve" else words[end:]
+        line.is_whole = True
         return line
-    before, line.flags, line.is_whole = words[:start], words[start:], True
-    if all(map(_could_be_model, before[:2])) and len(before) > 2:
-        line.models = before[:2]
-    _assign(before, line.variables)
-    if before[-1] == "serve":
-        line.flags = _flags_of_serve(line.flags)
+    while words and _ASSIGNMENT.fullmatch(words[0]) and not os.path.exists(words[0]):
+        _pass_through([words.pop(0)], line)
+    if _text_at(words) is not None or ("-m" in words[:4] and any(map(_PYTHON.match, words[:2]))):
+        if what := unknowns(words):
+            raise not_read(what[0])
+        raise FlagError("this line does not start SGLang", "write python -m sglang.launch_server")
+    line.models = list(takewhile(lambda word: not is_flag(word), words))[:2]
+    line.flags = words[len(line.models) :]
     return line
 
 
@@ -56,35 +69,49 @@ def flags_start(words: Sequence[str]) -> int | None:
     return None
 
 
-def _unquoted(words: Sequence[str], variables: dict[str, str]) -> list[str]:
-    """Opens the strings that hold a launch, such as that of `bash -c`, or several flags."""
+def _is_text(word: str) -> bool:
+    return any(map(str.isspace, word)) and not os.path.exists(word)
+
+
+def _text_at(words: Sequence[str]) -> int | None:
+    """The string that holds the launch, such as a script or that of `bash -c`."""
+    before = enumerate(words[: flags_start(words)])
+    return next((at for at, word in before if _is_text(word) and PROGRAM.search(word)), None)
+
+
+def _with_flags_apart(words: Sequence[str], line: CommandLine) -> list[str]:
+    """Our own command line may hold several flags in one string. A script's may not."""
     result: list[str] = []
-    for word in words:
-        is_text = any(map(str.isspace, word)) and not os.path.exists(word)
+    for index, word in enumerate(words):
         may_be_value = any(map(is_flag, result))
-        holds_flags = _FLAG_AND_MORE.match(word) or (" --" in word and not may_be_value)
-        holds_launch = _PROGRAM_IN_TEXT.search(word) and flags_start(result) is None
-        if is_text and (holds_flags or holds_launch):
-            opened = _launch_in(word, variables)
-            result += opened if opened == [word] else _unquoted(opened, variables)
+        holds_flags = _FLAG_AND_MORE.match(word) or (re.search(" --|\n", word) and not may_be_value)
+        if holds_flags and _is_text(word) and index != _text_at(words):
+            opened, line.environment = find_launch(word, line.environment)
+            result += opened
         else:
             result.append(word)
     return result
 
 
-def _launch_in(text: str, variables: dict[str, str]) -> list[str]:
-    commands = commands_in(text)
-    launches = [each for each in commands if _PROGRAM_IN_TEXT.search(" ".join(each))] or commands
-    if len(launches) != 1:
-        raise FlagError(f"this text holds {len(launches)} launches", "check one at a time")
-    for command in commands[: commands.index(launches[0])]:
-        _assign([expanded(word, os.environ | variables) for word in command], variables)
-    words = ((word, expanded(word, os.environ | variables)) for word in launches[0])
-    return [value for word, value in words if value or not word]  # an empty $EXTRA is no word
-
-
-def _assign(words: Sequence[str], variables: dict[str, str]) -> None:
-    variables.update((each[1], each[2]) for each in map(_ASSIGNMENT.fullmatch, words) if each)
+def _pass_through(wrappers: Sequence[str], line: CommandLine) -> None:
+    """What the words before a program do to its environment."""
+    outer, folder = line.environment, {"PWD": line.environment.get("PWD", "")}
+    for previous, word in pairwise(["", *wrappers]):
+        program = "env" if previous == "env" and is_flag(word) else os.path.basename(word)
+        if assignment := _ASSIGNMENT.fullmatch(word):
+            line.environment[assignment[1]] = assignment[2]
+        elif program in CONTAINERS:
+            outer, line.environment = line.environment, dict(folder)
+        elif program in _WITH_THEIR_OWN_ENVIRONMENT or (program == "env" and is_flag(word)):
+            doubt = unknown(f"what `{program}` passes on")
+            line.environment = dict.fromkeys(line.environment, doubt) | folder
+        elif word.startswith(("--env-file", "--export")):
+            line.unread.append(f"the environment from {word.partition('=')[0]}")
+        elif previous in ("-e", "--env") or word.startswith("--env="):
+            name = word.removeprefix("--env=")
+            line.environment |= {name: outer[name]} if name in outer else {}
+        if not assignment:
+            line.unread += unknowns([word])
 
 
 def _could_be_model(word: str) -> bool:

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from sgl_eagle3.check.command_line import flags_start
+from sgl_eagle3.check.command_line import CONTAINERS, flags_start
 from sgl_eagle3.check.flag_file import FlagError
 from sgl_eagle3.check.flag_table import VERSIONS
 from sgl_eagle3.check.gpu_names import architecture_of
@@ -14,7 +14,7 @@ from sgl_eagle3.check.summary import render_report
 
 _OWN_SWITCHES = ("--json", "--strict", "-h", "--help")
 _OWN_VALUED = ("--gpus", "--sglang-version")
-_WITH_THEIR_OWN_GPUS = ("docker", "nerdctl", "podman", "srun")
+_WITH_THEIR_OWN_GPUS = (*CONTAINERS, "srun")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -81,6 +81,84 @@ def test_a_variable_on_the_line_counts(run, pair):
     assert "with SGL_EAGLE3_TREE_WINDOW=1" not in run(f"check 'SGL_EAGLE3_TREE_WINDOW=1 {tree}'")[1]
 
 
+@pytest.fixture
+def gate(run):
+    return lambda script: run(
+        "check --strict --gpus H100 "
+        + shlex.quote(script).replace("{", "{{").replace("}", "}}").replace("@", EAGLE3)
+    )
+
+
+@pytest.mark.parametrize(
+    ("script", "named"),
+    [
+        ("if true; then TP=3; else TP=2; fi\n@ --tp $TP", "line 1: control flow (if)"),
+        ("TP=2\n[ -d /x ] && TP=3\n@ --tp $TP", "control flow (&&, ||, | or &) decides on line 2"),
+        ("serve() {\n @\n}\nserve", "a function"),
+        ("MORE=(--tp 3)\n@", "an array"),
+        ("N=$((1 + 2))\n@ --tp $N", "arithmetic"),
+        ("N=$(nproc)\n@ --tp $N", "a command substitution on line 1"),
+        ("@ $MORE_FLAGS", "the unset variable MORE_FLAGS"),
+        ("@ --tp ${1:-2}", "an argument of the script"),
+        ("source settings.sh\n@", "another file"),
+        ("cat > run.sh <<END\n@\nEND", "a here-document"),
+        ("@ \\ \n --tp 2", "a space after a backslash"),
+        ("@ \\ # two\n --tp 2", "a space after a backslash"),
+        ("#!/bin/sh\n@\n --tp 2", "line 3 begins with a flag"),
+        ("@ \\\n # --dp 2 \\\n --tp 2", "line 3 begins with a flag"),
+        ("@ \\\r\n --tp 2\r\n", "a Windows line end"),
+        ("command:\n  - sglang\n  - serve\n", "YAML"),
+        ("environment:\n  SGL_EAGLE3: 0\ncommand: >\n  @\n  --tp 2", "YAML"),
+        ("ENV SGL_EAGLE3=0\nCMD @", "a Dockerfile"),
+        ("[Service]\nEnvironment=SGL_EAGLE3=0\nExecStart=/bin/env @", "a service file"),
+        ("export SGL_EAGLE3=$(cat switch)\n@", "which decides SGL_EAGLE3"),
+        ("export SGL_EAGLE3_LOOKUP=on\nsudo @", "what `sudo` passes on"),
+        ("export $(cat .env)\n@", "after `export`"),
+        ("exit\n@", "ends the script"),
+    ],
+)
+def test_what_is_not_read_is_named_and_gives_no_verdict(gate, script, named):
+    status, out, err = gate(script)
+    assert (status, out) == (2, "") and named in err
+
+
+@pytest.mark.parametrize(
+    ("script", "named"),
+    [
+        ("@ --host $(hostname -I | cut -f1)", "a command substitution on line 1 is not read"),
+        ("@ --api-key <your key>", "a placeholder on line 1 is not read"),
+        ("docker run --env-file .env image @", "--env-file is not read"),
+        ('MORE="--tp 2"\n@ "$MORE"', "unknown-flag"),
+        ("export SGL_EAGLE3=0\n@", "plugin-off"),
+    ],
+)
+def test_a_doubt_that_leaves_the_head_judged_still_closes_the_gate(gate, script, named):
+    status, out, _ = gate(script)
+    assert status == 1 and named in out
+
+
+def test_an_unknown_that_never_reaches_the_launch_leaves_the_gate_open(gate):
+    script = """#!/usr/bin/env bash
+set -euo pipefail
+HERE="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"
+export PYTHONPATH=$HERE:$PYTHONPATH
+SGL_EAGLE3=0
+mkdir -p "$HERE/logs" || exit 1
+CUDA_VISIBLE_DEVICES=$1 @ > "$HERE/logs/$(date +%F).log" 2>&1
+"""
+    assert gate(script)[0] == 0
+
+
+def test_relative_paths_begin_where_the_script_goes(gate, tmp_path, monkeypatch):
+    (tmp_path / "there").mkdir()
+    (tmp_path / "launch.yaml").write_text("tp-size: 2")
+    (tmp_path / "there/launch.yaml").write_text("tp-size: 3")
+    monkeypatch.chdir(tmp_path)
+    assert gate("@ --config launch.yaml")[0] == 0
+    assert "error[tp-size]" in gate("cd there\n@ --config launch.yaml")[1]
+    assert "the folder of `cd`" in gate("cd $(dirname $0)\n@ --config launch.yaml")[1]
+
+
 @pytest.mark.parametrize(
     "arguments", ["", "{target}", "--tp 2 {target} {head}", "{target} {head} --eagle3-lookup yes"]
 )

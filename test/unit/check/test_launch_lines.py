@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import subprocess
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from sgl_eagle3.check.command_line import read_command_line
 from sgl_eagle3.check.flag_file import FlagError
 from sgl_eagle3.check.flags import parse_launch_flags, read_flags
 from sgl_eagle3.check.gpu_names import architecture_of
-from sgl_eagle3.check.shell import commands_in
+from sgl_eagle3.check.shell import find_launch, unknowns
 from sgl_eagle3.cli.check import split_arguments
 
 FLAGS = ["--model-path", "org/model", "--tp", "2"]
@@ -27,12 +28,15 @@ AS_WORDS = [
     "docker run org/image bash -c 'pip install x && sglang serve org/model --tp 2'",
     "A=1 --model-path org/model --tp 2",
     "--model-path org/model --tp 2",
-    "sglang serve org/model \\ --tp 2",
 ]
 AS_TEXT = [
     'NONE=; MORE="--tp 2"; sglang serve org/model $NONE $MORE',
-    "A=1 \\\npython \\\n  -m sglang.launch_server \\\r\n --model-path 'org/model' \\ \n --tp 2 \\",
+    "A=1 \\\npython \\\n  -m sglang.launch_server \\\n --model-path 'org/model' \\\n --tp 2 \\",
     "$ sglang serve org/model --tp 2 > log 2>&1 &\nPID=$!",
+    "pkill -f sglang.launch_server\n. venv/bin/activate\n"
+    "sglang serve org/model --tp 2 </dev/null >x",
+    "sglang serve org/model --tp 2 &\n"
+    "until curl -s host; do sleep $((N += 1)); done\ncat <<E\nit's\nE",
     "sglang serve org/model &>log --tp 2 2>&1 | tee log",
     "#!/bin/sh\n# it's sglang serve\nexport M=org/model\ncd /x; exec sglang serve $M --tp ${N:-2}",
     "sglang serve org/model\n  # two ranks\n  --tp 2  # or more\n",
@@ -47,7 +51,7 @@ def test_every_form_of_a_line_gives_the_same_flags(words):
 
 
 def test_values_keep_their_spaces_and_symbols():
-    values = ['{"a": "b; c # d"}', "a#b", "<your key>", "$(hostname -I | cut -f1)", "`id -u`"]
+    values = ['{"a": "b; c # d"}', "a#b"]
     text = f"sglang serve --x '{values[0]}' {' '.join(values[1:])} --tp 2"
     assert read_command_line([text]).flags == ["--x", *values, "--tp", "2"]
     assert read_command_line(['--x={"a": 1}']).flags == ['--x={"a": 1}']
@@ -77,17 +81,85 @@ def test_text_that_is_not_one_launch_is_refused(text):
         read_command_line([text])
 
 
+STATEMENTS = [
+    *("A=1", "A='x  y'", "export A", "export A=2 B=$A", "unset A", 'B="$A z"', "B+=' 3'", "A="),
+    *("A=4 B=$A", "A=5 true", "true && A=6", "false && A=7", "true || export B=8", "A=9 | true"),
+    *("unset -v B", "export B=$(echo 1)", "# A=0 \\", "echo 'A=0; x' >/dev/null", "A=1 &"),
+    *("false && unset A", "false && export A", "export A=1 && true &"),
+    *("if true; then A=3; fi", ": ${A:=3}", "set -a", "A=(1 2)", "export -n A", "B={1,2}*"),
+]
+PIECES = [
+    *(" ", " ", "a", "$A", "${B}", '"$A"', '"$B/$A.x"', "'$A'", "\\$A", "${A:-d e}", "${B-$A}"),
+    *(
+        '"${A:-"d"}"',
+        '${A:-"d e"}',
+        '""',
+        "\\\n",
+        '"\\a\\"\\\n"',
+        "#",
+        "{a,b}",
+        "${A:+x}",
+        "$1",
+        "=",
+    ),
+    *(" 2>&1 ", '"$(echo ")")"', "$'a'", '"a\\ "', "\\ ", " `# c` ", "${A%y}", "$"),
+]
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(
+    st.lists(st.sampled_from(STATEMENTS), max_size=4),
+    st.sampled_from(["\n", "\n", " && "]),
+    st.sampled_from(["", "A=p ", "B=p A=$B "]),
+    st.lists(st.sampled_from(PIECES), max_size=4),
+)
+def test_whatever_is_read_is_what_bash_does(statements, joint, prefix, pieces):
+    launch = f"{prefix}sglang serve {''.join(pieces)}"
+    script = "\n".join(["B=b", *statements[:-2], joint.join([*statements[-2:], launch])]) + "\n"
+    try:
+        words, environment = find_launch(script, {})
+    except FlagError:
+        return
+    stand_in = """sglang() { bash -c 'printf "%s\\0" "${A-unset}" "${B-unset}" "$@"' - "$@"; }\n"""
+    done = subprocess.run(["bash", "-c", stand_in + script], capture_output=True, text=True, env={})
+    read = [environment.get("A", "unset"), environment.get("B", "unset"), *words[1:]]
+    if real := done.stdout.split("\0")[:-1]:  # else the script never came to its launch
+        assert all(a == b or unknowns([a]) for a, b in zip(read[:2], real, strict=False))
+        assert read[2:] == real[2:] or unknowns(words)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("A=1\n{}", None),
+        ("A=1\nexport A\n{}", "1"),
+        ("export A=1\nunset A\n{}", None),
+        ("cd /x && export A=1 && {}", "1"),
+        ("A=1 true; {}", None),
+        ("env A=1 {}", "1"),
+        ("export A=1; docker run image {}", None),
+        ("export A=1; docker run -e A image {}", "1"),
+        ("sudo docker run --env=A=2 image bash -c 'A=$A$A; {}'", "22"),
+        ("A=1; bash -c 'A=2; {}'", None),
+    ],
+)
+def test_the_server_sees_only_what_is_passed_to_it(text, value):
+    line = read_command_line([text.format("sglang serve org/model")])
+    assert line.environment.get("A") == value
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.text("ab'\"#$<>;&|` -=2", min_size=1), min_size=1))
 def test_quoted_words_come_back(words):
-    assert commands_in(shlex.join(words)) == [words]
+    assert find_launch(shlex.join(["x", *words]), {}) == (["x", *words], {})
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from([*" \n\\'\"`#<>=-", "sglang serve", "--tp", "--config", "2"])))
 def test_any_text_is_read_or_refused(parts):
     try:
-        reading = read_flags(read_command_line(["".join(parts)]).flags)
+        line = read_command_line(["".join(parts)])
+        reading = read_flags([word for word in line.flags if not unknowns([word])])
     except FlagError as error:
         assert error.remedy
     else:
