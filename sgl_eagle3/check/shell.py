@@ -20,7 +20,7 @@ for _ in range(3):  # as deep as "$(cd "$(dirname "$0")" && pwd)"
     _GROUP = rf"""\((?:{_GROUP}|\\.|'[^']*'|"(?:\${_GROUP}|\\.|[^"\\])*+"|[^()'"\\])*+\)"""
 _DOLLAR = rf"\$(?:{_GROUP}|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*+\}}|[A-Za-z_]\w*|[\d@*#?$!-])|`[^`]*`"
 _PLACEHOLDER = r"<\w[\w ./:-]*(?<! )>"
-_PART = rf"""{_DOLLAR}|{_PLACEHOLDER}|\\.|\$?'[^']*'|"(?:{_DOLLAR}|\\.|[^"\\])*+\""""
+_PART = rf"""{_DOLLAR}|{_PLACEHOLDER}|\\.|\$?'[^']*'|\$?"(?:{_DOLLAR}|\\.|[^"\\])*+\""""
 _WORD = rf"""(?:{_PART}|[^ \t\n'"\\`<>|&;()])++"""
 _TOKEN = re.compile(
     rf"""(?P<skip>[ \t]+|\\\n|\\\Z|#[^\n]*|`#[^`]*`"""
@@ -31,12 +31,12 @@ _TOKEN = re.compile(
 _PARTS = re.compile(rf"{_PART}|\*|\{{(?=[^{{}}]*(?:,|\.\.))", re.DOTALL | re.ASCII)
 _PARTS_IN_QUOTES = re.compile(rf'{_DOLLAR}|\\[$`"\\\n]|\$[({{\[]|`', re.DOTALL | re.ASCII)
 _VARIABLE = re.compile(r"""\$\{?([A-Za-z_]\w*)(?:(:?)([-?])("?)([^'"\\`]*?)\4)?\}?""")
+_CONTINUATION = re.compile(r"('[^']*'|\\.)|\\\n")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 
 # Searched in a command's words as they are written, with one word on each line.
 _NOT_READ = {
-    r"\r": "a Windows line end",
-    r"\A(-|---|[\w.-]+:)$": "YAML, such as a manifest,",
+    r"""\A((-|---|[\w.-]+:)$|[\[{]["']|\[\n.*,$)""": "YAML or JSON, such as a manifest,",
     r"\A(FROM|ENV|CMD|ENTRYPOINT)$": "a Dockerfile",
     r"\A(\[\w+\]$|ExecStart=)": "a service file",
     r"\A```": "a Markdown fence",
@@ -80,13 +80,16 @@ class _Command:
 
 def find_launch(text: str, environment: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
     """The words and the environment that bash would give it. A lone command counts as one."""
+    if "\r" in text:
+        message = "this text has a Windows line end, which bash takes for part of a word"
+        raise FlagError(message, "save it with Unix line ends, as dos2unix does")
     commands = _unfolded(list(_commands(text)), text)
     variables, exported = dict(environment), set(environment)
     listed: set[str] = set()  # changed in the present list of commands, such as `a && b`
     doubtful: set[str] = set()  # known only to the rest of that list
     toggled: set[str] = set()  # by export or unset
     maybe_exported: dict[str, str] = {}
-    launches = []
+    launches: list[tuple[list[str], dict[str, str]]] = []
     for command in commands:
         if not launches:  # what follows cannot change it
             _vet(command)
@@ -122,7 +125,7 @@ def _commands(text: str) -> Iterator[_Command]:
             command = _Command(line, token["end"])
         elif not (token["end"] or token["skip"]):
             command.line = command.line if command.words else line
-            command.words.append(token[0])
+            command.words.append(_CONTINUATION.sub(r"\1", token[0]))
         line += token[0].count("\n")
     if command.words:
         yield command
@@ -150,7 +153,7 @@ def _unfolded(commands: list[_Command], text: str) -> list[_Command]:
 
 
 def _vet(command: _Command) -> None:
-    lines = "\n".join(word.replace("\\\n", "").replace("\n", " ") for word in command.words)
+    lines = "\n".join(word.replace("\n", " ") for word in command.words)
     for pattern, what in _NOT_READ.items():
         if match := re.search(pattern, lines, re.MULTILINE):
             raise not_read(f"line {command.line}: {what.format(match[0])}")
@@ -177,7 +180,8 @@ def _apply(
         for name in names:
             variables.pop(name, None)
     elif program == "cd":
-        folder = os.path.expanduser(arguments[-1] if arguments else "~")
+        folder = arguments[-1] if arguments else "~"
+        folder = folder if unknowns([folder]) else os.path.expanduser(folder)
         variables["PWD"] = os.path.join(variables.get("PWD", ""), folder)
         return {"PWD"}
     else:

@@ -109,6 +109,7 @@ def gate(run):
         ("@ \\\r\n --tp 2\r\n", "a Windows line end"),
         ("command:\n  - sglang\n  - serve\n", "YAML"),
         ("environment:\n  SGL_EAGLE3: 0\ncommand: >\n  @\n  --tp 2", "YAML"),
+        ('["python", "-m", "sglang.launch_server", "--tp", "2"]', "a manifest"),
         ("ENV SGL_EAGLE3=0\nCMD @", "a Dockerfile"),
         ("[Service]\nEnvironment=SGL_EAGLE3=0\nExecStart=/bin/env @", "a service file"),
         ("export SGL_EAGLE3=$(cat switch)\n@", "which decides SGL_EAGLE3"),
