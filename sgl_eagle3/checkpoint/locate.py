@@ -48,7 +48,7 @@ def existing_folder(name: str) -> Path | None:
     if os.path.exists(path):
         remedy = f"give the folder that holds it: {shown(Path(path).parent)}"
         raise CheckpointError("not-found", f"{shown(name)} is a file, not a folder", remedy)
-    if not _REPOSITORY_ID.fullmatch(name) or _is_plainly_a_path(name):
+    if not _REPOSITORY_ID.fullmatch(name) or is_plainly_a_path(name):
         remedy = "give a folder that holds config.json, or a Hugging Face id such as owner/name"
         raise CheckpointError("not-found", f"there is no folder {shown(name)}", remedy)
     if os.environ.get("SGLANG_USE_MODELSCOPE", "").lower() in ("1", "true"):
@@ -56,10 +56,10 @@ def existing_folder(name: str) -> Path | None:
     return None
 
 
-def _is_plainly_a_path(name: str) -> bool:
+def is_plainly_a_path(name: str, kind: str = "model") -> bool:
     """Whoever owns that name on the Hub must not get to supply a folder that is missing here."""
     parent = Path(name).parent
     # People also keep downloads in a folder named for their owner, and fetch others of that owner.
     is_within = "/" in name and os.path.isdir(parent) and not any(parent.glob(f"*/{CONFIG}"))
     is_path = is_within or _USUAL_PATH.fullmatch(name)
-    return os.path.islink(name) or bool(is_path and not cached_snapshot(name))
+    return os.path.islink(name) or bool(is_path and not cached_snapshot(name, kind=kind))

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+from sgl_eagle3.prompts.lookalikes import is_log_record, stored_chat
 from sgl_eagle3.prompts.messages import (
     Conversation,
     Json,
@@ -60,6 +61,8 @@ def to_conversation(row: Any, whole: bool, left_out: list[str]) -> Conversation:
     fields = _unwrapped(filled_fields(row)) if isinstance(row, dict) else {"prompt": row}
     name = _prompt_field(fields)
     value = _prompt(name, fields.pop(name))
+    if isinstance(value, dict) and not is_turn(value) and is_row(value):  # a whole request
+        return to_conversation(fields | filled_fields(value), whole, left_out)
     answer = _take(fields, _ANSWER_FIELDS)
     if isinstance(value, str) and (is_templated(value) or name == "text" and is_transcript(value)):
         text = text_of(value) + (text_of(answer) if whole and answer is not None else "")
@@ -88,6 +91,7 @@ def _take(fields: Json, names: tuple[str, ...]) -> Any:
 
 
 def _prompt(name: str, value: Any) -> Any:
+    value = stored_chat(value)
     if name in LIST_FIELDS or (name not in PROMPT_FIELDS and _is_chat(value)):
         with contextlib.suppress(UnusableRow):
             value = from_json(value, name)
@@ -99,8 +103,11 @@ def _prompt(name: str, value: Any) -> Any:
 def _unwrapped(fields: Json) -> Json:
     """A log or a batch file holds the request in a field, perhaps with the response beside it."""
     for wrapper in _WRAPPERS * 2:
-        if isinstance(fields.get(wrapper), dict) and not fields.keys() & PROMPT_FIELDS:
-            fields = fields | filled_fields(fields.pop(wrapper))
+        if wrapper in fields and not fields.keys() & PROMPT_FIELDS:
+            with contextlib.suppress(UnusableRow):
+                if isinstance(request := from_json(fields[wrapper], wrapper), dict):
+                    del fields[wrapper]
+                    fields = fields | filled_fields(request)
     return fields
 
 
@@ -109,6 +116,8 @@ def _prompt_field(fields: Json) -> str:
     chats = (name for name, value in fields.items() if _is_chat(value))
     lesser = (name for name in LESSER_FIELDS if name in fields)
     name = next(usual, None) or next(chats, None) or next(lesser, None)
+    if name == "text" and is_log_record(fields):
+        raise UnusableRow("a record of a program's log, not a request")
     if name is None:
         raise UnusableRow(f"no text under any of {', '.join(PROMPT_FIELDS + LESSER_FIELDS)}")
     return name
@@ -116,9 +125,7 @@ def _prompt_field(fields: Json) -> str:
 
 def _is_chat(value: Any) -> bool:
     with contextlib.suppress(UnusableRow):
-        if isinstance(value, str) and value.startswith("["):
-            value = from_json(value, "a chat")
-        if isinstance(value, list):
+        if isinstance(value := stored_chat(value), list):
             return any(is_turn(turn) and role_of(turn) == "user" for turn in value)
     return False
 
@@ -180,6 +187,11 @@ def _add_answer(
 ) -> None:
     if name != "prompt" and chat[-1]["role"] == "assistant":
         return  # the field repeats or grades the chat's own answer
+    try:  # a model may well answer in JSON that has a role in it
+        answer = stored_chat(answer) if "assistant" in str(answer) else answer
+    except UnusableRow as reason:
+        left_out.append(f"the answer, since {reason}")
+        return
     if name in LIST_FIELDS and not isinstance(answer, dict):
         left_out.append("an answer beside the list of messages; put it in the list")
         return

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sgl_eagle3.checkpoint.hub_cache import cached_snapshot
 from sgl_eagle3.checkpoint.hub_faults import TIMEOUT_SECONDS, is_refusal, retried, unreachable
+from sgl_eagle3.checkpoint.locate import is_plainly_a_path
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.prompts.decoding import MAX_BYTES
 
@@ -23,7 +24,7 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "requirements.txt")
 def names_a_dataset(source: str | Path) -> bool:
     """`owner/name`, or `owner/name:part`. A mistyped path to a file is not sent to the Hub."""
     match = _DATASET.fullmatch(source) if isinstance(source, str) else None
-    if match is None or os.path.lexists(source):
+    if match is None or os.path.lexists(source) or is_plainly_a_path(match[1], "dataset"):
         return False
     return not match[1].lower().endswith(_SUFFIXES)
 

@@ -21,7 +21,7 @@ def json_rows(text: str, path: Path) -> list[Row | BadRow]:
     try:
         rows = list(_values(text, 0))
     except (ValueError, RecursionError) as error:
-        lines = [_parse_line(row) for row in text_rows(text)]
+        lines = [parse_line(row) for row in text_rows(text)]
         # Lines of a broken, indented document must not pass for rows.
         is_document = text.split(None, 1)[0] in ("[", "{")
         if not is_document and (path.suffix in JSON_LINES_SUFFIXES or isinstance(lines[0], Row)):
@@ -74,7 +74,7 @@ def _is_message(item: dict[str, Any]) -> bool:
     return item.keys() >= {"role", "content"} or item.keys() >= {"from", "value"}
 
 
-def _parse_line(row: Row) -> Row | BadRow:
+def parse_line(row: Row) -> Row | BadRow:
     try:
         return Row(row.line, json.loads(row.value))
     except json.JSONDecodeError as error:

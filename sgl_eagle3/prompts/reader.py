@@ -13,7 +13,8 @@ from sgl_eagle3.prompts.csv_rows import csv_rows
 from sgl_eagle3.prompts.decoding import read_text
 from sgl_eagle3.prompts.fences import FENCE, unfenced
 from sgl_eagle3.prompts.hub_dataset import dataset_files, names_a_dataset
-from sgl_eagle3.prompts.json_rows import JSON_LINES_SUFFIXES, json_rows
+from sgl_eagle3.prompts.json_rows import JSON_LINES_SUFFIXES, json_rows, parse_line
+from sgl_eagle3.prompts.lookalikes import is_log
 from sgl_eagle3.prompts.messages import Conversation, UnusableRow
 from sgl_eagle3.prompts.parquet_rows import parquet_rows
 from sgl_eagle3.prompts.rows import BadRow, Row, text_rows
@@ -94,6 +95,13 @@ def _rows(path: Path) -> Iterable[Row | BadRow]:
     if suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
         return json_rows(text, path)
     lines = list(text_rows(text))
+    if sum(bool(_LOOKS_LIKE_JSON.match(row.value)) for row in lines) >= len(lines) / 2:
+        return map(parse_line, lines)  # under a title or a comment
+    if is_log(path, [row.value for row in lines]):
+        raise UserError(
+            f"{path} is a log, and its lines are not prompts",
+            'write each request in it as a line of a .jsonl file: {"messages": [...]}',
+        )
     if lines and starts_templated(text) and not all(is_templated(row.value) for row in lines):
         raise UserError(
             f"{path} holds templated text, and nothing tells where one chat ends",

@@ -17,10 +17,16 @@ _CONTENT_NAME = re.compile(
     r"|^(input|context|history|documents|choices|options|instructions|system|refusal)$"
     r"|^(passage|article|document|solution|chosen)$"
 )
+_CONSTRAINT_NAME = re.compile(
+    r"response_format|json_schema|regex|ebnf|guided_\w+|structur\w+_(tag|outputs)|stop|logit_bias"
+    r"|sampling_params"
+)
 
 
 def may_hold_content(name: str) -> bool:
-    return bool(_MEDIA_NAME.search(name) or _CONTENT_NAME.search(name))
+    return bool(
+        _MEDIA_NAME.search(name) or _CONTENT_NAME.search(name) or _CONSTRAINT_NAME.fullmatch(name)
+    )
 
 
 def unread_fields(fields: Json, read: Collection[str] = ()) -> Iterator[str]:
@@ -29,6 +35,8 @@ def unread_fields(fields: Json, read: Collection[str] = ()) -> Iterator[str]:
             continue
         if _MEDIA_NAME.search(name) or _names_media(value):
             yield f"the media under '{shown(name)}', since only text is read"
+        elif _CONSTRAINT_NAME.fullmatch(name) or (name == "text" and isinstance(value, dict)):
+            yield f"the request's '{shown(name)}', so new answers are not held to it"
         elif _CONTENT_NAME.search(name):
             yield f"the field '{shown(name)}', which has no place in this kind of row"
 

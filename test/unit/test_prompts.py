@@ -130,13 +130,87 @@ def test_bad_rows_are_counted_in_one_warning(write, caplog):
         ("p.csv", "prompt,Prompt\na,b\n", "more than one column"),
         ("p.csv", 'prompt\na\n"b\nc\n', "line 3: a quoted cell"),
         ("p.txt", "a\ncafé\n".encode("cp1252"), "line 2: byte 0xe9"),
-        ("p.txt", "a".encode("utf-16-le"), "NUL"),
+        ("p.txt", "text\0", "NUL"),
         ("p.parquet", b"PAR1\x15", "Parquet"),
     ],
 )
 def test_unreadable_files_name_the_cause(write, name, content, cause):
     with pytest.raises(UserError, match=cause):
         read_prompts(write(name, content))
+
+
+CHAT = [SYSTEM, user("Hi")]
+
+
+@pytest.mark.parametrize("field", ["prompt", "question", "text", "input", "messages", "other"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(CHAT),
+        "\n" + json.dumps(CHAT, indent=1),
+        repr(CHAT),
+        json.dumps(json.dumps(CHAT)),
+        json.dumps(list(map(json.dumps, CHAT))),
+    ],
+)
+def test_a_chat_stored_as_text_is_that_chat(write, field, text):
+    assert read_prompts(write("p.jsonl", json.dumps({field: text}))) == [CHAT]
+
+
+@pytest.mark.parametrize("field", ["prompt", "body"])
+def test_a_request_and_its_reply_stored_as_text(write, field):
+    reply = {"choices": [{"message": ANSWER}]}
+    row = {field: json.dumps({"messages": CHAT}), "response": json.dumps(reply)}
+    assert read_prompts(write("p.jsonl", json.dumps(row)), whole=True) == [[*CHAT, ANSWER]]
+
+
+def test_a_stored_chat_that_is_cut_off_is_a_bad_row(write):
+    found = scan_prompts(write("p.jsonl", json.dumps({"prompt": json.dumps(CHAT)[:-5]})))
+    assert not found.conversations and "stored as text" in found.bad_rows[0].reason
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[3, 1, 2]",
+        '{"from": "Oslo", "text": "Hi"}',
+        json.dumps(CHAT) + " What format is this?",
+        "[2026-03-02 09:30:00] ERROR: why?",
+    ],
+)
+def test_a_users_own_data_stays_text(write, text):
+    rows = [{"prompt": text}, {"messages": [user(json.dumps(CHAT))]}]
+    assert texts(read_prompts(write("p.json", json.dumps(rows)))) == [text, json.dumps(CHAT)]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '[2026-03-02 09:30:00] {"event": "request.received.openai", "obj": {}}',
+        "[2026-03-02 09:30:00 TP0] Receive: obj=GenerateReqInput(text='Hi')",
+        "\x1b[1;36m(APIServer pid=1)\x1b[0m INFO 03-02 09:30:00 Received request",
+        'INFO:     10.0.0.1:5 - "POST /generate HTTP/1.1" 200 OK',
+        "engine-1  | 2026-03-02T09:30:00.1Z Prefill batch",
+        "Mar  2 09:30:00 host python[1]: Decode batch",
+        '10.0.0.1 - - [02/Mar/2026:09:30:00 +0000] "POST /generate"',
+    ],
+)
+def test_a_log_is_refused(write, line):
+    with pytest.raises(UserError, match="is a log"):
+        read_prompts(write("nohup.out", f"Loading shards: 100%\n{line}\n"))
+    assert len(read_prompts(write("p.txt", f"Why\nthis\nline\n{line}\n"))) == 4
+
+
+def test_records_and_titles_among_json_lines_are_bad_rows(write):
+    text = '# mine\n{"level": "info", "text": "Started"}\n{"level": "Level 5", "text": "Hi"}\n'
+    found = scan_prompts(write("p.txt", text))
+    assert (texts(found.conversations), [row.line for row in found.bad_rows]) == (["Hi"], [1, 2])
+
+
+def test_a_constraint_on_the_answer_is_not_dropped_in_silence(write, caplog):
+    row = {"body": {"messages": CHAT, "response_format": {"type": "json_object"}}}
+    assert read_prompts(write("p.jsonl", json.dumps(row))) == [CHAT]
+    assert "'response_format', so new answers are not held to it" in caplog.text
 
 
 def test_missing_file(tmp_path):
