@@ -5,6 +5,7 @@ from sgl_eagle3.check.precision import QUANTIZE_LESS
 from sgl_eagle3.checkpoint import Plan, required_tensors
 from sgl_eagle3.checkpoint.head import PACKED_SUFFIXES, HeadSpec
 from sgl_eagle3.checkpoint.names import Shape
+from sgl_eagle3.checkpoint.source import ADAPTER_CONFIG
 from sgl_eagle3.checkpoint.tensors import PLAIN_FLOATS
 from sgl_eagle3.errors import shown
 
@@ -48,8 +49,18 @@ def check_inventory(head: HeadSpec, plan: Plan, found: Findings) -> tuple[str, .
     strays = [
         stored
         for name, stored in spare.items()
-        if name not in _JUDGED_ELSEWHERE and not name.endswith(_RECOMPUTED_BUFFERS)
+        if name not in _JUDGED_ELSEWHERE
+        and not name.endswith(_RECOMPUTED_BUFFERS)
+        and ".lora_" not in name
     ]
+    if ADAPTER_CONFIG in head.source.files() or any(".lora_" in name for name in spare):
+        found.warning(
+            "tensor-unused",
+            "skipping the LoRA adapter that is stored with this head",
+            "a head that was trained with it drafts worse without it",
+            remedy="merge it into the model that it adapts (ModelOpt's adapt the target), "
+            "and take it out of this folder",
+        )
     if strays := sorted([*strays, *head.shadowed]):
         found.warning(
             "tensor-unused",

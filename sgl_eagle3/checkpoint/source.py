@@ -1,5 +1,6 @@
 """A model's files, wherever they lie."""
 
+import fnmatch
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from sgl_eagle3.errors import shown
 
 CONFIG = "config.json"
 _LFS_POINTER = b"version https://git-lfs"
+ADAPTER_CONFIG = "adapter_config.json"
+_TRAINERS_FILES = ("train*_state*", "optimizer*", "*_states.pt", "*.distcp", "zero_to_fp32.py")
 
 
 class Source(Protocol):
@@ -71,10 +74,20 @@ def read_json(source: Source, file: str) -> Config:
         raise CheckpointError(
             "not-found",
             f"{shown(source.name)} has no {file}",
-            f"give the folder that holds the model's {file}",
+            advice_on_leftovers(source) or f"give the folder that holds the model's {file}",
         )
     with reading(source, file) as stream:
         return read_config(stream, shown(f"{source.name}/{file}"))
+
+
+def advice_on_leftovers(source: Source) -> str | None:
+    """For a folder that lacks part of a model, if its other files tell what it is."""
+    files = source.files()
+    if ADAPTER_CONFIG in files:
+        return "this is an adapter, such as a LoRA: merge it into its model, and give the result"
+    if any(fnmatch.filter(files, pattern) for pattern in _TRAINERS_FILES):
+        return "this is a training checkpoint: export it with its trainer, and give the result"
+    return None
 
 
 def _unreadable(path: str, error: OSError) -> CheckpointError:

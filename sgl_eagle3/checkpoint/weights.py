@@ -14,7 +14,7 @@ from sgl_eagle3.checkpoint.faults import (
     too_large,
 )
 from sgl_eagle3.checkpoint.safetensors_file import read_safetensors_index
-from sgl_eagle3.checkpoint.source import Source, read_json, reading
+from sgl_eagle3.checkpoint.source import Source, advice_on_leftovers, read_json, reading
 from sgl_eagle3.checkpoint.tensors import StoredTensor
 from sgl_eagle3.checkpoint.torch_file import (
     MAX_READ_BYTES,
@@ -48,7 +48,8 @@ def weight_files(source: Source) -> list[str]:
     raise CheckpointError(
         "weights-missing",
         f"{shown(source.name)} has no weights\nit holds no *.safetensors, *.bin or *.pt file",
-        "finish the download, or give the folder that holds the weights",
+        advice_on_leftovers(source)
+        or "finish the download, or give the folder that holds the weights",
     )
 
 

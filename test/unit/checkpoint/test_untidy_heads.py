@@ -34,3 +34,18 @@ def test_speculators_needs_a_width_that_the_heads_divide(pair, capsys):
     pair.config["num_attention_heads"] = 6
     assert convert(pair, "speculators") == 1
     assert "a width that its number of heads does not divide" in capsys.readouterr().err
+
+
+def test_an_adapter_beside_the_head_is_named(pair):
+    pair.tensors["base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"] = Tensor((8, 4))
+    report = pair.report()
+    assert report.plan and "merge it" in only(report, "warning[tensor-unused]").remedy
+
+
+@pytest.mark.parametrize("missing", ["config.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    ("file", "advice"), [("training_state.pt", "export it"), ("adapter_config.json", "merge it")]
+)
+def test_what_a_trainer_left_is_told_from_a_broken_download(pair, missing, file, advice):
+    (pair.write().head / missing).rename(pair.head / file)
+    assert advice in pair.check().findings[0].remedy
