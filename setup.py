@@ -18,12 +18,26 @@ setup(
         "sgl_eagle3_srt": ["py.typed", "**/*.c", "**/*.h"],
     },
     # No torch and no SGLang here: installing the plugin must not move a user's pins.
-    # No floors either: older SGLang pins an older Hub client, and we work with 0.x, 1.x and 2.x.
-    install_requires=["httpx", "huggingface_hub", "numpy", "pyyaml", "rich", "safetensors"],
+    # No floor is above what SGLang 0.5.23 and 1.0.1 install.
+    install_requires=[
+        "httpx>=0.23",
+        "huggingface_hub>=1.31",
+        "numpy>=1.24",
+        "pyyaml>=6",
+        "rich>=13",
+        "safetensors>=0.8",
+    ],
     extras_require={
         "serve": ["sglang>=0.5.23,<=1.0.1"],
-        "train": ["jinja2", "psutil", "pyarrow", "torch>=2.9", "transformers>=5"],
-        "plot": ["matplotlib"],
+        # Older jinja2 and pyarrow let a template or a data file run code.
+        "train": [
+            "jinja2>=3.1.6",
+            "psutil>=5.9.4",
+            "pyarrow>=14.0.1",
+            "torch>=2.9",
+            "transformers>=5",
+        ],
+        "plot": ["matplotlib>=3.7"],
         "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "scipy"],
     },
     entry_points={
