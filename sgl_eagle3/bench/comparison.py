@@ -10,7 +10,7 @@ from sgl_eagle3.bench.context import builtin_text, check_room, with_context
 from sgl_eagle3.bench.figures import Figures, summarize
 from sgl_eagle3.bench.heads import head_difference
 from sgl_eagle3.bench.looping import sort_by_answer
-from sgl_eagle3.bench.progress import announce, take_turns, waiting_for
+from sgl_eagle3.bench.progress import take_turns, waiting_for
 from sgl_eagle3.bench.report import Report
 from sgl_eagle3.bench.rounds import Engine, Load, Request, Turn
 from sgl_eagle3.prompts import Conversation
@@ -43,6 +43,14 @@ class Comparison:
             with started(group, spawn) as servers:
                 self.measure(self.ready(group, servers))
 
+    def for_another_server(self) -> "Comparison":
+        """At the first load. The baseline's turns stand unless it is measured again."""
+        other = Comparison((), (), replace(self.report, results=[], speculation={}, not_started={}))
+        cell = next(iter(self.loads))
+        other.loads = {cell: self.loads[cell]}
+        other._turns[cell] = dict([next(iter(self._turns[cell].items()))])
+        return other
+
     def ready(self, contenders: Sequence[Contender], servers: Sequence[Server]) -> list[Server]:
         self.shapes |= {contender.name: contender.shape for contender in contenders}
         needed = [s for c, s in zip(contenders, servers, strict=True) if not c.may_fail]
@@ -72,7 +80,6 @@ class Comparison:
         if report.context_tokens:
             self._longest_request = max(map(len, prompts)) + report.max_new_tokens
             check_room(baseline, self._longest_request)
-        announce("Answering each prompt once, and then measuring.")
         requests = [Request(each, report.max_new_tokens, report.sampling) for each in prompts]
         kinds = sort_by_answer(baseline, requests)
         report.prompts = {kind: len(members) for kind, members in kinds.items()}

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from sgl_eagle3.bench.rounds import Engine, Request, new_salt, send_all
+from sgl_eagle3.bench.progress import counted
+from sgl_eagle3.bench.rounds import Engine, Request, answers_to, new_salt
 from sgl_eagle3.servers.client import TokenIds
 
 ORDINARY, LOOPING = "ordinary", "looping"
@@ -19,7 +20,8 @@ def loops(answer: TokenIds) -> bool:
 
 def sort_by_answer(engine: Engine, requests: Sequence[Request]) -> dict[str, list[Request]]:
     """The kinds that occur, the ordinary first. A sampled request keeps this answer's length."""
-    answers = send_all(engine, requests, _CONCURRENCY, new_salt())
+    arriving = answers_to(engine, requests, _CONCURRENCY, new_salt())
+    answers = list(counted(arriving, "Answering each prompt once", len(requests)))
     kinds: dict[str, list[Request]] = {ORDINARY: [], LOOPING: []}
     for request, answer in zip(requests, answers, strict=True):
         # A server that happened to draw longer answers would spread its prefills over more tokens.

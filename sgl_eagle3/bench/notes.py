@@ -79,11 +79,20 @@ def _difference(of: Difference, digits: int) -> str:
 
 def _search(report: Report) -> Iterator[str]:
     for trial in report.search:
-        speed = trial.tokens_per_second
-        outcome = _speed(speed, trial.speedup) if speed else "failed"
+        outcome = "failed"
+        if trial.speedup:
+            speeds = f"{trial.tokens_per_second:.1f} tokens/s against plain's"
+            outcome = f"{speeds} {trial.plain_tokens_per_second:.1f}, {trial.speedup:.2f}x"
+        if trial.speedup_interval:
+            outcome += " (95%: {:.2f} to {:.2f})".format(*trial.speedup_interval)
         yield f"Steps {trial.steps}, topk {trial.topk}, {trial.draft_tokens} tokens: {outcome}"
     if report.best_flags:
         yield f"Fastest: {' '.join(report.best_flags)}"
+        best = max(report.search, key=lambda trial: trial.speedup or 0)
+        if not best.speedup_interval or best.speedup_interval[0] <= 1:
+            yield "Its lead over plain decoding may be noise; more prompts would tell."
+    elif report.search:
+        yield "No tree was faster than plain decoding."
 
 
 def _speed(tokens_per_second: float, speedup: float | None) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from sgl_eagle3.bench.figures import Figures
 from sgl_eagle3.bench.heads import HeadDifference
+from sgl_eagle3.bench.speed import Interval
 from sgl_eagle3.servers.sampling import GREEDY, Sampling
 
 _FEWEST_REPEATS_FOR_MEDIANS = 3
@@ -15,8 +16,10 @@ class Trial:
     steps: int
     topk: int
     draft_tokens: int
-    speedup: float | None  # None if the launch failed
-    tokens_per_second: float | None
+    speedup: float | None = None  # None if the launch failed
+    tokens_per_second: float | None = None
+    plain_tokens_per_second: float | None = None  # side by side, each tree has its own baseline
+    speedup_interval: Interval | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Report:
     stock_not_served: dict[str, str] = field(default_factory=dict)  # by shape, and why
     head_differences: list[HeadDifference] = field(default_factory=list)
     search: list[Trial] = field(default_factory=list)
-    best_flags: list[str] = field(default_factory=list)
+    best_flags: list[str] = field(default_factory=list)  # empty if no tree beat plain decoding
 
     @property
     def has_medians(self) -> bool:

@@ -101,6 +101,12 @@ def answer_all(
 def send_all(
     engine: Engine, requests: Sequence[Request], concurrency: int, salt: str
 ) -> list[Answer]:
+    return list(answers_to(engine, requests, concurrency, salt))
+
+
+def answers_to(
+    engine: Engine, requests: Sequence[Request], concurrency: int, salt: str
+) -> Iterator[Answer]:
     """Keeps `concurrency` requests in flight until they run out."""
 
     def send(request: Request) -> Answer:
@@ -108,7 +114,7 @@ def send_all(
 
     pool = ThreadPoolExecutor(concurrency)
     try:
-        return list(pool.map(send, requests))
+        yield from pool.map(send, requests)
     finally:  # Ctrl-C must not wait for the answers
         pool.shutdown(wait=False, cancel_futures=True)
 

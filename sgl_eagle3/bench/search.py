@@ -7,6 +7,7 @@ from sgl_eagle3.bench.comparison import Comparison
 from sgl_eagle3.bench.contenders import Lineup, served_tree
 from sgl_eagle3.bench.report import Trial
 from sgl_eagle3.bench.shapes import feasible
+from sgl_eagle3.bench.speed import Speed
 from sgl_eagle3.check import Tree
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.servers.flags import tree_flags
@@ -45,12 +46,10 @@ def search(done: Comparison, lineup: Lineup, launches: int, spawn: Spawn) -> Non
     report = done.report
     first = served_tree(report.speculation.get(lineup.ours.name)) or lineup.tree
     assert first is not None
-    start = report.headline(lineup.ours.name)[0]
-    speeds = {first: start.tokens_per_second}
+    figures = {first: report.headline(lineup.ours.name)[0]}
 
     def measure(tree: Tree) -> float | None:
-        trial = Comparison((), (), replace(report, results=[], speculation={}, not_started={}))
-        trial.loads = dict([next(iter(done.loads.items()))])
+        trial = done.for_another_server()
         candidate = replace(lineup.ours.with_tree(tree), name=str(tree), may_fail=True)
         try:
             # Where plain decoding can take turns with it, the machine's drift cancels out.
@@ -59,12 +58,18 @@ def search(done: Comparison, lineup: Lineup, launches: int, spawn: Spawn) -> Non
             return None
         if trial.report.not_started:
             return None
-        plain = trial.report.results[0] if report.side_by_side else report.results[0]
-        speeds[tree] = trial.report.results[-1].tokens_per_second
-        return speeds[tree] / plain.tokens_per_second
+        figures[tree] = trial.report.headline(candidate.name)[0]
+        return figures[tree].speedup
 
-    tried = climb(first, start.speedup, measure, launches)
-    report.search = [
-        Trial(t.steps, t.topk, t.draft_tokens, found, speeds.get(t)) for t, found in tried.items()
-    ]
-    report.best_flags = tree_flags(max(tried, key=lambda tree: tried[tree] or 0))
+    tried = climb(first, figures[first].speedup, measure, launches)
+    report.search = [_trial(tree, figures.get(tree)) for tree in tried]
+    best = max(figures, key=lambda tree: figures[tree].speedup)
+    report.best_flags = tree_flags(best) if figures[best].speedup > 1 else []
+
+
+def _trial(tree: Tree, speed: Speed | None) -> Trial:
+    shape = (tree.steps, tree.topk, tree.draft_tokens)
+    if speed is None:
+        return Trial(*shape)
+    own = speed.tokens_per_second
+    return Trial(*shape, speed.speedup, own, own / speed.speedup, speed.speedup_interval)

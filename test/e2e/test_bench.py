@@ -91,7 +91,8 @@ def test_report(target, head, capsys):
     }
     assert [trial["steps"] for trial in report["search"]] == [3, 4]
     fastest = max(report["search"], key=lambda trial: trial["speedup"])
-    assert report["best_flags"][:2] == ["--speculative-num-steps", str(fastest["steps"])]
+    flags = ["--speculative-num-steps", str(fastest["steps"])]
+    assert report["best_flags"][:2] == (flags if fastest["speedup"] > 1 else [])
 
 
 def test_streamed_answer_marks_the_drafts(pair):

@@ -15,7 +15,7 @@ from unittest.mock import ANY
 import pytest
 from rich.console import Console
 
-from sgl_eagle3.bench import memory
+from sgl_eagle3.bench import memory, progress, rounds
 from sgl_eagle3.bench.contenders import Lineup, started
 from sgl_eagle3.bench.streaming import show_answer
 from sgl_eagle3.check import Tree
@@ -126,7 +126,24 @@ def test_a_tree_that_fails_in_the_search_costs_no_figures(bench, monkeypatch, ca
     report = json.loads(capsys.readouterr().out)
     assert [trial["speedup"] for trial in report["search"]] == [ANY, None]
     assert report["search"][0]["tokens_per_second"] == report["results"][1]["tokens_per_second"]
-    assert report["best_flags"] == tree_flags(Tree(3, 1, 4))
+    has_won = report["search"][0]["speedup"] > 1
+    assert report["best_flags"] == (tree_flags(Tree(3, 1, 4)) if has_won else [])
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_search_that_plain_wins_recommends_nothing(bench, monkeypatch, capsys, is_alone):
+    of, turn = Lineup.of, rounds.Turn
+    monkeypatch.setattr(Lineup, "of", lambda *given: replace(of(*given), tree=Tree(3, 1, 4)))
+    monkeypatch.setattr(memory, "has_accelerator", lambda: is_alone)
+    monkeypatch.setattr(rounds, "Turn", lambda *at: turn(*at[:4], 1 if at[0] == "plain" else 2))
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    options = ["--no-stock", "--search=1", "--max-new-tokens=4"]
+    assert bench("sound", *options, prompts="a\nb\nc\nd\n") == 0
+    out, err = capsys.readouterr()
+    assert out.count("tokens: 2.0 tokens/s against plain's 4.0, 0.50x (95%: 0.50 to 0.50)") == 2
+    assert "No tree was faster than plain" in out and "Fastest" not in out
+    # Off a terminal, too, the wait is not silent.
+    assert "Answering each prompt once.\n  1 of 4" in err and "concurrency 1.\n  1 of" in err
 
 
 def test_running_servers_gate_and_plot(running, tmp_path, capsys):
