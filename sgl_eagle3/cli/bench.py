@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import os
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -114,9 +113,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure_running(comparison: "Comparison", args: argparse.Namespace) -> None:
-    from sgl_eagle3.servers.client import Client
+    from sgl_eagle3.servers.client import Client, key_from_environment
 
-    key = os.environ.get("SGL_EAGLE3_API_KEY")
+    key = key_from_environment()
     with contextlib.ExitStack() as opened:
         clients = (Client(url.partition("://")[2], url, key) for url in args.url)
         comparison.measure([opened.enter_context(contextlib.closing(each)) for each in clients])
