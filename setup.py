@@ -20,7 +20,7 @@ setup(
     # No torch and no SGLang here: installing the plugin must not move a user's pins.
     # No floor is above what SGLang 0.5.23 and 1.0.1 install.
     install_requires=[
-        "httpx>=0.23",
+        "httpx>=0.27",
         "huggingface_hub>=1.31",
         "numpy>=1.24",
         "pyyaml>=6",
