@@ -1,1 +1,1 @@
-"""Scores a head offline under each reading of its config, and finds the one it was trained with."""
+"""Scores a head offline under other settings, and finds those that it was trained with."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sgl_eagle3.model.acceptance import Round, accept_length, by_position
+from sgl_eagle3.probe.candidate import Candidate
 from sgl_eagle3.probe.long_chat import LongChat, NoLongChat
-from sgl_eagle3.probe.reading import Reading
 from sgl_eagle3.probe.scoring import Scorer
 from sgl_eagle3.probe.search import LEAST_GAIN, Search
 from sgl_eagle3.probe.subject import Subject
@@ -46,7 +46,7 @@ class Diagnosis:
     accept_length_by_context: dict[str, dict[int, float]]  # by each range's first length
     long_context: LongContext | None = None
     changes: list[Change]
-    reading: Reading = field(repr=False)
+    reading: Candidate = field(repr=False)
 
 
 def diagnose(
@@ -57,12 +57,12 @@ def diagnose(
     on_score: Callable[[], None] = lambda: None,
     read_long_chat: ReadLongChat | None = None,
 ) -> Diagnosis:
-    def length(reading: Reading) -> float:
-        return accept_length(scorer.rounds(reading, texts, steps))
+    def length(candidate: Candidate) -> float:
+        return accept_length(scorer.rounds(candidate, texts, steps))
 
     # norm_output shows only from the second step on.
     search = Search(scorer, subject.options, texts, max(2, steps), on_score)
-    declared = Reading.of(subject.plan)
+    declared = Candidate.of(subject.plan)
     found = search.best(declared)
     start = declared if subject.is_servable else declared.but(taps=found.taps)
     best = search.confirmed(found, start)
@@ -107,7 +107,7 @@ def diagnose(
 
 
 def _window_change(
-    was: Reading, best: Reading, late: LongContext, early: Callable[[Reading], float]
+    was: Candidate, best: Candidate, late: LongContext, early: Callable[[Candidate], float]
 ) -> Change:
     """Its gain is in the long chat, or else on the prompts that the declared window harms."""
     old, new = was.recommended_window, best.recommended_window

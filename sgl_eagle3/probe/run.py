@@ -1,4 +1,4 @@
-"""Runs the target: for the texts that all readings are scored on, and then for a long chat."""
+"""Runs the target: for the texts that all candidates are scored on, and then for a long chat."""
 
 import contextlib
 import gc

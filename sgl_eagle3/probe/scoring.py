@@ -1,4 +1,4 @@
-"""How well a head drafts recorded texts, under any reading."""
+"""How well a head drafts recorded texts, under any candidate."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from sgl_eagle3.model import Head, acceptance
 from sgl_eagle3.model.drafter import Drafter, Step
 from sgl_eagle3.model.head import rotary_embedding
 from sgl_eagle3.model.precision import matmul_dtype, mixed_precision
-from sgl_eagle3.probe.reading import Reading
+from sgl_eagle3.probe.candidate import Candidate
 from sgl_eagle3.probe.texts import Text
 from sgl_eagle3.samples import Sample, passes, states_of
 
@@ -23,7 +23,7 @@ class Score:
     """For each drafted token: minus the logarithm of the true token's rank, over the steps.
 
     Unlike acceptance, this still climbs where nothing is accepted. Unlike a likelihood, it gains
-    nothing from a reading that only flattens the logits.
+    nothing from a candidate that only flattens the logits.
     """
 
     values: Tensor
@@ -47,25 +47,27 @@ class Scorer:
         self._lm_head, self._ids = drafter.lm_head.to(matmul_dtype(device)), drafter.target_ids
         self._sorted_ids, self._order = self._ids.sort()
 
-    def rounds(self, reading: Reading, texts: Sequence[Text], steps: int) -> list[acceptance.Round]:
-        drafter = self._drafter(reading)
+    def rounds(
+        self, candidate: Candidate, texts: Sequence[Text], steps: int
+    ) -> list[acceptance.Round]:
+        drafter = self._drafter(candidate)
         return [
             each
-            for some in passes(text.tapped(reading.taps) for text in texts)
+            for some in passes(text.tapped(candidate.taps) for text in texts)
             for text in acceptance.rounds(drafter, some, steps)
             for each in text
         ]
 
-    def accepted(self, reading: Reading, sample: Sample, steps: int) -> list[int]:
-        """`sample` holds the states at the reading's taps."""
-        return self._drafter(reading).accepted([sample], steps)[0]
+    def accepted(self, candidate: Candidate, sample: Sample, steps: int) -> list[int]:
+        """`sample` holds the states at the candidate's taps."""
+        return self._drafter(candidate).accepted([sample], steps)[0]
 
     @torch.no_grad()
     def score(
-        self, reading: Reading, texts: Sequence[Text], steps: int, scrambled: bool = False
+        self, candidate: Candidate, texts: Sequence[Text], steps: int, scrambled: bool = False
     ) -> Score:
         """With `scrambled`, each token gets the target's states of another."""
-        drafter, samples = self._drafter(reading), (text.tapped(reading.taps) for text in texts)
+        drafter, samples = self._drafter(candidate), (text.tapped(candidate.taps) for text in texts)
         with mixed_precision(self._lm_head.device):
             parts = [
                 sum(-self._ranks(step).log() * step.real for step in drafter.unroll(some, steps))
@@ -84,14 +86,14 @@ class Scorer:
             ranks.append(len(self._ids) - beaten * (self._ids[rows] == token))
         return torch.cat(ranks).float()
 
-    def _drafter(self, reading: Reading) -> Drafter:
+    def _drafter(self, candidate: Candidate) -> Drafter:
         # Only the number of taps matters to the head.
-        plan = reading.but(taps=self._plan.taps).applied_to(self._plan)
+        plan = candidate.but(taps=self._plan.taps).applied_to(self._plan)
         with torch.device("meta"):
             head = Head(plan)
         head.load_state_dict(self._weights, assign=True)
         head.rope = rotary_embedding(plan).to(self._lm_head.device)
-        return Drafter(head, self._embeddings[reading.embedding], self._lm_head, self._ids)
+        return Drafter(head, self._embeddings[candidate.embedding], self._lm_head, self._ids)
 
 
 def _scramble(samples: Iterator[Sample]) -> Iterator[Sample]:

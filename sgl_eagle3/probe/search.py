@@ -1,4 +1,4 @@
-"""Looks for the best reading on some texts, and keeps only what other texts confirm."""
+"""Looks for the best candidate on some texts, and keeps only what other texts confirm."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from sgl_eagle3.probe.reading import Reading
+from sgl_eagle3.probe.candidate import Candidate
 from sgl_eagle3.probe.scoring import Score, Scorer
 from sgl_eagle3.probe.texts import Text
 
@@ -39,10 +39,10 @@ class Search:
         lengths = itertools.accumulate(len(t.tokens) - t.prompt_length for t in choosing)
         quick = choosing[: 1 + sum(length < _QUICK_TOKENS for length in lengths)]
 
-        def scoring(some: Sequence[Text], steps: int) -> Callable[[Reading], Score]:
-            def score(reading: Reading) -> Score:
+        def scoring(some: Sequence[Text], steps: int) -> Callable[[Candidate], Score]:
+            def score(candidate: Candidate) -> Score:
                 on_score()
-                return scorer.score(reading, some, steps)
+                return scorer.score(candidate, some, steps)
 
             return functools.cache(score)
 
@@ -51,7 +51,7 @@ class Search:
         self._careful = scoring(choosing, steps)
         self._confirm = scoring(self._confirming, steps)
 
-    def best(self, start: Reading) -> Reading:
+    def best(self, start: Candidate) -> Candidate:
         """Layers, embedding and residual first: until they fit, nothing else shows."""
         found = self._fine(max([start, self._coarse(start)], key=lambda r: self._careful(r).mean))
         if not self.uses_the_target(found):  # the climb may have begun with the wrong switches
@@ -59,72 +59,76 @@ class Search:
             found = self._fine(max([found, *others], key=lambda r: self._careful(r).mean))
         return found
 
-    def confirmed(self, found: Reading, declared: Reading) -> Reading:
+    def confirmed(self, found: Candidate, declared: Candidate) -> Candidate:
         """Takes back each change that does not prove itself on the texts that did not choose it."""
-        for name in (field.name for field in fields(Reading)):
+        for name in (field.name for field in fields(Candidate)):
             without = found.but(**{name: getattr(declared, name)})
             if self._confirm(found).lead_over(self._confirm(without)) < CONFIRMED:
                 found = without
         return found
 
-    def uses_the_target(self, reading: Reading) -> bool:
+    def uses_the_target(self, candidate: Candidate) -> bool:
         """A head for another model can still guess from the tokens, but not from these states."""
-        blind = self._scorer.score(reading, self._confirming, self._steps, scrambled=True)
-        return self._confirm(reading).lead_over(blind) >= 2 * CONFIRMED
+        blind = self._scorer.score(candidate, self._confirming, self._steps, scrambled=True)
+        return self._confirm(candidate).lead_over(blind) >= 2 * CONFIRMED
 
-    def _coarse(self, reading: Reading) -> Reading:
+    def _coarse(self, candidate: Candidate) -> Candidate:
         while True:
-            joint = (s for shifted in self._shifts(reading) for s in self._switches(shifted))
-            better = self._coarse_taps(self._quickly_best([reading, *joint]))
-            if self._quick(better).mean <= self._quick(reading).mean:
-                return reading
-            reading = better
+            joint = (s for shifted in self._shifts(candidate) for s in self._switches(shifted))
+            better = self._coarse_taps(self._quickly_best([candidate, *joint]))
+            if self._quick(better).mean <= self._quick(candidate).mean:
+                return candidate
+            candidate = better
 
-    def _coarse_taps(self, start: Reading) -> Reading:
+    def _coarse_taps(self, start: Candidate) -> Candidate:
         """Every layer in every place. A wrong one drowns the rest, so the best move goes first."""
-        reading, layers = start, range(self._options.last_boundary + 1)
+        candidate, layers = start, range(self._options.last_boundary + 1)
         while True:
-            better = self._quickly_best([reading, *self._moves(reading, lambda _: layers)])
-            if better == reading:
+            better = self._quickly_best([candidate, *self._moves(candidate, lambda _: layers)])
+            if better == candidate:
                 break
-            reading = better
+            candidate = better
         # Neighbouring layers are alike, so the climb can end with two of them equal or swapped.
-        near = itertools.product(*(range(tap - 1, tap + 2) for tap in sorted(reading.taps)))
-        mended = [] if reading.is_servable else [reading.but(taps=taps) for taps in near]
-        return self._quickly_best([start, *filter(self._is_possible, [reading, *mended])])
+        near = itertools.product(*(range(tap - 1, tap + 2) for tap in sorted(candidate.taps)))
+        mended = [] if candidate.is_servable else [candidate.but(taps=taps) for taps in near]
+        return self._quickly_best([start, *filter(self._is_possible, [candidate, *mended])])
 
-    def _fine(self, reading: Reading) -> Reading:
+    def _fine(self, candidate: Candidate) -> Candidate:
         while True:
-            better = max(self._neighbours(reading), key=lambda r: self._careful(r).mean)
-            if self._careful(better).lead_over(self._careful(reading)) < _WORTH_A_MOVE:
-                return reading
-            reading = better
+            better = max(self._neighbours(candidate), key=lambda r: self._careful(r).mean)
+            if self._careful(better).lead_over(self._careful(candidate)) < _WORTH_A_MOVE:
+                return candidate
+            candidate = better
 
-    def _neighbours(self, reading: Reading) -> Iterator[Reading]:
-        yield from self._switches(reading)
-        yield reading.but(norm_output=not reading.norm_output)
-        yield reading.but(sliding_window=None)
+    def _neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
+        yield from self._switches(candidate)
+        yield candidate.but(norm_output=not candidate.norm_output)
+        yield candidate.but(sliding_window=None)
         for theta, scaling in itertools.product(self._options.thetas, self._options.scalings):
-            yield reading.but(rope_theta=theta, rope_scaling=scaling)
-        yield from filter(self._is_possible, self._moves(reading, lambda tap: (tap - 1, tap + 1)))
+            yield candidate.but(rope_theta=theta, rope_scaling=scaling)
+        yield from filter(self._is_possible, self._moves(candidate, lambda tap: (tap - 1, tap + 1)))
 
-    def _switches(self, reading: Reading) -> Iterator[Reading]:
+    def _switches(self, candidate: Candidate) -> Iterator[Candidate]:
         for embedding, on in itertools.product(self._options.embeddings, (False, True)):
-            yield reading.but(embedding=embedding, norm_before_residual=on)
+            yield candidate.but(embedding=embedding, norm_before_residual=on)
 
-    def _shifts(self, reading: Reading) -> Iterator[Reading]:
-        shifted = (reading.but(taps=tuple(tap + by for tap in reading.taps)) for by in (0, -1, 1))
+    def _shifts(self, candidate: Candidate) -> Iterator[Candidate]:
+        shifted = (
+            candidate.but(taps=tuple(tap + by for tap in candidate.taps)) for by in (0, -1, 1)
+        )
         return filter(self._is_possible, shifted)
 
-    def _moves(self, reading: Reading, to: Callable[[int], Iterable[int]]) -> Iterator[Reading]:
-        taps = reading.taps
+    def _moves(
+        self, candidate: Candidate, to: Callable[[int], Iterable[int]]
+    ) -> Iterator[Candidate]:
+        taps = candidate.taps
         for place, tap in enumerate(taps):
             for layer in to(tap):
-                yield reading.but(taps=(*taps[:place], layer, *taps[place + 1 :]))
+                yield candidate.but(taps=(*taps[:place], layer, *taps[place + 1 :]))
 
-    def _is_possible(self, reading: Reading) -> bool:
-        in_range = all(0 <= tap <= self._options.last_boundary for tap in reading.taps)
-        return in_range and reading.is_servable
+    def _is_possible(self, candidate: Candidate) -> bool:
+        in_range = all(0 <= tap <= self._options.last_boundary for tap in candidate.taps)
+        return in_range and candidate.is_servable
 
-    def _quickly_best(self, readings: Iterable[Reading]) -> Reading:
-        return max(readings, key=lambda reading: self._quick(reading).mean)
+    def _quickly_best(self, candidates: Iterable[Candidate]) -> Candidate:
+        return max(candidates, key=lambda candidate: self._quick(candidate).mean)

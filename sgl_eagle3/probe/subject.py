@@ -18,7 +18,7 @@ from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
 from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.model.loading import TargetWeights, load_drafter, load_tensor
-from sgl_eagle3.probe.reading import Reading
+from sgl_eagle3.probe.candidate import Candidate
 from sgl_eagle3.probe.scoring import Scorer
 from sgl_eagle3.probe.search import USUAL_THETAS, Options
 
@@ -79,9 +79,9 @@ class Subject:
             embeddings["head"] = load_tensor(self.head.source, stored)
         return Scorer(load_drafter(self.plan, self.head, weights).to(device), embeddings)
 
-    def write(self, reading: Reading, out: Path) -> Plan:
-        plan = replace(reading.applied_to(self.plan), vocab_size=self.target.vocab_size)
-        if reading.embedding == "head":
+    def write(self, candidate: Candidate, out: Path) -> Plan:
+        plan = replace(candidate.applied_to(self.plan), vocab_size=self.target.vocab_size)
+        if candidate.embedding == "head":
             stored = self.head.tensors[EMBEDDING]
             unused = tuple(name for name in plan.unused_tensors if name != stored.name)
             plan = replace(plan, vocab_size=stored.shape[0], unused_tensors=unused)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 
 from sgl_eagle3.model.acceptance import accept_length, walk
+from sgl_eagle3.probe.candidate import Candidate
 from sgl_eagle3.probe.long_chat import LongChat
-from sgl_eagle3.probe.reading import Reading
 from sgl_eagle3.probe.scoring import Score, Scorer
 from sgl_eagle3.probe.search import CONFIRMED, LEAST_GAIN
 from sgl_eagle3.probe.texts import Text
@@ -36,27 +36,27 @@ def name_of(window: Window) -> str:
 
 def find_window(
     scorer: Scorer,
-    reading: Reading,
+    candidate: Candidate,
     chat: LongChat,
     texts: Sequence[Text],
     steps: int,
     on_score: Callable[[], None],
 ) -> tuple[Window, LongContext]:
-    tokens, declared = len(chat.sample.tokens), reading.recommended_window
-    largest = min(chat.sample.prompt_length, (reading.sliding_window or tokens) - 1)
+    tokens, declared = len(chat.sample.tokens), candidate.recommended_window
+    largest = min(chat.sample.prompt_length, (candidate.sliding_window or tokens) - 1)
     sizes = {SMALLEST_WINDOW << k for k in range((largest // SMALLEST_WINDOW).bit_length())}
     longest_text = max(len(text.tokens) for text in texts)
 
     def late(window: Window) -> Counts:
         on_score()
-        counts = scorer.accepted(reading.but(recommended_window=window), chat.sample, steps)
+        counts = scorer.accepted(candidate.but(recommended_window=window), chat.sample, steps)
         return [[min(counts[at], turn.stop - at) for at in turn] for turn in chat.answers]
 
     @functools.cache
     def early(window: Window) -> float:
-        if window and window >= longest_text and not reading.sliding_window:
+        if window and window >= longest_text and not candidate.sliding_window:
             return early(None)
-        return accept_length(scorer.rounds(reading.but(recommended_window=window), texts, steps))
+        return accept_length(scorer.rounds(candidate.but(recommended_window=window), texts, steps))
 
     windows = [None, *sorted(sizes | ({declared} if declared else set()))]
     counts = {window: late(window) for window in windows}

@@ -22,7 +22,7 @@ from sgl_eagle3.train.muon import Muon
 from sgl_eagle3.train.recipe import batch_tokens
 from sgl_eagle3.train.storage import read_checkpoint, write_checkpoint
 from sgl_eagle3.train.student import Student
-from sgl_eagle3.train.timetable import Chore
+from sgl_eagle3.train.timetable import Interruption
 
 _WARM_UP_UPDATES = 15
 _SAVE_SECONDS = 60
@@ -108,7 +108,7 @@ def fit(
     size = batch_tokens(answer_tokens(samples))
     batches = _batches(itertools.islice(order, taken, None), size, ranks.count)
     resumed_at, losses = done, []
-    saving, reporting = Chore(), Chore()
+    saving, reporting = Interruption(), Interruption()
 
     while done < 1:
         batch = next(batches)

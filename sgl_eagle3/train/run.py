@@ -39,7 +39,7 @@ from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.settings import Settings
 from sgl_eagle3.train.storage import RUN_FILE, read_run, write_run
 from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
-from sgl_eagle3.train.timetable import Chore, Timetable
+from sgl_eagle3.train.timetable import Interruption, Timetable
 from sgl_eagle3.train.verdict import Verdict
 from sgl_eagle3.train.workspace import (
     digest,
@@ -209,7 +209,7 @@ class _Run:
         self.say(f"learning from {len(samples):,} answers; {len(held_out)} are held out")
         self.output.doing = "setting up the head"
         student = self._student(samples, teacher, is_resumed=ranks.broadcast(saved.exists()))
-        drafter, measuring = student.drafter, Chore()
+        drafter, measuring = student.drafter, Interruption()
         at_the_start = at_the_end = None
         if self.first_head:
             at_the_start = self._measure(drafter, held_out, teacher)

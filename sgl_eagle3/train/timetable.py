@@ -1,4 +1,4 @@
-"""Shares --minutes out between answering, learning and the chores beside it."""
+"""Shares --minutes out between answering, learning and what interrupts it."""
 
 import contextlib
 import math
@@ -30,7 +30,7 @@ class Timetable:
         return time.monotonic() - max(moment, self._answering_start)
 
 
-class Chore:
+class Interruption:
     """Something that interrupts learning, at a cost that shows only once it has been done."""
 
     def __init__(self) -> None:

@@ -159,15 +159,15 @@ def test_a_slow_target_and_a_slow_disk_keep_the_time(train, tmp_path, clock, mon
     assert "warning: a new head learns little" in capsys.readouterr().out.splitlines()[1]
 
 
-def test_a_chore_waits_until_it_is_a_small_share_of_the_time(clock):
-    chore = timetable.Chore()
-    assert chore.stays_within(0.02)
-    with chore.timed():
+def test_an_interruption_waits_until_it_is_a_small_share_of_the_time(clock):
+    interruption = timetable.Interruption()
+    assert interruption.stays_within(0.02)
+    with interruption.timed():
         clock.now += 10
     clock.now += 480
-    assert not chore.stays_within(0.02)
+    assert not interruption.stays_within(0.02)
     clock.now += 20
-    assert chore.stays_within(0.02)
+    assert interruption.stays_within(0.02)
 
 
 def test_a_silent_run_says_what_it_is_doing(monkeypatch):

@@ -1,4 +1,4 @@
-"""The settings of a head that leave no trace in its tensors."""
+"""A candidate for those settings of a head that leave no trace in its tensors."""
 
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -10,7 +10,7 @@ _SWITCHES = ("norm_before_residual", "norm_output")
 
 
 @dataclass(frozen=True)
-class Reading:
+class Candidate:
     taps: tuple[int, ...]  # in the order of fc's inputs; while searching, in any order of layers
     embedding: Supplier
     norm_before_residual: bool
@@ -21,7 +21,7 @@ class Reading:
     recommended_window: int | None
 
     @classmethod
-    def of(cls, plan: Plan) -> "Reading":
+    def of(cls, plan: Plan) -> "Candidate":
         values: dict[str, Any] = vars(plan) | {
             switch: switch in plan.switches for switch in _SWITCHES
         }
@@ -31,7 +31,7 @@ class Reading:
     def is_servable(self) -> bool:
         return list(self.taps) == sorted(set(self.taps))
 
-    def but(self, **changes: Any) -> "Reading":
+    def but(self, **changes: Any) -> "Candidate":
         return replace(self, **changes)
 
     def applied_to(self, plan: Plan) -> Plan:
