@@ -5,23 +5,30 @@ Each sees the same answers once, and drafts chains of 3 for the same held-out on
 
 import argparse
 import itertools
+import math
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from machine import save
-from recipe import first_tokens, trained
+from machine import DEVICE, save
 
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import TARGET
 from sgl_eagle3.cli.numbers import positive
 from sgl_eagle3.model.acceptance import accept_length, rounds
+from sgl_eagle3.model.loading import TargetWeights
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import answer_tokens
 from sgl_eagle3.train.corpus import hold_out, read_usable
+from sgl_eagle3.train.design import plan_new_head
+from sgl_eagle3.train.fit import Learner, fit
 from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
 
 RECIPE = Recipe(epochs=1)
 SWITCHES = [(), ("norm_output",), ("fc_norm", "norm_output")]
 LONG_TOKENS = 1000
+DRAFT_VOCABULARY = 4096
 
 
 def start_fc_norms(drafter, sizes):
@@ -31,6 +38,24 @@ def start_fc_norms(drafter, sizes):
         head.fc.weight.data *= sizes[: plan.fc_in]
         for norm, tap in zip(head.fc_norm, sizes.split(plan.hidden_size), strict=False):
             norm.weight.data.copy_(tap.square().mean().sqrt() / tap)
+
+
+def trained(folder, samples, switches):
+    torch.manual_seed(0)
+    plan = replace(
+        plan_new_head(folder, DRAFT_VOCABULARY, None), switches=switches, draft_window=512
+    )
+    target, sizes = TargetWeights.load(folder), channel_sizes(samples)
+    drafter = new_drafter(plan, target, samples, sizes, RECIPE)
+    start_fc_norms(drafter, sizes)
+    learner = Learner(Student(drafter, target, sizes, RECIPE, DEVICE), TrainGroup(device=DEVICE))
+    fit(learner, samples, seconds=math.inf, checkpoint=None, report=lambda _: None)
+    return drafter
+
+
+def first_tokens(samples, tokens):
+    totals = itertools.accumulate(len(sample.answer) for sample in samples)
+    return [sample for sample, total in zip(samples, totals, strict=True) if total <= tokens]
 
 
 def main() -> None:
@@ -44,9 +69,7 @@ def main() -> None:
     held_out = {"short": short, "long": [text for text in texts if len(text.tokens) >= LONG_TOKENS]}
     folder, samples, lengths = local_folder(TARGET), first_tokens(samples, args.tokens), {}
     for switches in SWITCHES:
-        drafter = trained(
-            folder, samples, RECIPE, start_fc_norms, switches=switches, draft_window=512
-        )
+        drafter = trained(folder, samples, switches)
         lengths[" and ".join(switches) or "neither"] = {
             kind: round(accept_length([*itertools.chain(*rounds(drafter, some, RECIPE.steps))]), 3)
             for kind, some in held_out.items()

@@ -1,4 +1,4 @@
-"""What decides how much a head learns from a token. benchmark/recipe.py tries the main ones."""
+"""What decides how much a head learns from a token."""
 
 from dataclasses import dataclass, replace
 
