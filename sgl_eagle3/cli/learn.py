@@ -1,12 +1,16 @@
 """Fine-tune a running server's head on its recorded traffic, and swap it in if it is better."""
 
 import argparse
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from sgl_eagle3.cli.numbers import positive_amount
 from sgl_eagle3.cli.remote import add_server_arguments, print_json, with_server
+from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.learn.heads import look_and_prune
 from sgl_eagle3.servers.admin import AdminClient
 
 _NICENESS = 10  # the server shares this machine
@@ -38,18 +42,32 @@ def run(args: argparse.Namespace) -> int:
     def say(line: str) -> None:
         print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
 
-    def learn(server: AdminClient) -> int:
-        server.replicas_for_admin()  # a wrong address or key shows before torch is imported
-        os.nice(_NICENESS)
-        from sgl_eagle3.learn.settings import Settings
-        from sgl_eagle3.learn.watching import learn_rounds
+    out = args.out.expanduser().absolute()
 
-        out = args.out.expanduser().absolute()
-        settings = Settings(out, 60 * args.minutes, args.device, int(args.disk_gib * 2**30))
-        for outcome in learn_rounds(server, settings, say, args.watch):
-            say(outcome.render())
-            if args.json:
-                print_json(outcome.to_json(), indent=None if args.watch else 2)
+    def learn(server: AdminClient) -> int:
+        look_and_prune(server, out)  # a wrong address or key shows before torch is imported
+        os.nice(_NICENESS)
+        with _explaining_the_disk(out):
+            from sgl_eagle3.learn.run import Settings, learn_rounds
+
+            settings = Settings(out, 60 * args.minutes, args.device, int(args.disk_gib * 2**30))
+            for outcome in learn_rounds(server, settings, say, args.watch):
+                say(outcome.render())
+                if args.json:
+                    print_json(outcome.to_json(), indent=None if args.watch else 2)
         return int(outcome.result == "too-little-data")
 
     return with_server(args, learn)
+
+
+@contextlib.contextmanager
+def _explaining_the_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(
+            f"cannot use {shown(error.filename or out)}: {error.strerror or shown(error)}",
+            "choose an --out and a TMPDIR that you may write to, with free space and inodes",
+        ) from error

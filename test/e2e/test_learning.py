@@ -1,7 +1,9 @@
 """--eagle3-record and `sgl-eagle3 learn`, on a real server."""
 
 import contextlib
+import itertools
 import json
+import shutil
 import signal
 import stat
 import subprocess
@@ -16,10 +18,12 @@ from sgl_eagle3.check.findings import Refusal
 from sgl_eagle3.checkpoint.identity import identify
 from sgl_eagle3.servers.admin import AdminClient
 from sgl_eagle3.traffic.segments import read_newest_first
+from sgl_eagle3.train.fit import fit
 from sgl_eagle3.train.recipe import Recipe
 from support import eagle, tiny
 from support.eagle import ADMIN, flags
 from support.operating import answer, command, report, unchanged_replies, until
+from support.trainer import Trainer, tensors_of
 
 slow = pytest.mark.slow
 
@@ -32,6 +36,7 @@ def weak(head_of):
 @pytest.fixture(autouse=True)
 def keep_this_process_as_it_is(monkeypatch):
     monkeypatch.setattr("os.nice", lambda _: 0)
+    monkeypatch.setattr("sgl_eagle3.learn.run._IDLE_SECONDS", 0)
     yield
     torch.set_flush_denormal(False)
 
@@ -81,7 +86,10 @@ def test_the_head_learns_from_its_traffic(launch, target, weak, tmp_path, temper
         after = eagle.status(server)
         assert (after["rounds"], after["recording"]) == (before["rounds"], before["recording"])
         assert learned["result"] == "swapped" and learned["traffic"]["interval"][0] > 0.01
-        assert after["head"] == learned["head"] == identify(out / "current").to_json()
+        assert after["head"] == learned["head"] == identify(out / "head-0001").to_json()
+        assert learned["trial"] == "running" and identify(out / "current") == parent
+        private = (out, out / "head-0001", *(out / "head-0001").iterdir())
+        assert {stat.S_IMODE(path.stat().st_mode) for path in private} == {0o700, 0o600}
         provenance = after["head"]["provenance"]
         assert provenance["parent"] == parent.id and 200 < provenance["data"]["requests"] < 300
         assert provenance["score"]["traffic"] == learned["traffic"]
@@ -90,7 +98,17 @@ def test_the_head_learns_from_its_traffic(launch, target, weak, tmp_path, temper
         live = eagle.accept_length(send(server, 100, seed=2, temperature=temperature))
         assert live == pytest.approx(learned["traffic"]["new"], rel=0.15)
         assert live > 1.1 * eagle.accept_length(first)
-    assert {path.name for path in out.iterdir()} == {".lock", "current", "head-0001"}
+
+        # Any later run moves the link, even one that is refused.
+        until(lambda: not eagle.status(server)["on_trial"], lambda: send(server, 50, seed=3))
+        shutil.rmtree(record)
+        assert command("learn", server, *learn).status == 1
+        assert identify(out / "current").to_json() == learned["head"]
+        assert command("swap", server, "--rollback").status == 0
+        assert command("learn", server, *learn).status == 1
+        assert identify(out / "current") == parent
+    assert {path.name for path in out.glob("[!.]*")} == {"current", "head-0001"}
+    assert not list(out.glob(".partial-*"))
 
 
 @pytest.mark.both_versions
@@ -103,10 +121,11 @@ def test_the_head_learns_from_its_traffic(launch, target, weak, tmp_path, temper
     ],
     ids=["overlap", "two-ranks", "dp-attention"],
 )
-def test_the_served_states_are_the_targets(launch, head_of, more, env):
+def test_the_served_states_are_the_targets(launch, head_of, tmp_path, more, env):
     head = head_of("qwen3_moe" if "--attn-dp-size" in more else "llama")
     target, texts = head.target, tiny.prompts(70, 3, 33)
-    with launch(*flags(target, head), *ADMIN, "--chunked-prefill-size", 32, *more, env=env) as s:
+    more += ("--chunked-prefill-size", 32, "--eagle3-record", tmp_path)
+    with launch(*flags(target, head), *ADMIN, *more, env=env) as s:
         admin = AdminClient(s.url, ADMIN[1])
         answer(s, texts[:1], 1)  # a cached prefix must be computed all the same
         with unchanged_replies(s, tiny.prompts(5, 6), 60):
@@ -120,7 +139,6 @@ def test_the_served_states_are_the_targets(launch, head_of, more, env):
         for bad in ([[10**6]], [[-1]], [[1] * 600]):
             with pytest.raises(Refusal):
                 admin.hidden_states(bad)
-        assert "records no traffic" in command("learn", s, "--out", s.log_path.parent / "out").err
         eagle.assert_lossless(s, target)
 
 
@@ -155,9 +173,41 @@ def test_a_killed_run_changes_nothing_and_a_watching_one_goes_on(launch, target,
             first = json.loads(process.stdout.readline())
             send(server, 400, seed=1)
             second = json.loads(process.stdout.readline())
+            until(
+                lambda: identify(out / "current").to_json() == second["head"],
+                lambda: send(server, 20, seed=2),
+            )
     assert first["result"] == "swapped" and second["prompts"] > first["prompts"]
     with launch(*flags(target, out / "current")) as restarted:
         assert eagle.status(restarted)["head"] == second["head"]
+
+
+@slow
+def test_a_short_queue_a_trial_under_load_and_an_updated_target(
+    launch, target, weak, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sgl_eagle3.learn.run._IDLE_SECONDS", 60)
+    out, more = tmp_path / "heads", ("--eagle3-record", tmp_path / "record")
+    with launch(*flags(target, weak), *ADMIN, *more, "--max-queued-requests", 8) as server:
+        for seed in range(30):
+            send(server, 8, seed)
+        with learning(server, out, "--json") as process:
+            until(lambda: eagle.status(server)["on_trial"], seconds=300)
+            seeds = itertools.count(100)
+            until(lambda: process.poll() is not None, lambda: send(server, 8, next(seeds)), 120)
+            learned = json.load(process.stdout)
+        assert (learned["result"], learned["trial"]) == ("swapped", "passed")
+        assert identify(out / "current").to_json() == learned["head"]
+
+        def update_meanwhile(*args, **options):
+            fit(*args, **options)
+            assert Trainer(server).by_disk(target)["success"]
+
+        monkeypatch.setattr("sgl_eagle3.learn.run.fit", update_meanwhile)
+        assert command("swap", server, "--rollback").status == 0
+        assert "updated during this run" in command("learn", server, "--out", out).err
+        assert Trainer(server).by_tensor({"lm_head.weight": -tensors_of(target)["lm_head.weight"]})
+        assert "no longer hold the served lm_head" in command("learn", server, "--out", out).err
 
 
 @slow
@@ -171,6 +221,6 @@ def test_a_recording_that_fails_costs_no_reply(launch, target, head, tmp_path):
         assert eagle.codes(server) == ["record-failed"]
         record.unlink()
         until(lambda: not eagle.codes(server), lambda: eagle.assert_lossless(server, target))
-    for flag, value in (("--eagle3-record", "/dev/null/x"), ("--eagle3-record-mib", "nan")):
-        failure = launch.failing(*flags(target, head), flag, value)
-        assert failure.status == 1 and flag in failure.log and "Traceback" not in failure.log
+    failure = launch.failing(*flags(target, head), "--eagle3-record-mib", "nan")
+    assert failure.status == 1 and "--eagle3-record-mib" in failure.log
+    assert "Traceback" not in failure.log

@@ -11,7 +11,7 @@ from sgl_eagle3.check.launch import RECOMMENDED_WINDOW
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.main import main
-from sgl_eagle3.learn.served import Served
+from sgl_eagle3.learn.served import Deployment
 from sgl_eagle3.probe import diagnosis, run
 from sgl_eagle3.servers.admin import AdminClient
 from support import eagle, tiny
@@ -55,7 +55,7 @@ def test_drafts_and_learning_follow_the_served_window(
         eagle.assert_drafts_as(seeing(head, window), server)
         assert eagle.codes(server) == []
         [as_admin] = AdminClient(server.url, ADMIN[1]).replicas_for_admin()
-        assert Served.of(as_admin).plan.window == window
+        assert Deployment.of(as_admin).plan.window == window
 
 
 @slow

@@ -6,20 +6,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sgl_eagle3.learn.texts import recorded_texts
-from sgl_eagle3.learn.vocabulary import refresh_vocabulary
+from sgl_eagle3.learn.texts import recorded_texts, refresh_vocabulary
 from sgl_eagle3.model.acceptance import Round
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.traffic import segments
 from sgl_eagle3.train.judge import Comparison
 
 
-def texts_of(folder, pairs):
+def texts_of(folder, pairs, longest=20):
     lines = [segments.exchange_line(segments.Exchange(0, *pair)) for pair in pairs]
     (folder / "traffic-1-1.jsonl").write_bytes(b"".join([segments.header_line("t"), *lines]))
     plan = SimpleNamespace(vocab_size=1000)
     return recorded_texts(
-        SimpleNamespace(recording=folder, recorded_target="t", longest_text=20, plan=plan)
+        SimpleNamespace(recording=folder, recorded_target="t", longest_text=longest, plan=plan)
     )
 
 
@@ -30,6 +29,32 @@ def test_a_prompt_keeps_its_side_as_the_recording_grows(tmp_path):
     assert len(judged) == len(late.held_out) > 30 and late.missing_prompts == 0
     assert not judged & {text.prompt[0] for text in early.training + late.training}
     assert len(late.training) == 2 * (300 - len(judged))  # each different answer once
+
+
+def chat(name, turns):
+    history = [*range(500, 540)]  # a system prompt
+    for turn in range(turns):
+        history = [*history, name, turn, 999]
+        yield history, [turn, 998]
+        history = [*history, turn, 998]
+
+
+def test_chats_are_held_out_whole_and_keep_their_side_as_they_go_on(tmp_path):
+    early, late = (
+        texts_of(tmp_path, [pair for name in range(120) for pair in chat(name, turns)], 99)
+        for turns in (2, 4)
+    )
+    judged = [text.prompt[40] for text in late.held_out]
+    assert not set(judged) & {text.prompt[40] for text in early.training + late.training}
+    assert late.missing_prompts == 0 and len(set(judged[:10])) == 10
+    assert len(judged) == 4 * len(set(late.chats_of(late.held_out)))
+
+
+def test_one_long_chat_is_too_little(tmp_path):
+    texts = texts_of(tmp_path, chat(0, 110), 999)
+    assert (
+        texts.prompts == 110 and texts.missing_prompts and not (texts.training and texts.held_out)
+    )
 
 
 def test_what_teaches_nothing_is_left_out_and_the_shortfall_is_counted(tmp_path):

@@ -1,34 +1,41 @@
-"""One round: read the traffic's states, fine-tune, judge and swap. Only that changes the server."""
+"""Reads the traffic's states, fine-tunes, judges and swaps. Only the swap changes the server."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from sgl_eagle3.check.findings import Refusal, refusal
 from sgl_eagle3.checkpoint.export import write_head
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.identity import HeadIdentity
 from sgl_eagle3.checkpoint.source import Folder
-from sgl_eagle3.learn.general import general_texts
-from sgl_eagle3.learn.heads import HeadFolder
+from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.learn.heads import REJECTED, HeadFolder, Report, look_and_prune, open_head_folder
 from sgl_eagle3.learn.outcome import Outcome
-from sgl_eagle3.learn.served import Served
-from sgl_eagle3.learn.settings import Settings
-from sgl_eagle3.learn.teacher import ServedTeacher, size_of
-from sgl_eagle3.learn.texts import FEWEST_HELD_OUT, Texts, recorded_texts
-from sgl_eagle3.learn.vocabulary import refresh_vocabulary
+from sgl_eagle3.learn.served import Deployment, ServedTeacher, size_of
+from sgl_eagle3.learn.texts import (
+    FEWEST_PROMPTS,
+    TrafficSplit,
+    general_texts,
+    recorded_texts,
+    refresh_vocabulary,
+)
 from sgl_eagle3.model import acceptance
 from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.model.loading import TargetWeights, load_drafter
 from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, answer_tokens, passes
-from sgl_eagle3.servers.admin import AdminClient
+from sgl_eagle3.servers.admin import AdminClient, Unreachable
+from sgl_eagle3.servers.client import Overloaded
 from sgl_eagle3.train.fit import Learner, fit
-from sgl_eagle3.train.judge import Comparison
+from sgl_eagle3.train.judge import FEWEST_CHATS, Comparison
 from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.student import Student, channel_sizes
 
@@ -39,15 +46,53 @@ _SAMPLED_TOKENS = 16_000  # for the sizes of the states
 # Shares of the time, and of the disk, at which reading ends.
 _HELD_OUT_SHARE, _READING_SHARE = 0.15, 0.5
 _FITTING_SHARE = 0.95
+_POLL_SECONDS = 2
+_IDLE_SECONDS = 5  # without a request, after which a trial is not waited for
+_NEW_SHARE = 0.25  # of the recording; less would teach little
 
 
-class Round:
+@dataclass(frozen=True)
+class Settings:
+    """What the user asked for. cli/learn.py explains each field."""
+
+    out: Path
+    seconds: float  # of one round
+    device: str
+    disk_bytes: int
+
+
+def learn_rounds(
+    server: AdminClient, settings: Settings, say: Say, watch: bool
+) -> Iterator[Outcome]:
+    """One, or under --watch another whenever enough new traffic has come."""
+    _require_device(settings.device)
+    torch.set_flush_denormal(True)  # tiny probabilities otherwise slow a CPU down many times
+    with open_head_folder(settings.out) as heads:
+        while True:
+            seen, wanted = _written(server, heads), FEWEST_PROMPTS
+            try:
+                yield (outcome := _Run(server, settings, heads, say).run())
+                wanted = outcome.more_prompts or max(wanted, int(_NEW_SHARE * outcome.prompts))
+                wanted = min(wanted, max(FEWEST_PROMPTS, outcome.prompts))
+            except (Refusal, Unreachable, Overloaded) as error:  # a restart, a swap, an update
+                if not watch:
+                    raise
+                say(f"this round is lost:\n{error}")
+            if not watch:
+                return
+            say(f"waiting for {wanted:,} more requests")
+            _wait_for_traffic(server, heads, seen, wanted)
+
+
+class _Run:
     def __init__(
         self, server: AdminClient, settings: Settings, heads: HeadFolder, say: Say
     ) -> None:
         self._server, self._settings, self._heads, self._say = server, settings, heads, say
         self._started, self._device = time.monotonic(), torch.device(settings.device)
-        self._served = Served.of(server.replicas_for_admin()[0])
+        replicas = _look(server, heads)
+        heads.remember_recording(replicas[0])
+        self._served = Deployment.of(replicas[0])
 
     def run(self) -> Outcome:
         served = self._served
@@ -64,24 +109,25 @@ class Round:
         judging = time.monotonic()
         before = [self._rounds(drafter, each) for each in (held_out, general)]
         self._fit(drafter, target, training, leaving=time.monotonic() - judging)
-        traffic = Comparison.of(before[0], self._rounds(drafter, held_out), range(len(held_out)))
-        on_general = (
-            Comparison.of(before[1], self._rounds(drafter, general), range(len(general)))
-            if general
-            else None
-        )
+        after = [self._rounds(drafter, each) for each in (held_out, general)]
+        traffic = Comparison.of(before[0], after[0], texts.chats_of(held_out))
+        on_general = Comparison.of(before[1], after[1], range(len(general))) if general else None
 
         outcome = Outcome("kept", served.head, texts.prompts, None, traffic, on_general)
         if not traffic.is_a_clear_gain:
             more = traffic.more_data_needed
             return replace(outcome, more_prompts=math.ceil(more * texts.prompts) if more else None)
         head = self._swap(drafter, _provenance(outcome, training, texts.times))
+        report = self._await_trial(head)
+        outcome = replace(outcome, trial=report.get("trials", {}).get(head.id))
+        if outcome.trial in REJECTED:
+            return replace(outcome, head=HeadIdentity(**report["head"]))
         return replace(outcome, result="swapped", head=head)
 
-    def _read(self, texts: Texts) -> tuple[list[Sample], list[Sample], list[Sample]]:
-        teacher, room = ServedTeacher(self._server, self._heads.work), self._settings.disk_bytes
+    def _read(self, texts: TrafficSplit) -> tuple[list[Sample], list[Sample], list[Sample]]:
+        teacher, room = ServedTeacher(self._server, self._heads.scratch), self._settings.disk_bytes
         wanted = texts.held_out[:_MOST_HELD_OUT]
-        fewest, more = wanted[:FEWEST_HELD_OUT], wanted[FEWEST_HELD_OUT:]
+        fewest, more = wanted[:FEWEST_CHATS], wanted[FEWEST_CHATS:]
         held_out = teacher.read(fewest, math.inf, math.inf)
         held_out += teacher.read(more, self._at(_HELD_OUT_SHARE), _HELD_OUT_SHARE * room)
         general = teacher.read(general_texts(self._served, teacher), math.inf, math.inf)
@@ -117,12 +163,27 @@ class Round:
         return acceptance.rounds(drafter.to(self._device), texts, self._served.steps)
 
     def _swap(self, drafter: Drafter, provenance: dict[str, Any]) -> HeadIdentity:
+        target = _look(self._server, self._heads)[0]["target"]
+        if target["updates"] != self._served.target_updates:
+            raise refusal("the target's weights were updated during this run", "run `learn` again")
         plan, folder = drafter.head.plan, self._heads.next_head()
         mapped = plan if plan.token_map == "none" else replace(plan, token_map="d2t")
-        write_head(mapped, drafter.tensors(), folder, provenance)
+        write_head(mapped, drafter.tensors(), folder, provenance, private=True)
         reply = self._server.act("swap", head=str(folder), replaces=self._served.head.id)
-        self._heads.mark_as_served(folder)
         return HeadIdentity(**reply["head"])
+
+    def _await_trial(self, head: HeadIdentity) -> Report:
+        """For as long as requests come, and there is time."""
+        self._say(f"head {head.id} is on trial")
+        rounds, changed = None, time.monotonic()
+        while True:
+            replicas = _look(self._server, self._heads)
+            if rounds != (rounds := [each["rounds"] for each in replicas]):
+                changed = time.monotonic()
+            is_late = time.monotonic() > min(self._at(1), changed + _IDLE_SECONDS)
+            if is_late or not any(each["on_trial"] for each in replicas):
+                return replicas[0]
+            time.sleep(_POLL_SECONDS)
 
     def _at(self, share: float) -> float:
         return self._started + share * self._settings.seconds
@@ -146,3 +207,32 @@ def _provenance(outcome: Outcome, training: list[Sample], times: list[float]) ->
         },
         "score": {"traffic": report["traffic"], "general": report["general"]},
     }
+
+
+def _wait_for_traffic(server: AdminClient, heads: HeadFolder, seen: int, wanted: int) -> None:
+    while True:
+        with contextlib.suppress(Unreachable):
+            written = _written(server, heads)
+            seen = seen if written >= seen else 0  # the server has restarted
+            if written - seen >= wanted:
+                return
+        time.sleep(_POLL_SECONDS)
+
+
+def _written(server: AdminClient, heads: HeadFolder) -> int:
+    """The requests that the server has recorded."""
+    return sum(each.get("recording", {}).get("written", 0) for each in _look(server, heads))
+
+
+def _look(server: AdminClient, heads: HeadFolder) -> list[Report]:
+    replicas = look_and_prune(server, heads.path)
+    heads.update_link(replicas)
+    return replicas
+
+
+def _require_device(name: str) -> None:
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = f"cannot train on the device {shown(name)}: {shown(error)}"
+        raise UserError(cause, "give --device cpu, or a GPU with room, as cuda:N") from None
