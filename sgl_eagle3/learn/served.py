@@ -19,7 +19,8 @@ from sgl_eagle3.servers.client import Overloaded
 from sgl_eagle3.train.design import plan_fine_tuning
 from sgl_eagle3.train.storage import read_shard, write_shard
 
-_Text, _Reply = TypeVar("_Text"), TypeVar("_Reply")
+_Text = TypeVar("_Text")
+_Reply = TypeVar("_Reply")
 
 _SAME_MACHINE = "run `learn` on the server's machine, as its user and with its paths"
 _USUAL_STEPS = 3
