@@ -97,7 +97,7 @@ def test_so_do_lookup_and_the_governor(launch, target, head, plain_answers, tree
         eagle.assert_head_drafts(server, target)
         assert_one_request_can_go_without_drafts(server, target)
         assert len(eagle.sizes_used(server)) == 4 + (env.get("TEST_RAGGED") == "chains")
-        assert set(eagle.codes(server)) <= {"replies-differ"}
+        assert eagle.codes(server) == []
     for answer, plain in zip(answers, plain_answers, strict=True):
         assert answer["output_ids"] == plain["output_ids"]
         torch.testing.assert_close(eagle.logprobs(answer), eagle.logprobs(plain))

@@ -28,7 +28,7 @@ def exact_distribution(target, prompt, top_p=1.0, min_p=0.0):
     return sequences
 
 
-def p_value(server, target, repeats=False, return_logprob=False, **filters):
+def p_value(server, target, repeats=False, return_logprob=False, drafts=True, **filters):
     prompt = target.training_text[0, :10].tolist()  # where the head's drafts are worth verifying
     if repeats:  # lookup then finds the likeliest continuation, which the head drafts too
         prompt = target.training_text[0, :16].tolist() + prompt
@@ -38,7 +38,7 @@ def p_value(server, target, repeats=False, return_logprob=False, **filters):
         sampling_params=settings | filters,
         return_logprob=return_logprob,
     )
-    assert eagle.accept_length(answers) > 1.1
+    assert eagle.accept_length(answers) > 1.1 if drafts else eagle.accept_length(answers) == 1
     counts = collections.Counter(tuple(answer["output_ids"]) for answer in answers)
     exact = exact_distribution(target, prompt, **filters)
     assert counts.keys() <= exact.keys()
@@ -80,6 +80,26 @@ def test_so_it_is_with_lookup_and_the_governor(launch, target, head, tree):
 def test_top_k_top_p_and_min_p_apply_together(launch, target, head):
     with launch(*flags(target, head, TREE)) as server:
         assert p_value(server, target, top_p=0.8, min_p=0.15) > 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.both_versions
+def test_where_verification_is_greedy_only_greedy_requests_take_drafts(launch, target, head):
+    env = {"TEST_GREEDY_VERIFY": "1", "TEST_OVERLAP": "1"}
+    with launch(*flags(target, head, TREE), env=env) as server:
+        assert p_value(server, target, drafts=False, top_p=0.9, min_p=0.05) > 1e-5
+        prompt = target.training_text[0, :10].tolist()
+        settings = [{"temperature": each, "max_new_tokens": 24} for each in (0, 1)]
+        greedy, sampled = server.generate(
+            input_ids=[prompt] * 2, sampling_params=settings, return_logprob=True
+        )
+    eagle.assert_is_targets(target, prompt, greedy)
+    assert eagle.accept_length([greedy]) > eagle.accept_length([sampled]) == 1
+    tokens = sampled["output_ids"]
+    rows = target.logprobs(prompt + tokens)[len(prompt) - 1 : -1]
+    expected = [row[token].item() for row, token in zip(rows, tokens, strict=True)]
+    reported = [entry[0] for entry in sampled["meta_info"]["output_token_logprobs"]]
+    assert reported == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.both_versions

@@ -52,6 +52,10 @@ HAS_OLD_SAMPLER = not exists("srt.sampling.penalties.PenaltyRows")
 # 1.0.1 leaves room past the context's end in each request's KV slots and page table.
 HAS_SHORT_ROWS = not exists("srt.mem_cache.allocation_sizing.get_req_to_token_row_width")
 
+TRAVERSE_TREE = _moved(
+    "srt.speculative.spec_utils.traverse_tree", "srt.sampling.grammar_mask.traverse_tree"
+)
+
 ALL_REDUCE = "srt.distributed.device_communicators.custom_all_reduce_v2.CustomAllReduceV2"
 # The addresses that it has yet to register with the graphs.
 PENDING_INPUTS = (
@@ -63,6 +67,8 @@ PENDING_INPUTS = (
 # 1.0.1 keeps each route's level of access in a table, and checks keys in every tokenizer worker.
 AUTH_LEVELS = _moved("srt.utils.auth.auth_level", "srt.utils.auth.AUTH_LEVELS")
 GUARDS_EVERY_WORKER = AUTH_LEVELS.endswith("AUTH_LEVELS")
+# 1.0.1 keeps its keys out of its log, its dumps and /server_info.
+SHOWS_KEYS = not exists("srt.server_args.redact_server_args_secrets")
 
 
 def guard_like_weight_updates(app: Any, path: str, endpoint: Any) -> None:
@@ -84,7 +90,16 @@ def samples_plainly(sampling_info: Any) -> bool:
         return not (facts.edits_logits or facts.seeded)
     extras = ("acc_additive_penalties", "acc_scaling_penalties", "logit_bias", "sampling_seed")
     has_extras = any(getattr(sampling_info, name) is not None for name in extras)
-    return not (has_extras or sampling_info.has_watermark_candidates)
+    has_edits = sampling_info.has_watermark_candidates or sampling_info.has_custom_logit_processor
+    return not (has_extras or has_edits)
+
+
+def verified_with(batch: Any, output: Any, *arguments: Any) -> tuple[Any, Any]:
+    """The logits and sampling info that `eagle_sample` has used, given its arguments."""
+    if HAS_OLD_SAMPLER:
+        return output.next_token_logits, batch.sampling_info
+    (logits, sampling_info), whole = arguments, output.gather_vocab_shard()
+    return logits if logits.shape == whole.shape else whole, sampling_info
 
 
 def was_given(args: Any, flag: Literal["enable_prefill_weight_versions"]) -> bool:
@@ -128,6 +143,14 @@ def window_kv_indptr(triton_backend: Any, layer: Any) -> Any:
     if hasattr(triton_backend, "_window_rail"):
         return triton_backend._window_rail(layer)[0]
     return triton_backend.forward_metadata.window_kv_indptr
+
+
+def listing_one_more(triton_backend: Any, window: int) -> contextlib.AbstractContextManager[None]:
+    """Of the keys in windows of this size. 1.0.1 has several sizes."""
+    if lengths := getattr(triton_backend, "window_lengths", None):
+        longer = {name: length + (length == window) for name, length in lengths.items()}
+        return patched(triton_backend, "window_lengths", longer)
+    return patched(triton_backend, "sliding_window_size", window + 1)
 
 
 @contextlib.contextmanager

@@ -61,7 +61,6 @@ def to_plain(scheduler: Any, status: Status, group: TpGroup, findings: list[Find
         logger.error(SERVING_PLAIN)
     status.plain, status.plan, status.graphs = True, None, {}
     status.lookup = status.governor = False
-    status.withdraw("replies-differ")
 
     get_context().override("sgl_eagle3.fallback", **no_speculation(get_context().server_args))
     scheduler.spec_algorithm = SpeculativeAlgorithm.NONE

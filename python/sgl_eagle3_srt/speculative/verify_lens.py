@@ -1,4 +1,4 @@
-"""Holds each request to its first few nodes: to none of its drafts, if it asked for that."""
+"""Holds each request to its first few nodes: to none of its drafts, unless it wants them."""
 
 import contextlib
 from collections.abc import Iterator

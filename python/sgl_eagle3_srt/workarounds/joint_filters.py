@@ -1,7 +1,7 @@
-"""Applies top_k and top_p to the same distribution, as the plain sampler does.
+"""Applies top_k, top_p and min_p to the same distribution, as the plain sampler does.
 
-SGLang 0.5.23 verifies with top_k first and renormalises, so top_p then cuts too much. Ranks survive
-renormalising, so the same two kernels in the other order are exact.
+SGLang 0.5.23 verifies with top_k first and renormalises, so top_p then cuts too much, and it
+ignores min_p. Ranks and ratios survive renormalising, so all three are exact if top_p comes first.
 """
 
 from collections.abc import Callable
@@ -14,25 +14,30 @@ from sgl_eagle3_srt.base.scope import speculates
 from sgl_eagle3_srt.compat.patching import patched
 
 
-def top_p_first(
+def filter_jointly(
     original: Callable[..., Any], trees: Any, batch: Any, *args: Any, **kwargs: Any
 ) -> Any:
     info = batch.sampling_info
-    has_both = info is not None and info.need_top_k_sampling and info.need_top_p_sampling
-    if not (has_both and speculates()):
+    is_wrong = info is not None and (
+        info.need_min_p_sampling or (info.need_top_k_sampling and info.need_top_p_sampling)
+    )
+    if not (is_wrong and speculates()):
         return original(trees, batch, *args, **kwargs)
-    keep_top_k, keep_top_p = eagle_utils.top_k_renorm_prob, eagle_utils.top_p_renorm_prob
-    postponed: list[Tensor] = []
+    softmax, has_top_p = eagle_utils.sampling_softmax, info.need_top_p_sampling
+    nodes = trees.draft_token_num
 
-    def postpone(probs: Tensor, top_ks: Tensor) -> Tensor:
-        postponed.append(top_ks)
+    def all_but_top_k(*args: Any, **kwargs: Any) -> Tensor:
+        probs: Tensor = softmax(*args, **kwargs)
+        if has_top_p:
+            probs = eagle_utils.top_p_renorm_prob(probs, info.top_ps.repeat_interleave(nodes))
+        if info.need_min_p_sampling:
+            floor = probs.amax(1) * info.min_ps.repeat_interleave(nodes)
+            probs = probs * (probs >= floor[:, None])
+            probs /= probs.sum(1, keepdim=True)
         return probs
 
-    def keep_both(probs: Tensor, top_ps: Tensor) -> Any:
-        return keep_top_k(keep_top_p(probs, top_ps), postponed.pop())
-
     with (
-        patched(eagle_utils, "top_k_renorm_prob", postpone),
-        patched(eagle_utils, "top_p_renorm_prob", keep_both),
+        patched(eagle_utils, "sampling_softmax", all_but_top_k),
+        patched(info, "need_top_p_sampling", False),
     ):
         return original(trees, batch, *args, **kwargs)

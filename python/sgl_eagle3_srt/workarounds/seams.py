@@ -5,6 +5,7 @@ from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires, Resolution, Seam
 from sgl_eagle3_srt.compat.tier import Tier
 
+_SCHEDULER = "srt.managers.scheduler.Scheduler"
 _COMPONENTS = "srt.managers.scheduler_components"
 _REPORTER = f"{_COMPONENTS}.metrics_reporter.SchedulerMetricsReporter"
 _TRITON = "srt.layers.attention.triton_backend.TritonAttnBackend"
@@ -15,45 +16,53 @@ _SAMPLING_INFO = "srt.sampling.sampling_batch_info.SamplingBatchInfo"
 _SIZING = "srt.mem_cache.allocation_sizing"
 
 _JOINT_FILTERS = (
-    Around(_VERIFY, "workarounds.joint_filters.top_p_first", "verify_input batch"),
-    Attributes(_SAMPLING_INFO, "need_top_k_sampling need_top_p_sampling"),
-    Requires(f"{_EAGLE_UTILS}.top_k_renorm_prob"),
+    Around(_VERIFY, "workarounds.joint_filters.filter_jointly", "verify_input batch"),
+    Attributes(_SAMPLING_INFO, "need_top_k_sampling need_top_p_sampling need_min_p_sampling"),
+    Attributes(_SAMPLING_INFO, "top_ps min_ps"),
+    Requires(f"{_EAGLE_UTILS}.sampling_softmax"),
     Requires(f"{_EAGLE_UTILS}.top_p_renorm_prob"),
-)
-_MIN_P_IGNORED = (
-    Around(_VERIFY, "workarounds.min_p.verify", "verify_input batch"),
-    Attributes(_SAMPLING_INFO, "need_min_p_sampling min_ps"),
-    Requires(f"{_EAGLE_UTILS}.tree_speculative_sampling_target_only"),
-    Requires(f"{_EAGLE_UTILS}.chain_speculative_sampling_triton"),
 )
 _MIN_P_REFUSED = (
     Around(
-        "srt.managers.scheduler.Scheduler._handle_generate_request",
+        f"{_SCHEDULER}._handle_generate_request",
         "workarounds.min_p_admission.admit",
         "recv_req",
     ),
-    Attributes("srt.managers.scheduler.Scheduler", "spec_algorithm"),
+    Attributes(_SCHEDULER, "spec_algorithm"),
     Requires(f"{_EAGLE_UTILS}.min_p_renorm_prob"),  # verification does apply it
 )
-_PENALTIES = (
-    Around(_VERIFY, "workarounds.penalties.verify", "verify_input batch logits_output"),
+_SAMPLER = (
+    Around(f"{_SCHEDULER}.run_batch", "workarounds.sampler.run_batch", "batch"),
     Around(
-        "srt.speculative.eagle_worker_v2.EAGLEWorkerV2.forward_batch_generation",
-        "workarounds.penalties.mixed_chunk",
-        "batch",
+        versions.TRAVERSE_TREE,
+        "workarounds.sampler.mask_root_alone",
+        "retrieve_next_token retrieve_next_sibling",
     ),
+    Requires("srt.speculative.eagle_worker_common.eagle_sample", "verify_input logits_output"),
+    Requires(
+        f"{_EAGLE_UTILS}._verify_uses_greedy",
+        "is_all_greedy is_cpu is_hip is_xpu use_rejection_sampling",
+    ),
+    *(Requires(f"{_EAGLE_UTILS}._is_{device}") for device in ("cpu", "hip", "xpu")),
+    Requires("srt.layers.logits_processor.LogitsProcessorOutput"),
+    Requires("srt.layers.sampler.Sampler.forward", "sampling_info return_logprob positions"),
+    Attributes("srt.model_executor.model_runner.ModelRunner", "sample compute_logprobs_only"),
+    Attributes(versions.REQUEST, "custom_logit_processor grammar"),
+)
+_OLD_SAMPLER = (
     Attributes(_SAMPLING_INFO, "acc_additive_penalties acc_scaling_penalties"),
+    Attributes(_SAMPLING_INFO, "penalizer_orchestrator has_custom_logit_processor"),
+    Attributes(_SCHEDULER, "result_queue"),
+    Attributes(versions.REQUEST, "inflight_middle_chunks eos_token_ids"),
+    Requires("srt.layers.sampler.apply_custom_logit_processor"),
 )
 _SHORT_ROWS = (
     Around(
         f"{_SIZING}.get_req_to_token_extra_context_len", "workarounds.context_limit.spare_columns"
     ),
     Requires(f"{_SIZING}.get_alloc_reserve_per_decode"),
-    Requires("srt.runtime_context.max_speculative_num_draft_tokens"),
-    Around(
-        "srt.managers.tp_worker.TpModelWorker.get_worker_info",
-        "workarounds.context_limit.stay_inside_page_tables",
-    ),
+    Around(f"{_SCHEDULER}.init_all_attention_backends", "workarounds.context_limit.widen_tables"),
+    Around(f"{_SCHEDULER}.init_all_cuda_graphs", "workarounds.context_limit.widen_tables"),
 )
 
 
@@ -71,6 +80,13 @@ WORKAROUNDS = [
             f"{_EXTEND_KERNELS}.extend_attention_fwd", "sliding_window_size skip_prefix_custom_mask"
         ),
         Requires(f"{_EXTEND_KERNELS}.extend_attention_fwd_unified", "sliding_window_size"),
+    ),
+    _workaround(
+        "decode_window",
+        Around(f"{_TRITON}.__init__", "workarounds.decode_window.correct_backend", "model_runner"),
+        Requires(f"{_TRITON}.init_forward_metadata", "forward_batch"),
+        Requires(f"{_TRITON}.init_forward_metadata_out_graph", "forward_batch"),
+        Attributes(_TRITON, "init_cuda_graph_state sliding_window_size"),
     ),
     _workaround(
         "zero_steps",
@@ -106,8 +122,8 @@ WORKAROUNDS = [
         ),
     ),
     _workaround("joint_filters", *(_JOINT_FILTERS if versions.HAS_OLD_SAMPLER else ())),
-    _workaround("min_p", *(_MIN_P_IGNORED if versions.HAS_OLD_SAMPLER else _MIN_P_REFUSED)),
-    _workaround("penalties", *(_PENALTIES if versions.HAS_OLD_SAMPLER else ())),
+    _workaround("min_p", *(() if versions.HAS_OLD_SAMPLER else _MIN_P_REFUSED)),
+    _workaround("sampler", *_SAMPLER, *(_OLD_SAMPLER if versions.HAS_OLD_SAMPLER else ())),
     _workaround(
         "context_limit",
         Around(
@@ -115,11 +131,5 @@ WORKAROUNDS = [
             "workarounds.context_limit.reserve_nothing",
         ),
         *(_SHORT_ROWS if versions.HAS_SHORT_ROWS else ()),
-    ),
-    _workaround(
-        "differences",
-        Resolution(
-            "srt.arg_groups.serving_hook.handle_other_validations", "workarounds.differences.warn"
-        ),
     ),
 ]

@@ -2,14 +2,20 @@
 
 The C++ kernels in tree.cuh and sampling.cuh check types, shapes and strides. The Triton kernels
 check nothing, but take each tensor for dense, so other strides would give wrong results.
+
+TEST_GREEDY_VERIFY=1  the device has no kernel that verifies sampled drafts, as an XPU has none
 """
 
 import functools
 import inspect
+import os
 
 import torch
+from sglang.srt.speculative import eagle_utils
 
+from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.cpu import cache_ops, sampling_ops, tree_ops
+from sgl_eagle3_srt.cpu.attention import CpuAttentionBackend
 
 I32, I64, F32, INTEGER = (
     (torch.int32,),
@@ -133,7 +139,25 @@ def checked(module, name):
     return check_then_run
 
 
+def within_page_tables(plan):
+    """On 0.5.23 a GPU's backend sizes them by the context that it was built for."""
+
+    def check_then_plan(backend, batch, *args, **kwargs):
+        if batch.forward_mode.is_target_verify() and batch.batch_size:
+            end = int(batch.seq_lens.max()) + batch.spec_info.draft_token_num
+            require(end <= backend.max_context_len, f"slot {end} lies past the page table")
+        return plan(backend, batch, *args, **kwargs)
+
+    return check_then_plan
+
+
 def enforce():
     """On import of the test plugin, which SGLang loads before it runs any plugin's hooks."""
     for module, name in CONTRACTS:
         setattr(module, name, checked(module, name))
+    for name in ("init_forward_metadata", "init_forward_metadata_out_graph"):
+        if versions.HAS_SHORT_ROWS:
+            plan = getattr(CpuAttentionBackend, name)
+            setattr(CpuAttentionBackend, name, within_page_tables(plan))
+    if os.environ.get("TEST_GREEDY_VERIFY"):
+        eagle_utils._is_xpu = True
