@@ -15,9 +15,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.both_versions]
 CONTEXT = 64
 OVERLAP = {"TEST_OVERLAP": "1"}
 MIXED = ("--enable-mixed-chunk", "--chunked-prefill-size", 16)
+CRAMPED = ("--max-total-tokens", 160, "--schedule-conservativeness", 0.01)
 LAUNCHES = {
     "overlap": (TREE, MIXED, OVERLAP),
-    "retraction": (CHAIN, MIXED, OVERLAP | {"SGLANG_TEST_RETRACT": "1"}),
+    "retraction": (CHAIN, (*MIXED, *CRAMPED), OVERLAP),
     "governor": (TREE, (*LOOKUP, *GOVERNOR), SWITCHING),
 }
 
