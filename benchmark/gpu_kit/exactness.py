@@ -76,7 +76,9 @@ def launches(rig: Rig) -> Stage:
         "GPT-OSS, corrected tree": Launch(
             "gpt-oss", gpt_oss("triton", "tree"), "triton", corrected
         ),
-        "GPT-OSS, tree on fa3": Launch("gpt-oss", gpt_oss("fa3", "tree"), "fa3"),
+        "GPT-OSS, tree on fa3": Launch(
+            "gpt-oss", gpt_oss("fa3", "tree"), "fa3", finding="tree-window"
+        ),
     }
     return answering.stage(rig, "launches", "the launches that stock SGLang dies of", cases)
 

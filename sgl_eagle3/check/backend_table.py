@@ -9,6 +9,7 @@ from sgl_eagle3.check.launch import Launch
 Vendor = Literal["cuda", "rocm", "cpu"]
 
 PORTABLE = "triton"
+CPU_ATTENTION = "sgl_eagle3_cpu"
 FLASH_ATTENTION = ("fa3", "fa4")
 
 
@@ -41,6 +42,7 @@ class Needs:
     head_dim: int | None = None  # None when unknown
     # A head with a window that drafts two steps or more, on an SGLang before 1.0.1.
     windowed_steps: bool = False
+    windowed_masks: bool = False  # a target with a window that verifies, on such an SGLang
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +114,9 @@ def obstacle(
         "has no sliding window": needs.window and not backend.window,
         "cannot draft with a window before SGLang 1.0.1": (
             needs.windowed_steps and not backend.windowed_steps
+        ),
+        "cannot verify drafts in a sliding window before SGLang 1.0.1": (
+            needs.windowed_masks and name == "flashinfer"
         ),
         f"has no kernel for attention heads of size {needs.head_dim}": (
             not _has_kernel(name, needs.head_dim, devices)

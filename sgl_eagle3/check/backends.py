@@ -47,14 +47,21 @@ def changed_arguments(backends: Backends | Plan) -> dict[str, str]:
 
 
 def choose_backends(
-    launch: Launch, *, sinks: bool, topk: int, found: Findings, head_dim: int | None = None
+    launch: Launch,
+    *,
+    sinks: bool,
+    topk: int,
+    found: Findings,
+    head_dim: int | None = None,
+    window: bool = False,
 ) -> Backends:
     """The user's choice if it works, else SGLang's default if that works, else triton."""
-    if launch.device not in (None, "cuda"):
+    if not launch.on_gpu:
         return Backends()
     needs = Needs(
         sinks=sinks,
-        window=sinks,
+        window=sinks or window,
+        windowed_masks=window and launch.before_sglang_1,
         tree=topk > 1,
         page_size=launch.page_size or 1,
         deterministic=launch.deterministic,
@@ -103,12 +110,12 @@ class _Chooser:
     def _default(self, is_split: bool) -> str | None:
         needs = self._needs
         choice, reason = self._best()
-        if not self._devices and not (needs.sinks and (needs.tree or is_split)):
+        if not self._devices and not (needs.window and needs.tree or needs.sinks and is_split):
             return None
         if needs.sinks and is_split:
             reason = "beside a flag for one phase, SGLang gives GPT-OSS no backend for the other"
         elif not self._devices:
-            reason = "no other backend is known to verify a GPT-OSS tree"
+            reason = "no other backend is known to verify a tree in a sliding window"
         if reason or self._obstacle(choice, needs):
             remedy = f"none needed; --attention-backend {choice} does the same"
             return self._change(SHARED, choice, reason or "it is the default here", remedy)
@@ -141,8 +148,8 @@ class _Chooser:
             return PORTABLE, None
         needs, default = self._needs, self._upstream_default()
         why = self._obstacle(default, needs)
-        if why is None and needs.sinks and needs.tree and default in FLASH_ATTENTION:
-            why = "is given GPT-OSS's sinks in both passes over a tree, and may count them twice"
+        if why is None and needs.window and needs.tree:
+            why = "is not known to verify a tree rightly with a sliding window or sinks"
         if why is None or default == PORTABLE:
             return default, None
         first = Device.parse(self._launch.gpus[0])

@@ -14,7 +14,7 @@ _FLAG = "--speculative-draft-attention-backend"
 
 def with_draft_backend(plan: Plan, launch: Launch, found: Findings) -> Plan:
     """`plan` has the target's backends, and gets the draft's."""
-    if launch.device not in (None, "cuda") or found.fatal:
+    if not launch.on_gpu or found.fatal:
         return plan
     needs, asked = _needs(plan, launch), launch.speculative_draft_attention_backend
 

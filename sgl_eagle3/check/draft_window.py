@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from sgl_eagle3.check.backend_table import BACKENDS, FLASH_ATTENTION, PORTABLE
+from sgl_eagle3.check.backend_table import BACKENDS, CPU_ATTENTION, FLASH_ATTENTION, PORTABLE
 from sgl_eagle3.check.backends import phases
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import RECOMMENDED_WINDOW, Launch
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.errors import shown
 
-CPU_ATTENTION = "sgl_eagle3_cpu"
 # Those whose drafting with a window the tests run, or at least construct.
 _KNOWN = (CPU_ATTENTION, PORTABLE, *FLASH_ATTENTION, "flashinfer", "trtllm_mha")
 
@@ -28,7 +27,7 @@ def with_draft_window(plan: Plan, launch: Launch, found: Findings) -> Plan:
             f"serving without the window of {window} that this head recommends",
             why,
             "the output is the same, but fewer drafts may be accepted after long prompts",
-            remedy=f"{cure * _on_gpu(launch)}set {RECOMMENDED_WINDOW}=0 to go without",
+            remedy=f"{cure * launch.on_gpu}set {RECOMMENDED_WINDOW}=0 to go without",
         )
         window = None
     return replace(plan, draft_window=window)
@@ -36,7 +35,7 @@ def with_draft_window(plan: Plan, launch: Launch, found: Findings) -> Plan:
 
 def _obstacle(plan: Plan, launch: Launch) -> str | None:
     own = plan.draft_attention_backend or launch.speculative_draft_attention_backend
-    if plan.target_mla and not own and _on_gpu(launch):
+    if plan.target_mla and not own and launch.on_gpu:
         return "SGLang chooses the attention of an MLA target's draft by rules of its own"
     is_tree = plan.tree is not None and plan.tree.topk > 1
     # A backend that is not known yet is judged at launch.
@@ -49,7 +48,3 @@ def _obstacle(plan: Plan, launch: Launch) -> str | None:
             # SGLang hands it a request's branches as consecutive queries, and a window is causal.
             return f"with a window, {name} hides the newest keys from a tree's first branches"
     return None
-
-
-def _on_gpu(launch: Launch) -> bool:
-    return launch.device in (None, "cuda")

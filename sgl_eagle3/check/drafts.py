@@ -1,5 +1,7 @@
 """Rules on the drafting itself: the shape of a round, and how it is verified."""
 
+from typing import Any
+
 from sgl_eagle3.check.backend_table import BACKENDS, Device, devices_of
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
@@ -17,6 +19,31 @@ def choose_tree(
     """None under --speculative-adaptive, where SGLang varies the depth itself."""
     if launch.has_adaptive_steps:
         return None
+    tree = _complete_tree(recommended, target, launch, found)
+    if tree.topk == 1 or not (reason := _only_chains(target, launch)):
+        return tree
+    chain = Tree.chain(tree.steps)
+    found.repaired(
+        "tree",
+        f"drafting a chain, {chain}, instead of the tree {tree}",
+        f"SGLang refuses trees with {reason}",
+        remedy="launch with --speculative-eagle-topk 1",
+    )
+    return chain
+
+
+def tree_arguments(tree: Tree) -> dict[str, Any]:
+    return {
+        "speculative_num_steps": tree.steps,
+        "speculative_eagle_topk": tree.topk,
+        "speculative_num_draft_tokens": tree.draft_tokens,
+        "speculative_adaptive": False,
+    }
+
+
+def _complete_tree(
+    recommended: Tree | None, target: TargetSpec, launch: Launch, found: Findings
+) -> Tree:
     default = recommended or (LLAMA_TREE if target.architecture == "LlamaForCausalLM" else CHAIN)
     steps, topk, tokens = given = (
         launch.speculative_num_steps,
@@ -64,19 +91,12 @@ def choose_tree(
     return tree
 
 
+def has_reduced_vocabulary(plan: Plan) -> bool:
+    return plan.token_map != "none" and plan.draft_vocab_size < plan.vocab_size
+
+
 def check_verification(plan: Plan, launch: Launch, found: Findings) -> None:
-    reduced = plan.token_map != "none" and plan.draft_vocab_size < plan.vocab_size
-    if hardware := _greedy_hardware(launch):
-        remedy = "send only greedy requests, or serve without speculation"
-        if launch.on_rocm and not reduced:
-            remedy = "add --speculative-use-rejection-sampling, with --speculative-eagle-topk 1"
-        found.warning(
-            "greedy-verify",
-            f"on {hardware}, SGLang verifies drafts greedily",
-            "requests get the most likely tokens, whatever their temperature",
-            remedy=remedy,
-        )
-    if launch.rejection_sampling and reduced and launch.before_sglang_1:
+    if launch.rejection_sampling and has_reduced_vocabulary(plan) and launch.before_sglang_1:
         found.warning(
             "rejection-sampling",
             "SGLang 0.5.23 refuses rejection sampling with a reduced draft vocabulary",
@@ -98,8 +118,8 @@ def _obstacle_to_trees(target: TargetSpec, launch: Launch) -> str | None:
         return f"page size {launch.page_size} on a CPU"
     if not on_cpu and target.has_sinks and not launch.corrects_tree_window:
         return "GPT-OSS's sliding window"
-    if launch.rejection_sampling:
-        return _rejection_flag(launch)
+    if reason := _only_chains(target, launch):
+        return reason
     if not target.family.verifies_trees:
         return "this target's attention"  # SGLang may choose a backend that verifies only chains
     asked = [
@@ -122,11 +142,20 @@ def _rejection_flag(launch: Launch) -> str:
     return "--speculative-use-rejection-sampling"
 
 
-def _greedy_hardware(launch: Launch) -> str | None:
-    if launch.on_rocm and not launch.rejection_sampling:
-        return "ROCm"
-    if launch.device == "xpu":
-        return "Intel XPUs"
-    if launch.attention_backend == "intel_amx":
-        return "its own CPU engine"
-    return None
+def _only_chains(target: TargetSpec, launch: Launch) -> str | None:
+    verifier = (
+        launch.linear_attn_verify_backend
+        or launch.linear_attn_decode_backend
+        or launch.linear_attn_backend
+    )
+    obstacles = {
+        _rejection_flag(launch): launch.rejection_sampling,
+        "--enable-linear-replayssm-spec": launch.enable_linear_replayssm_spec,
+        "--enable-unified-memory": launch.enable_unified_memory,
+        "--enable-hisparse": launch.enable_hisparse,
+        "--dcp-size on sparse attention": launch.dcp_size > 1 and target.family.is_sparse,
+        "flashinfer on this target's linear attention": (
+            target.family.has_kda and verifier == "flashinfer"
+        ),
+    }
+    return next((name for name, is_given in obstacles.items() if is_given), None)

@@ -34,7 +34,7 @@ class Finding:
 
 
 class Refusal(Exception):
-    """A running server has not done what it was asked, and these findings say why."""
+    """A server has not done what it was asked, and these findings say why."""
 
     def __init__(self, *findings: Finding) -> None:
         super().__init__(*findings)

@@ -23,7 +23,7 @@ _AS_SGLANG = "write the flag as sglang.launch_server takes it"
 
 
 @dataclass
-class Reading:
+class ParsedFlags:
     """What one version of SGLang makes of a launch's flags."""
 
     values: dict[str, Any] = field(default_factory=dict)  # by the names of ServerArgs
@@ -41,15 +41,15 @@ def parse_launch_flags(flags: Sequence[str], gpus: tuple[str, ...] = ()) -> Laun
     return read_flags(flags).launch(gpus=gpus)
 
 
-def read_flags(words: Sequence[str], versions: Sequence[str] = VERSIONS) -> Reading:
+def read_flags(words: Sequence[str], versions: Sequence[str] = VERSIONS) -> ParsedFlags:
     """By the oldest of `versions` that objects least."""
     settings, words = take_config(words)
     readings = (_read(settings, words, version) for version in versions)
     return min(readings, key=lambda reading: len(reading.findings))
 
 
-def _read(settings: dict[Any, Any], words: list[str], version: str) -> Reading:
-    reading = Reading()
+def _read(settings: dict[Any, Any], words: list[str], version: str) -> ParsedFlags:
+    reading = ParsedFlags()
     # The file's flags come first, so that those on the line win.
     for option in options_of([*as_words(settings, version, reading.findings), *words]):
         flag = find_flag(option.name, version) if option.name else Flag("", "0")
@@ -98,6 +98,8 @@ def _value(flag: Flag, option: Option) -> Any:
     text = option.values[0]
     if kind in (int, int | None):
         return _count(flag, text)
+    if kind is float:
+        return _number(flag, text)
     # Other choices grow with SGLang's versions and plugins.
     if (flag.field == "dtype" or flag.name.startswith("--eagle3-")) and not flag.allows(text):
         meant = nearest(text, flag.choices)
@@ -106,8 +108,15 @@ def _value(flag: Flag, option: Option) -> Any:
     return None if text == "none" and text in flag.choices else text
 
 
+def _number(flag: Flag, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise FlagError(f"{flag.name}: '{shown(text)}' is not a number", _AS_SGLANG) from None
+
+
 def _count(flag: Flag, text: str) -> int:
-    least = 0 if flag.field == "speculative_num_steps" else 1
+    least = 0 if flag.field in ("speculative_num_steps", "speculative_draft_sink_size") else 1
     match = _COUNT.fullmatch(text.strip().replace("_", ""))
     if match and (count := int(Decimal(match[1]) * _UNITS.get(match[2], 1))) >= least:
         return count

@@ -14,21 +14,23 @@ RECOMMENDED_WINDOW = "SGL_EAGLE3_RECOMMENDED_WINDOW"
 STEERING = {"eagle3_lookup": "SGL_EAGLE3_LOOKUP", "eagle3_governor": "SGL_EAGLE3_GOVERNOR"}
 SIMULATED_ACCEPTS = "SGLANG_SIMULATE_ACC_LEN"
 LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+RUST_SERVER = "SGLANG_RUST_SERVER"
 _INTERPRET = "TRITON_INTERPRET"
 # All that `environment_fields` reads.
 VARIABLES = (
     *(TREE_WINDOW, RECOMMENDED_WINDOW, *STEERING.values()),
-    *(SIMULATED_ACCEPTS, LONGER_CONTEXT, _INTERPRET),
+    *(SIMULATED_ACCEPTS, LONGER_CONTEXT, RUST_SERVER, _INTERPRET),
 )
+_TRUE_TO_SGLANG = ("1", "true", "yes", "y")
 
 
 def environment_fields(environment: Mapping[str, str], device: str | None) -> dict[str, Any]:
     """What a server's variables say about its Launch. A flag overrules its variable."""
-    longer = environment.get(LONGER_CONTEXT, "").lower()
     found: dict[str, Any] = {
         "corrects_tree_window": tree_window_switch(device, environment),
         "takes_recommended_window": switch(RECOMMENDED_WINDOW, environment) is not False,
-        "allows_longer_context": longer in ("1", "true", "yes", "y"),
+        "allows_longer_context": environment.get(LONGER_CONTEXT, "").lower() in _TRUE_TO_SGLANG,
+        "has_rust_server": environment.get(RUST_SERVER, "").lower() in _TRUE_TO_SGLANG,
         "interprets_triton": environment.get(_INTERPRET) == "1",
     }
     for name, variable in STEERING.items():
@@ -54,10 +56,15 @@ class Launch:
     speculative_eagle_topk: int | None = None
     speculative_num_draft_tokens: int | None = None
     speculative_adaptive: bool = False
+    speculative_adaptive_config: str | None = None
+    speculative_accept_threshold_single: float = 1.0
+    speculative_accept_threshold_acc: float = 1.0
     speculative_use_rejection_sampling: bool = False
     speculative_use_block_verification: bool = False
     speculative_token_map: str | None = None
     speculative_draft_window_size: int | None = None
+    speculative_draft_sink_size: int | None = None
+    enable_return_aux_hidden_states: bool = False
     enable_multi_layer_eagle: bool = False
 
     revision: str | None = None
@@ -97,6 +104,26 @@ class Launch:
     enable_linear_replayssm_spec: bool = False
     enable_deterministic_inference: bool = False
     rl_on_policy_target: str | None = None
+    enable_mixed_chunk: bool = False
+    grammar_backend: str | None = None
+
+    # SGLang refuses some uses of these with speculation.
+    dcp_size: int = 1
+    dwdp_size: int = 1
+    enable_hierarchical_cache: bool = False
+    hicache_storage_key_scheme: str | None = None
+    enable_lmcache: bool = False
+    enable_unified_memory: bool = False
+    enable_kv_cache_sharding: bool = False
+    enable_layernorm_sp: bool = False
+    enable_watermark: bool = False
+    elastic_ep_reuse_cuda_graph: bool = False
+    weight_cache_mode: str = "off"
+    disaggregation_decode_retraction_backup: str | None = None
+    moe_a2a_backend: str | None = None
+    speculative_moe_a2a_backend: str | None = None
+    moe_runner_backend: str | None = None
+    speculative_moe_runner_backend: str | None = None
 
     eagle3_lookup: str = "auto"
     eagle3_governor: str = "auto"
@@ -114,16 +141,20 @@ class Launch:
     takes_recommended_window: bool = True
     allows_longer_context: bool = False
     interprets_triton: bool = False
+    has_rust_server: bool = False
     simulated_accept_length: float = 0  # off unless it is above 0
     has_adaptive_tier: bool = True  # whether lookup and the governor fit the installed SGLang
+    missing_tiers: tuple[str, ...] = ()  # of those that exact replies need
+    # In a server: SGLang says what it refuses, and exactness waits for the final backends.
+    is_resolving: bool = False
     mtp_architecture: str = ""  # the target's, once a server has read its config
     sglang_version: tuple[int, ...] = (0, 5, 23)  # the oldest that is tested has the most faults
 
     @classmethod
     def from_server_args(cls, server_args: object, **given: Any) -> "Launch":
         """Take what `server_args` has set, so that any version of SGLang will do."""
-        found = {each.name: getattr(server_args, each.name, None) for each in fields(cls)}
-        found = {name: value for name, value in found.items() if value is not None}
+        values = ((each.name, getattr(server_args, each.name, None)) for each in fields(cls))
+        found: dict[str, Any] = {name: value for name, value in values if value is not None}
         return cls(**environment_fields(os.environ, found.get("device")) | found | given)
 
     @property
@@ -141,8 +172,20 @@ class Launch:
 
     @property
     def has_adaptive_steps(self) -> bool:
-        """With a tree, SGLang drops that flag."""
-        return self.speculative_adaptive and self.speculative_eagle_topk in (None, 1)
+        """SGLang drops that flag for a tree, and beside some features."""
+        is_dropped = self.attention_groups > 1 or self.enable_two_batch_overlap
+        is_dropped |= self.enable_multi_layer_eagle or (self.speculative_eagle_topk or 1) > 1
+        return self.speculative_adaptive and not is_dropped
+
+    @property
+    def relaxed_thresholds(self) -> list[str]:
+        """The flags that let verification accept more than the target's distribution allows."""
+        names = ("speculative_accept_threshold_single", "speculative_accept_threshold_acc")
+        return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) != 1]
+
+    @property
+    def has_lora(self) -> bool:
+        return self.enable_lora or bool(self.lora_paths)
 
     @property
     def before_sglang_1(self) -> bool:
@@ -172,6 +215,11 @@ class Launch:
             "an encrypted draft config": self.decrypted_draft_config_file,
         }
         return next((feature for feature, is_on in features.items() if is_on), None)
+
+    @property
+    def on_gpu(self) -> bool:
+        """CUDA or ROCm."""
+        return self.device in (None, "cuda")
 
     @property
     def on_rocm(self) -> bool:

@@ -7,9 +7,9 @@ from sgl_eagle3.check.default_tree import with_chain_if_better
 from sgl_eagle3.check.draft_backend import with_draft_backend
 from sgl_eagle3.check.draft_window import with_draft_window
 from sgl_eagle3.check.drafts import check_verification, choose_tree
+from sgl_eagle3.check.exactness import with_exact_masks, with_exact_shape
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.geometry import check_geometry, check_sharding
-from sgl_eagle3.check.gpt_oss import keep_output_exact
 from sgl_eagle3.check.identity import check_identity
 from sgl_eagle3.check.images import check_images
 from sgl_eagle3.check.inventory import check_inventory
@@ -20,9 +20,8 @@ from sgl_eagle3.check.precision import check_fc_format, check_precision
 from sgl_eagle3.check.steering import steers
 from sgl_eagle3.check.switches import check_architecture, check_biases, check_switches
 from sgl_eagle3.check.taps import check_taps
-from sgl_eagle3.check.tree_limits import within_limits
 from sgl_eagle3.check.vocabulary import check_vocabulary
-from sgl_eagle3.checkpoint import Plan
+from sgl_eagle3.checkpoint import Plan, Tree
 from sgl_eagle3.checkpoint.head import HeadSpec
 from sgl_eagle3.checkpoint.kinds import Kind
 from sgl_eagle3.checkpoint.target import TargetSpec
@@ -44,15 +43,13 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     is_governed = steers("governor", replace(launch, speculative_algorithm="EAGLE3"))
     largest = claims.recommended_largest if is_governed else None
     tree = choose_tree(largest or claims.recommended, target, launch, found)
-    tree = within_limits(tree, target, launch, found)
-    topk = tree.topk if tree else 1
-    backends = Backends()
-    if target.family.has_usual_backends and head.kind is not Kind.EAGLE3_MLA:
-        backends = choose_backends(
-            launch, sinks=target.has_sinks, head_dim=target.head_dim, topk=topk, found=found
+    if target.has_window:
+        tree = with_exact_shape(
+            tree, _backends(tree, head, target, launch, Findings()), launch, found
         )
-    if target.has_sinks:
-        tree = keep_output_exact(tree, backends, launch, found)
+    backends = _backends(tree, head, target, launch, found)
+    if target.has_window:
+        tree = with_exact_masks(tree, backends, launch, found)
     if not (taps and geometry and vocabulary):
         return None
     plan = Plan(
@@ -88,3 +85,21 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     if found.fatal:
         return None
     return replace(plan, unused_tensors=unused, memory=estimate_memory(plan, launch))
+
+
+def _backends(
+    tree: Tree | None, head: HeadSpec, target: TargetSpec, launch: Launch, found: Findings
+) -> Backends:
+    if not target.family.has_usual_backends or head.kind is Kind.EAGLE3_MLA:
+        return Backends()
+    topk = tree.topk if tree else 1
+    if launch.speculative_eagle_topk:  # SGLang chooses by the one that we put in its place
+        launch = replace(launch, speculative_eagle_topk=topk)
+    return choose_backends(
+        launch,
+        sinks=target.has_sinks,
+        window=target.has_window,
+        head_dim=target.head_dim,
+        topk=topk,
+        found=found,
+    )

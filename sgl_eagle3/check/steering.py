@@ -48,7 +48,7 @@ def _obstacle(launch: Launch, is_governor: bool) -> str | None:
             "--enable-two-batch-overlap": launch.enable_two_batch_overlap,
             "--enable-pdmux": launch.enable_pdmux,
             "--enable-hisparse": launch.enable_hisparse,
-            "LoRA": launch.enable_lora or launch.lora_paths,
+            "LoRA": launch.has_lora,
             "this model's MTP layer": launch.mtp_architecture.startswith(_OF_ONE_SIZE),
         }
     return next((name for name, is_given in obstacles.items() if is_given), None)

@@ -1,5 +1,6 @@
 """What becomes of the repairs that were found, once a launch is left to SGLang."""
 
+from sgl_eagle3.check.exactness import CODES
 from sgl_eagle3.check.findings import CONVERT, Finding, Findings, Level
 from sgl_eagle3.check.launch import LONGER_CONTEXT, Launch
 from sgl_eagle3.check.precision import needs_a_checkpoint
@@ -21,6 +22,7 @@ _REMEDIES = {
 def withdraw_repairs(head: HeadSpec, launch: Launch, found: Findings, can_convert: bool) -> None:
     """Each becomes an error if SGLang alone cannot survive the fault, and else a warning."""
     correct = _SERVE_A_COPY if can_convert else "correct the head's config.json"
+    found[:] = [each for each in found if each.code not in CODES]  # judged anew
     for at, finding in enumerate(found):
         if finding.level == "repaired":
             fatal = _stops_sglang(finding, head, launch)

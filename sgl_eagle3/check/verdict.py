@@ -1,20 +1,24 @@
 """The check as one function: read both models, decide whether to judge, and run the rules."""
 
+import contextlib
 import logging
 from typing import Any
 
+from sgl_eagle3.check.exactness import exact_arguments
 from sgl_eagle3.check.findings import USE_ANOTHER_HEAD, Findings, Report
 from sgl_eagle3.check.kind import check_kind
 from sgl_eagle3.check.launch import Launch
-from sgl_eagle3.check.layouts import check_layout
 from sgl_eagle3.check.outline import check_in_outline
+from sgl_eagle3.check.overrides import overrides_for_the_head
 from sgl_eagle3.check.planner import make_plan
+from sgl_eagle3.check.refusals import check_layout, check_refusals
 from sgl_eagle3.check.steering import EAGLE_FAMILY
 from sgl_eagle3.check.unrepaired import withdraw_repairs
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.checkpoint.config import parse_config
 from sgl_eagle3.checkpoint.faults import CheckpointError, HubUnreachable, NotUnderstood
 from sgl_eagle3.checkpoint.head import HeadSpec, read_head
+from sgl_eagle3.checkpoint.kinds import Kind
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.target import TargetSpec, UnplannedTarget, read_target
 from sgl_eagle3.errors import shown
@@ -33,6 +37,8 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
     is_targets_own = not head or head == target  # multi-token prediction
     if launch.algorithm not in EAGLE_FAMILY or (is_targets_own and launch.algorithm != "EAGLE3"):
         return Report()
+    if launch.enable_return_aux_hidden_states and not head:  # it names a way to tap, and no draft
+        return Report()
     found = Findings()
     try:
         plan = _judge(target, head, launch, found)
@@ -41,6 +47,8 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
         found.warning(
             "not-checked", "leaving this launch to SGLang", limit.message, remedy=limit.remedy
         )
+        if launch.algorithm == "EAGLE3" and not (found.fatal or launch.is_resolving):
+            exact_arguments(None, launch, _has_window(target, launch), found)
     except HubUnreachable as fault:
         if not found.fatal:
             headline = "leaving this launch to SGLang, unchecked, because the Hub is out of reach"
@@ -70,10 +78,7 @@ def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Pl
     load_format = launch.speculative_draft_load_format or launch.load_format
     if head and load_format not in _READABLE_FORMATS:
         raise NotUnderstood(f"the draft's load format is {shown(load_format)}")
-    # SGLang applies these to both models.
-    text = launch.json_model_override_args or "{}"
-    overrides = parse_config(text, "--json-model-override-args").values
-    target_spec = _read_target(target, launch, overrides)
+    target_spec = _read_target(target, launch)
     if not head:
         found.error(
             "no-head",
@@ -82,7 +87,11 @@ def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Pl
         )
         return None
     source = open_source(head, launch.speculative_draft_model_revision, launch.download_dir)
-    head_spec = read_head(source, overrides)
+    head_spec = read_head(
+        source, overrides_for_the_head(_overrides(launch), withheld := Findings())
+    )
+    if head_spec.kind in (Kind.EAGLE3, Kind.EAGLE3_MLA):
+        found += withheld
     try:
         return _plan(head_spec, target_spec, launch, found)
     except (NotUnderstood, HubUnreachable) as limit:
@@ -92,19 +101,33 @@ def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Pl
         raise
 
 
-def _read_target(
-    target: str, launch: Launch, overrides: dict[str, Any]
-) -> TargetSpec | UnplannedTarget:
+def _overrides(launch: Launch) -> dict[str, Any]:
+    text = launch.json_model_override_args or "{}"
+    return parse_config(text, "--json-model-override-args").values
+
+
+def _read_target(target: str, launch: Launch) -> TargetSpec | UnplannedTarget:
+    overrides = _overrides(launch)
     try:
         return read_target(open_source(target, launch.revision, launch.download_dir), overrides)
     except UnplannedTarget as limit:
         return limit
 
 
+def _has_window(target: str, launch: Launch) -> bool:
+    """Of a target that we cannot read, a server learns it from SGLang."""
+    with contextlib.suppress(Exception):
+        spec = _read_target(target, launch)
+        return (spec.outline if isinstance(spec, UnplannedTarget) else spec).has_window
+    return False
+
+
 def _plan(
     head: HeadSpec, target: TargetSpec | UnplannedTarget, launch: Launch, found: Findings
 ) -> Plan | None:
     if isinstance(target, UnplannedTarget):
+        if launch.algorithm == "EAGLE3":
+            check_refusals(None, launch, found)
         check_in_outline(head, target, launch, found)
         return None
     if not check_kind(head, target, launch, found):
@@ -112,7 +135,10 @@ def _plan(
     if launch.algorithm != "EAGLE3":
         check_layout(launch, found)
     plan = make_plan(head, target, launch, found)
+    check_refusals(target, launch, found)
     if feature := launch.feature_left_to_sglang:
         remedy = "none needed if SGLang serves it; else serve what `sgl-eagle3 convert` writes"
         raise NotUnderstood(f"with {feature}, the server makes no repairs", remedy)
-    return plan
+    if not (found.fatal or launch.is_resolving):
+        exact_arguments(plan, launch, False, found)  # the Plan's tree already suits a window
+    return None if found.fatal else plan

@@ -13,6 +13,7 @@ MAX_CONFIG_BYTES = 64 << 20
 MAX_DEPTH = 32
 MAX_COUNT = 2**31
 _PIECE_BYTES = 1 << 20
+ROPE_KEYS = ("rope_parameters", "rope_scaling")  # to transformers 5, two names of one section
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,20 @@ class Config:
         return tuple(values)
 
     def updated(self, values: dict[str, Any]) -> "Config":
-        merged = dict(self.values)
-        for key, value in values.items():
-            # An override of one size must not erase the other sizes of a vision model's text part.
-            nested = key == "text_config" and isinstance(value, dict)
-            merged[key] = self.section(key).values | value if nested else value
-        return Config(merged, self.file, self.prefix)
+        return Config(self.values | values, self.file, self.prefix)
+
+    def overridden(self, overrides: dict[str, Any]) -> "Config":
+        """As by --json-model-override-args, which merges into text_config and RoPE's section."""
+        config = self
+        for key, value in overrides.items():
+            change = {key: value}
+            if key == "text_config" and isinstance(value, dict):
+                change = {key: config.section(key).values | value}
+            elif key in ROPE_KEYS and isinstance(value, dict):
+                new, old = (config.section(name).values for name in ROPE_KEYS)
+                change = {"rope_parameters": new | old | value, "rope_scaling": None}
+            config = config.updated(change)
+        return config
 
     def invalid(self, key: str, expected: str) -> CheckpointError:
         found = shown(json.dumps(self.values.get(key)))

@@ -22,6 +22,7 @@ class Family:
     # For all but the first two, SGLang has backends and rules that our table does not describe.
     attention: Literal["full", "sinks", "mla", "linear", "special"] = "full"
     has_kda: bool = False  # linear attention on which flashinfer verifies only chains
+    is_sparse: bool = False  # DeepSeek's sparse attention
     windowed: bool = False  # some layers slide a window, and each kind has its own RoPE
     scaled_embedding: bool = False  # by the root of the width; a head borrows it unscaled
     float32_as: str = "float16"  # what `--dtype auto` makes of a float32 checkpoint
@@ -43,8 +44,10 @@ class Family:
 USUAL = Family()
 _GPT_OSS = Family(ids="unless-last", final_tap=True, attention="sinks")
 _DEEPSEEK = Family(ids="first-is-1", attention="mla")
+_DSA = replace(_DEEPSEEK, is_sparse=True)
 _LINEAR = Family(attention="linear")
 _SPECIAL = Family(attention="special")
+_LLAMA4 = replace(_SPECIAL, defaults={"attention_chunk_size": 8192})
 _MINIMAX_M3 = replace(_SPECIAL, final_tap=True)
 _GEMMA = Family(final_tap=True, windowed=True, scaled_embedding=True, float32_as="bfloat16")
 _GEMMA_DEFAULTS = {
@@ -66,7 +69,7 @@ _TABLE: tuple[tuple[str, str | None, Family], ...] = (
     ("Cosmos3ForConditionalGeneration", "cosmos3_omni", USUAL),
     ("DeepseekV2ForCausalLM", "deepseek_v2", _DEEPSEEK),
     ("DeepseekV3ForCausalLM", "deepseek_v3", _DEEPSEEK),
-    ("DeepseekV32ForCausalLM", "deepseek_v32", _DEEPSEEK),
+    ("DeepseekV32ForCausalLM", "deepseek_v32", _DSA),
     ("ExaoneMoEForCausalLM", None, _SPECIAL),
     ("ExaoneMoeForCausalLM", "exaone_moe", _SPECIAL),
     ("FlintForCausalLM", "flint", _SPECIAL),
@@ -82,7 +85,7 @@ _TABLE: tuple[tuple[str, str | None, Family], ...] = (
         "glm5_next",
         Family(attention="mla", has_kda=True, streams="mhc", defaults={"hc_mult": 4}),
     ),
-    ("GlmMoeDsaForCausalLM", "glm_moe_dsa", _DEEPSEEK),
+    ("GlmMoeDsaForCausalLM", "glm_moe_dsa", _DSA),
     ("GptOssForCausalLM", "gpt_oss", _GPT_OSS),
     ("InternLM3ForCausalLM", "internlm3", USUAL),
     ("InternS1ProForConditionalGeneration", "interns1_pro", USUAL),
@@ -90,8 +93,8 @@ _TABLE: tuple[tuple[str, str | None, Family], ...] = (
     ("InternS2PreviewForConditionalGeneration", "intern_s2_preview", _LINEAR),
     ("IQuestCoderForCausalLM", "iquestcoder", USUAL),
     ("KimiK25ForConditionalGeneration", "kimi_k25", _DEEPSEEK),
-    ("Llama4ForCausalLM", "llama4_text", _SPECIAL),
-    ("Llama4ForConditionalGeneration", "llama4", _SPECIAL),
+    ("Llama4ForCausalLM", "llama4_text", _LLAMA4),
+    ("Llama4ForConditionalGeneration", "llama4", _LLAMA4),
     ("LlamaForCausalLM", "llama", USUAL),
     ("LongcatFlashForCausalLM", "longcat_flash", Family(attention="mla")),
     ("MellumForCausalLM", "mellum", replace(USUAL, windowed=True)),

@@ -44,7 +44,7 @@ class HeadSpec:
 
 
 def read_head(source: Source, overrides: dict[str, Any] | None = None) -> HeadSpec:
-    config = read_json(source, CONFIG).updated(overrides or {})
+    config = read_json(source, CONFIG).overridden(overrides or {})
     stored = read_index(source)
     names = canonical_names(stored)
     tensors = {name: stored[stored_name] for name, stored_name in names.items()}

@@ -1,6 +1,6 @@
 """What the check needs to know about a target. Its config.json tells all of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sgl_eagle3.checkpoint.config import Config
@@ -14,6 +14,7 @@ from sgl_eagle3.errors import shown
 # Each in SGLang's order of preference.
 _TEXT_SECTIONS = ("thinker_config", "llm_config", "language_config", "text_config")
 _CONTEXT_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length")
+_WINDOW_KEYS = ("sliding_window", "sliding_window_size", "attention_chunk_size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,7 @@ class TargetSpec:
     quantization: str | None = None
     tied: bool = False
     vision: bool = False
+    has_window: bool = False
     head_dim: int | None = None  # None where the config leaves it to a default
 
     @property
@@ -59,6 +61,7 @@ class Outline:
     hidden_size: int | None = None
     tap_widths: tuple[int, ...] = ()  # those that a tap may have
     vocab_size: int | None = None
+    has_window: bool = False
 
 
 class UnplannedTarget(NotUnderstood):
@@ -74,7 +77,7 @@ def read_target(source: Source, overrides: dict[str, Any] | None = None) -> Targ
     ):
         message = f"the target {shown(source.name)} is not in the transformers format"
         raise UnplannedTarget(message, Outline(source.name))
-    config = read_json(source, CONFIG).updated(overrides or {})
+    config = read_json(source, CONFIG).overridden(overrides or {})
     if "draft_vocab_size" in config.values or "speculators_model_type" in config:
         raise CheckpointError(
             "target-is-a-head",
@@ -83,7 +86,7 @@ def read_target(source: Source, overrides: dict[str, Any] | None = None) -> Targ
         )
     architecture, text = _architecture(config), text_config(config)
     family = FAMILIES.get(architecture or "")
-    outline = _outline(source.name, architecture, text)
+    outline = replace(_outline(source.name, architecture, text), has_window=has_window(config))
     if family is None or (reason := _beyond_a_plan(family, outline, text)):
         raise UnplannedTarget(reason if family else _unknown(architecture, config), outline)
     hidden, heads = _size(text, "hidden_size"), text.count("num_attention_heads")
@@ -98,6 +101,7 @@ def read_target(source: Source, overrides: dict[str, Any] | None = None) -> Targ
         dtype=declared_dtype(text) or declared_dtype(config),
         quantization=config.section("quantization_config").text("quant_method"),
         tied=bool(text.flag("tie_word_embeddings") or config.flag("tie_word_embeddings")),
+        has_window=outline.has_window,
         vision="vision_config" in config,
         head_dim=_size(text, "head_dim") or (hidden // heads if heads else None),
     )
@@ -110,6 +114,16 @@ def text_config(config: Config) -> Config:
         text = text.section("text_config")
     defaults = FAMILIES.get(_architecture(config) or "", USUAL).defaults
     return text.updated({key: value for key, value in defaults.items() if key not in text})
+
+
+def has_window(config: Config) -> bool:
+    """Whether a layer of this target attends within a window or a chunk, or has sinks."""
+    family, text = FAMILIES.get(_architecture(config) or ""), text_config(config)
+    if family and (family.windowed or family.attention != "special"):
+        # Whatever the config says: SGLang ignores Mistral's window, for one.
+        return family.windowed or family.attention == "sinks"
+    is_on = text.values.get("use_sliding_window") is not False
+    return any(text.values.get(key) for key in _WINDOW_KEYS) and is_on
 
 
 def declared_dtype(config: Config) -> str | None:

@@ -62,7 +62,12 @@ UNGATED = {
 }
 # Why we may change the backend of a launch that SGLang's gates let through.
 UNGATED_FAULTS = (
-    *("does not run on", "has no kernel for", "cannot draft with a window", "count them twice"),
+    *(
+        "does not run on",
+        "has no kernel for",
+        "cannot draft with a window",
+        "verify a tree rightly",
+    ),
     *("cannot verify a tree", "cannot read an fp8_e5m2", "dtype of the sinks", "sinks in float32"),
 )
 
@@ -179,14 +184,18 @@ def test_every_difference_from_stock_has_a_finding(launches, resolve):
         if {"repaired[backend]", "repaired[backend-sinks]"} & set(ours.findings):
             flags = changed_arguments(ours.status.plan)
         is_recommended = case.head == "recommending" and case.topk is None
-        if "repaired[tree]" in ours.findings or is_recommended:
+        if {"repaired[tree]", "repaired[tree-window]"} & set(ours.findings) or is_recommended:
             # A tree in the flags would move SGLang's default, which the next test holds us to.
             named = (*TREE, "attention_backend", "decode_attention_backend")
             flags |= {name: ours[name] for name in named if ours[name] is not None}
-        if not ours.refusal and flags:
+        rejects = (
+            "repaired[greedy-verify]" in ours.findings
+            and ours["speculative_use_rejection_sampling"]
+        )
+        if not ours.refusal and (flags or rejects):
             # SGLang drops this flag for a tree, so it stays dropped when we make that a chain.
             typed = () if case.flags == (ADAPTIVE,) and case.topk == 4 else case.flags
-            told[case] = replace(case, flags=typed + as_flags(flags))
+            told[case] = replace(case, flags=typed + as_flags(flags) + (REJECTION,) * rejects)
     second_tries = resolve(list(told.values()), plugin=False)
     unexplained = {
         case: found
@@ -210,15 +219,8 @@ def test_a_launch_that_stock_can_serve_keeps_its_backends(launches):
 
 
 def test_sglang_accepts_our_choice(launches):
-    refused = {
-        case: ours.refusal
-        for case, (ours, _) in launches.items()
-        if ours.refusal and not (BLOCKS in case.flags and case.topk == 4)  # the user's own conflict
-    }
-    assert refused == {}
+    assert {case: ours.refusal for case, (ours, _) in launches.items() if ours.refusal} == {}
     for case, (ours, _) in launches.items():
-        if ours.refusal:
-            continue
         assert ours["speculative_algorithm"] == "EAGLE3" and ours.status.plan, case
         served = replace(case, topk=ours["speculative_eagle_topk"], page_size=ours["page_size"])
         needs = replace(needs_of(served), head_dim=TARGETS[case.target][-1])
@@ -310,7 +312,9 @@ def test_lookup_and_the_governor_go_by_the_final_arguments(resolve):
 def test_a_fault_in_our_hook_passes_the_launch_through(resolve, broken, feature):
     [stock] = resolve([Case()], plugin=False).values()
     broken = f"sgl_eagle3_srt.launch.{broken}"
-    [ours] = resolve([Case(flags=(feature, "on"))], plugin=True, broken=broken).values()
+    case = Case(flags=(feature, "on", "--eagle3-on-fault", "error"))
+    [ours] = resolve([case], plugin=True, broken=broken).values()
+    assert ours.status.stops_on_fault  # so a later fault of the head's still ends the server
     assert (ours.refusal, differences(ours, stock)) == (None, {})
     assert ours.findings == ["warning[check-failed]"]
     assert not ours.status.lookup and not ours.status.governor
@@ -388,14 +392,12 @@ def test_like_gpus_are_identified_without_initialising_cuda(host):
 @pytest.mark.parametrize(
     ("switch", "is_live", "expected"),
     [
-        ("", True, ("repaired[tree]", 1, False)),
+        ("", True, ("repaired[tree-window]", 1, False)),
         ("1", True, ("repaired[backend]", 4, True)),
-        ("1", False, ("repaired[tree]", 1, False)),
+        ("1", False, ("repaired[tree-window]", 1, False)),
     ],
 )
-def test_a_tree_that_we_send_to_triton_is_corrected_or_a_chain(
-    host, root, switch, is_live, expected
-):
+def test_a_tree_in_a_window_is_corrected_or_a_chain(host, root, switch, is_live, expected):
     command = Case("gpt_oss", 4).command(root)
     assert (
         host.run("9.0", sglang_gates.tree_window, command, switch, is_live, plugin=True) == expected
@@ -413,28 +415,10 @@ def test_cuda_gets_our_worker_and_runners(host, root):
     ]
 
 
-def test_a_warning_names_the_replies_that_still_differ(host, root):
-    def lines(case, missing=None):
-        job = sglang_gates.remaining_differences
-        return host.run("9.0", job, case.command(root), missing, plugin=True)
-
-    usual = lines(Case())
-    starts = ["min_p is ignored", "penalties and min_new_tokens", "an answer that reaches"]
-    starts = starts if VERSION < (1, 0, 1) else []
-    assert len(usual) == len(starts) and all(map(str.startswith, usual, starts))
-    assert lines(Case(), missing="split_characters") == [
-        "text is sent twice where steps end inside a character",
-        *usual,
-    ]
-    assert lines(Case(head="misfit")) == []
-
-
-def test_drafts_stay_inside_page_tables_that_end_with_the_context(host, root):
+def test_a_request_has_the_whole_context(host, root):
     limits = (sglang_gates.length_limits, Case(topk=4).command(root), 512)
     reserved, stock_limit = host.run("9.0", *limits, plugin=False)
-    # 0.5.23 stays one token below its limit, and 1.0.1 has wider tables.
-    expected = 512 - reserved + 1 if VERSION < (1, 0, 1) else stock_limit
-    assert reserved == 12 and host.run("9.0", *limits, plugin=True) == (0, expected)
+    assert reserved == 12 and host.run("9.0", *limits, plugin=True) == (0, stock_limit)
 
 
 @pytest.mark.parametrize("flags", [("--use-ray",), ("--tokenizer-worker-num", 2)])

@@ -1,12 +1,22 @@
 """A server on an SGLang that one tier does not fit. test_seams.py shows how that is found."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
-from support import eagle, tiny
+from support import eagle
 from support.eagle import GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, flags
 
 # Without these the others have nothing to run on; each has a test of its own.
 FOUNDATIONS = ("cpu", "cpu_speculation", "launch", "speculative", "flags", "server_info")
+# Without one of these, drafts could change a reply.
+CORRECTIONS = (
+    *("stops", "partial_stops", "split_characters", "chat_logprobs", "token_by_token"),
+    *("sampler", "joint_filters", "min_p", "context_limit", "decode_window"),
+    *("zero_steps", "plugin_loading"),
+)
 # Each of these stands down with the tiers beside it.
 BUILT_ON = {
     "cpu_adaptive": {"adaptive"},
@@ -33,11 +43,13 @@ def assert_said_once(log, *names):
 def leaves(launch, target, head):
     with launch(*flags(target, head)) as server:
         assert tiers_off(server) == set()
-        return [name for name in eagle.status(server)["tiers"] if name not in FOUNDATIONS]
+        return [
+            name for name in eagle.status(server)["tiers"] if name not in FOUNDATIONS + CORRECTIONS
+        ]
 
 
 def test_the_guarded_head_serves_without_any_other_tier(launch, target, head, leaves):
-    others = [name for name in leaves if name not in ("flag_values", *BUILT_ON)]
+    others = [name for name in leaves if name not in BUILT_ON]
     with launch(*flags(target, head), *LOOKUP, env=broken(*others)) as server:
         eagle.assert_drafts_as(head, server)
         assert tiers_off(server) == {*others, *BUILT_ON}
@@ -65,26 +77,15 @@ def test_without_the_flags_or_the_report_the_head_is_still_guarded(launch, targe
         assert_said_once(server.log, name)
 
 
-def test_without_the_worker_sglang_serves_the_head_unrepaired(launch, target, head, tmp_path):
-    short = tiny.edited_copy(
-        head.folder, tmp_path / "head", lambda config: config | {"max_position_embeddings": 64}
-    )
-    env = broken("speculative") | {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
-    with launch(*flags(target, short), env=env) as server:
-        eagle.assert_drafts_as(head, server)
-        status = eagle.status(server)
-        assert tiers_off(server) >= {"speculative", "adaptive", "weight_sync"}
-        assert_said_once(server.log, "speculative")
-    [finding] = status["findings"]
-    assert (status["mode"], finding["code"], finding["level"]) == ("graph", "context", "warning")
-    assert "sgl-eagle3 convert" in finding["remedy"]
-
-
-def test_without_the_worker_a_misfit_is_still_refused(launch, target, head_of):
-    misfit = head_of("llama", updates=0, target_hidden_size=96, hidden_size=48, embedding="head")
-    with launch(*flags(target, misfit), env=broken("speculative")) as server:
+@pytest.mark.parametrize("names", [("speculative",), CORRECTIONS], ids=["worker", "corrections"])
+def test_without_the_worker_or_a_correction_the_server_is_plain(launch, target, head, names):
+    with launch(*flags(target, head), env=broken(*names)) as server:
         assert_lossless(server, target)
-        assert (eagle.status(server)["mode"], eagle.codes(server)) == ("plain", ["fc-width"])
+        status = eagle.status(server)
+        assert (status["mode"], eagle.codes(server)) == ("plain", ["not-exact"])
+    missing = set(names).intersection(status["tiers"])
+    assert all(name in status["findings"][0]["message"] for name in missing)
+    assert_said_once(server.log, *missing)
 
 
 def test_without_the_check_stock_eagle3_runs_unless_faults_are_errors(launch, target, head):
@@ -109,3 +110,28 @@ def test_a_cpu_launch_without_its_tier_stops_with_the_reason(launch, target, hea
 def test_a_plain_cpu_server_needs_no_speculation_operators(launch, target):
     with launch(*flags(target), env=broken("cpu_speculation")) as server:
         assert_lossless(server, target)
+
+
+ON_AN_OLD_SGLANG = """
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
+from sgl_eagle3_srt.compat import tier
+
+load_plugins()
+print([name for name, is_on in tier.states.items() if is_on])
+words = "--model-path dummy --speculative-algorithm EAGLE3 --eagle3-on-fault error"
+prepare_server_args(words.split()).check_server_args()
+"""
+
+
+@pytest.mark.slow
+def test_below_0_5_23_the_plugin_stays_out_or_stops(tmp_path):
+    """The installed SGLang, under an older one's number."""
+    (tmp_path / "sglang-0.5.22.dist-info").mkdir()
+    (tmp_path / "sglang-0.5.22.dist-info" / "METADATA").write_text("Name: sglang\nVersion: 0.5.22")
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    command, env = [sys.executable, "-c", ON_AN_OLD_SGLANG], os.environ | {"PYTHONPATH": path}
+    run = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert (run.returncode, run.stdout.splitlines()[-1]) == (1, "['flags']"), run.stderr
+    assert run.stderr.count("SGLang 0.5.22 is not supported") == 1
+    assert "cannot be checked" in run.stderr and "Traceback" not in run.stderr

@@ -119,10 +119,17 @@ def test_a_corrected_tree_is_exact_in_a_padded_graph(run):
 
 
 @pytest.mark.slow
-def test_the_stock_deterministic_kernel_misreads_a_chain_and_we_warn(run):
-    chain = run(CHAIN, DETERMINISTIC, env={"SGL_EAGLE3_TREE_WINDOW": "0"})
+def test_the_stock_deterministic_kernel_misreads_a_chain(run):
+    chain = run(CHAIN, DETERMINISTIC, env=STOCK)
     assert chain.errors[:, 0].max() < EXACT and chain.errors[1].max() > WRONG
-    assert [finding["code"] for finding in chain.status["findings"]] == ["tree-window"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), (DETERMINISTIC,)], ids=["a chain", "no drafts"])
+def test_without_the_correction_we_draft_less_and_are_exact(run, flags):
+    less = run(FULL_TREE, *flags, env={"SGL_EAGLE3_TREE_WINDOW": "0"})
+    assert less.errors.max() < EXACT and (less.accept_length > 1) == (not flags)
+    assert {finding["code"] for finding in less.status["findings"]} == {"tree-window"}
 
 
 @pytest.mark.slow

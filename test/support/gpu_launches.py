@@ -6,8 +6,11 @@ import json
 import random
 from dataclasses import dataclass
 
+from sgl_eagle3.check.flags import HEAD as HEAD_PATH
+from sgl_eagle3.check.flags import TARGET as TARGET_PATH
+from sgl_eagle3.check.flags import read_flags
 from sgl_eagle3.cli.demo import HEAD
-from support.checkpoints import TARGET, Pair
+from support.checkpoints import TARGET, Pair, Tensor
 
 SHARED, DRAFT = "--attention-backend", "--speculative-draft-attention-backend"
 PREFILL, DECODE = "--prefill-attention-backend", "--decode-attention-backend"
@@ -26,6 +29,12 @@ TARGETS = {
     "phi3": ("Phi3ForCausalLM", "phi3", 96),
     "qwen3_vl": ("Qwen3VLForConditionalGeneration", "qwen3_vl", 128),
 }
+# SGLang chooses these ones' backends by rules that the table does not, or not always, follow.
+OTHER_TARGETS = {
+    "gemma3": ("Gemma3ForCausalLM", "gemma3_text", 128),
+    "gemma4": ("Gemma4ForCausalLM", "gemma4_text", 256),
+    "deepseek": ("DeepseekV3ForCausalLM", "deepseek_v3", 64),
+}
 
 
 @dataclass(frozen=True)
@@ -36,20 +45,39 @@ class Case:
     flags: tuple = ()
     head: str = "sound"  # or another that `_checkpoints` knows
     gpus: str = "9.0"  # one rank for each
+    variables: tuple = ()  # pairs of a name and a value
 
     def given(self, flag):
         return self.flags[self.flags.index(flag) + 1] if flag in self.flags else None
 
-    def command(self, root):
+    def as_checked(self, root, version):
+        """The target, the head and the Launch that `sgl-eagle3 check` reads from the command."""
+        reading = read_flags(
+            [str(word) for word in self.command(root)], [".".join(map(str, version))]
+        )
+        gpus = tuple(self.gpus.split())
+        launch = reading.launch(dict(self.variables), gpus=gpus, sglang_version=version)
+        return reading.values[TARGET_PATH], reading.values[HEAD_PATH], launch
+
+    def command(self, root, speculates=True):
         target, head = _checkpoints(root, self.target, self.head)
         words = ["--model-path", target, "--speculative-draft-model-path", head]
-        words += ["--speculative-algorithm", "EAGLE3", "--tp-size", len(self.gpus.split())]
+        words += ["--speculative-algorithm", "EAGLE3", "--tp-size", len(self.gpus.split()) or 1]
         if self.topk:
             words += ["--speculative-num-steps", 3, "--speculative-eagle-topk", self.topk]
             words += ["--speculative-num-draft-tokens", 4]
         if self.page_size:
             words += ["--page-size", self.page_size]
-        return [*words, "--random-seed", 0, *self.flags]
+        words += ["--random-seed", 0, *self.flags]
+        if speculates:
+            return words
+        flags = itertools.accumulate(words, lambda last, word: word if _is_flag(word) else last)
+        pairs = zip(flags, words, strict=True)
+        return [word for flag, word in pairs if not flag.startswith("--speculative")]
+
+
+def _is_flag(word):
+    return str(word).startswith("--")
 
 
 @functools.cache
@@ -62,6 +90,10 @@ def _checkpoints(root, target, head):
         pair.config |= {"sliding_window": WINDOW, "use_sliding_window": True}
     if head == "recommending":
         pair.config["eagle_config"] = {"recommended": {"steps": 4, "topk": 2, "draft_tokens": 6}}
+    if head == "whole vocabulary":
+        pair.config["draft_vocab_size"] = TARGET["vocab_size"]
+        pair.tensors["lm_head.weight"] = Tensor((TARGET["vocab_size"], TARGET["hidden_size"]))
+        del pair.tensors["d2t"], pair.tensors["t2d"]
     if head == "long":
         pair.config["eagle_config"] = {"recommended_window": WINDOW}
     if head == "as bundled":
@@ -70,9 +102,11 @@ def _checkpoints(root, target, head):
     if head == "older":
         tree = {"steps": 3, "topk": 4, "draft_tokens": 8}
         pair.config["eagle_config"] = {"recommended": tree, "recommended_window": WINDOW}
-    architecture, family, head_dim = TARGETS[target]
+    architecture, family, head_dim = (TARGETS | OTHER_TARGETS)[target]
     text = TARGET | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": head_dim}
     text |= {"model_type": family, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    if family == "deepseek_v3":
+        text |= LATENT
     if family == "qwen3_vl":
         nested = text | {"model_type": "qwen3_vl_text"}
         text = {"model_type": family, "text_config": nested, "vision_config": {}}

@@ -1,12 +1,14 @@
 """Jobs for support/fake_gpus.py, which put launches to the installed SGLang's own gates."""
 
 import argparse
+import ast
 import contextlib
 import functools
 import os
 import pickle
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -23,6 +25,8 @@ _BACKEND_MODULES = [
         *("torch_native", "triton", "trtllm_mha", "xpu"),
     )
 ] + ["sglang.srt.hardware_backend.npu.attention.ascend_backend"]
+# These name another launch, or have SGLang look beyond its arguments.
+_NOT_SETTINGS = ("help", "speculative_algorithm", "load_format", "speculative_draft_load_format")
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,8 @@ class Outcome:
 
     @property
     def findings(self):
-        """Without the warning that every launch on a GPU gets from 0.5.23."""
         findings = self.status.findings if self.status else ()
-        return [f"{each.level}[{each.code}]" for each in findings if each.code != "replies-differ"]
+        return [f"{each.level}[{each.code}]" for each in findings]
 
 
 def backend_names():
@@ -65,6 +68,55 @@ def speculative_flags():
     return flags
 
 
+def flag_settings():
+    """Each flag alone: on, with each of its choices, or with the number 2."""
+    settings = []
+    for action in _parser()._actions:
+        name = action.option_strings[0]
+        if action.dest in _NOT_SETTINGS or getattr(action, "error_message", None):
+            continue
+        if action.nargs == 0:
+            settings.append((name,))
+        elif action.choices or action.type is int:
+            settings += [(name, each) for each in action.choices or [2] if each != action.default]
+    return settings
+
+
+def flags_beside_speculation():
+    """Those of them that decide over a refusal, in a step that reads the algorithm."""
+    from sglang.srt import arg_groups
+
+    def attributes(node):
+        return {each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute)}
+
+    def guards(function):
+        for node in ast.walk(function):
+            ends = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise | ast.Return)
+            if ends or isinstance(node, ast.Assert):
+                yield from attributes(node.test)
+
+    fields = set()
+    for path in Path(arg_groups.__file__).parent.glob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.FunctionDef) and "speculative_algorithm" in attributes(node):
+                fields.update(guards(node))
+    # One value of a flag with many is enough here.
+    first = {each[0]: each for each in reversed(flag_settings())}
+    return [each for name, each in first.items() if name[2:].replace("-", "_") in fields]
+
+
+def validated(launches, missing=None):
+    """As `outcomes`, for flags with variables, and up to SGLang's last check of its arguments."""
+    from sgl_eagle3_srt.compat import tier
+
+    tier.states[missing] = False
+    found = []
+    for flags, variables in launches:
+        with mock.patch.dict(os.environ, variables):
+            found.append(_outcome(parse(flags), validates=True))
+    return found
+
+
 def outcomes(launches, broken=None):
     """For each list of flags: what SGLang resolves them to, or why it refuses them.
 
@@ -74,17 +126,20 @@ def outcomes(launches, broken=None):
         return [_outcome(parse(flags)) for flags in launches]
 
 
-def _outcome(server_args):
+def _outcome(server_args, validates=False):
     from sglang.srt.arg_groups.overrides import attention_backends_of, resolved_view
 
     refusal = None
     try:
         with mock.patch.dict(os.environ):  # resolution sets variables
             server_args.resolve_once()
+            if validates:
+                server_args.check_server_args()
         args = resolved_view(server_args)
         draft, topk = args.speculative_draft_attention_backend, args.speculative_eagle_topk
-        _build_backends(*attention_backends_of(args), draft, topk)
-    except (AssertionError, NotImplementedError, ValueError, SystemExit) as error:
+        if not validates:
+            _build_backends(*attention_backends_of(args), draft, topk)
+    except (AssertionError, ImportError, RuntimeError, ValueError, SystemExit) as error:
         refusal = repr(error)
     args = resolved_view(server_args)
     arguments = {name: getattr(args, name) for name in server_args.__struct_fields__}
@@ -213,16 +268,6 @@ def classes_built(flags):
     draft._capture_cuda_graphs()
     runners = draft.cuda_graph_runner, draft.cuda_graph_runner_for_draft_extend
     return [type(built).__name__ for built in (current_platform, worker, draft, *runners)]
-
-
-def remaining_differences(flags, missing=None):
-    """The lines of the launch's warning about replies, with one workaround's seams missing."""
-    from sgl_eagle3_srt.compat import tier
-
-    tier.states[missing] = False
-    findings = _outcome(parse(flags)).status.findings
-    warnings = [finding for finding in findings if finding.code == "replies-differ"]
-    return [line for finding in warnings for line in finding.message.splitlines()[1:]]
 
 
 def length_limits(flags, context):

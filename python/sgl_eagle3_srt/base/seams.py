@@ -1,4 +1,4 @@
-"""Small tiers, so that a lost seam costs one flag's effect or one report and no more."""
+"""Our flags, which work on any SGLang, and the reports, each of which can be lost alone."""
 
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires
@@ -23,9 +23,14 @@ TRACE = (
 )
 
 FLAGS = [
-    Tier("flags", [Around(f"{_ARGS}.add_cli_args", "base.flags.add_flags", "parser")]),
-    Tier("flag_values", [Around(f"{_ARGS}.from_cli_args", "base.flags.keep_flags", "args")]),
-    Tier("on_fault", [Around(CHECK_ARGUMENTS, "base.flags.refuse_unchecked")]),
+    Tier(
+        "flags",
+        [
+            Around(f"{_ARGS}.add_cli_args", "base.flags.add_flags", "parser"),
+            Around(f"{_ARGS}.from_cli_args", "base.flags.keep_flags", "args"),
+            Around(CHECK_ARGUMENTS, "base.flags.refuse_unchecked"),
+        ],
+    )
 ]
 
 REPORTS = [

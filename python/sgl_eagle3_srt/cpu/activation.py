@@ -11,6 +11,7 @@ import torch
 from sgl_eagle3.devices import check_cpu_is_intended
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.variables import is_off
+from sgl_eagle3_srt.compat.tier import IS_TOO_OLD
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _ACCELERATOR_PACKAGES = ("torch_npu", "torch_musa", "habana_frameworks")
 def activate() -> str | None:
     if os.environ.get("SGLANG_PLATFORM") == NAME:
         return _PLATFORM
-    if is_off("SGL_EAGLE3_CPU") or os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
+    if IS_TOO_OLD or is_off("SGL_EAGLE3_CPU") or os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
         return None
     if _has_accelerator() or _other_platform_activates():
         return None

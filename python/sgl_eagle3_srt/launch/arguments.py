@@ -1,20 +1,16 @@
 """Between SGLang's arguments and the check: a Launch from them, and decisions back into them."""
 
-from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
-from packaging.version import Version
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from sgl_eagle3.check import Launch
 from sgl_eagle3.check.launch import STEERING, USUAL_KERNELS, tree_window_switch
 from sgl_eagle3_srt.base import flags
-from sgl_eagle3_srt.compat.tier import is_live
+from sgl_eagle3_srt.compat.tier import SGLANG_VERSION, for_exact_replies, is_live
 from sgl_eagle3_srt.launch.gpus import local_gpus
-
-_SGLANG_VERSION = Version(version("sglang")).release
 
 
 def launch_of(server_args: Any) -> Launch:
@@ -26,12 +22,21 @@ def launch_of(server_args: Any) -> Launch:
         kernels=frozenset(name for name in USUAL_KERNELS if find_spec(name)),
         corrects_tree_window=is_live("tree_window") and tree_window_switch(args.device),
         takes_recommended_window=False,  # until resolved.py has seen the final backends
-        sglang_version=_SGLANG_VERSION,
+        sglang_version=SGLANG_VERSION,
+        is_resolving=True,
+        missing_tiers=tuple(name for name in for_exact_replies if not is_live(name)),
         has_adaptive_tier=is_live("adaptive"),
         **{name: flags.choice(server_args, name.removeprefix("eagle3_")) for name in STEERING},
         # As typed: by now SGLang has copied --quantization over it.
         speculative_draft_model_quantization=server_args.speculative_draft_model_quantization,
     )
+
+
+def launch_is_eagle3(server_args: Any) -> bool:
+    """With --enable-return-aux-hidden-states and no head, that name stands only for the taps."""
+    args = resolving_view(server_args)
+    only_taps = args.enable_return_aux_hidden_states and not args.speculative_draft_model_path
+    return (args.speculative_algorithm or "").upper() == "EAGLE3" and not only_taps
 
 
 def declare(server_args: Any, **arguments: Any) -> None:

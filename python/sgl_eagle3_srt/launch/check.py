@@ -7,7 +7,7 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import resolving_view
 
 from sgl_eagle3 import __version__
-from sgl_eagle3.check import Finding, Report, check
+from sgl_eagle3.check import Finding, check
 from sgl_eagle3.check.backends import changed_arguments, choose_backends
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.steering import FEATURES, steers
@@ -15,11 +15,10 @@ from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.target import read_target
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3_srt.base import flags
-from sgl_eagle3_srt.base.reporting import NO_FALLBACK_ALONE, SERVING_PLAIN, log_findings, logger
-from sgl_eagle3_srt.base.status import Status, attach, no_speculation
-from sgl_eagle3_srt.compat.tier import is_live
-from sgl_eagle3_srt.launch.arguments import declare, launch_of
-from sgl_eagle3_srt.launch.unguarded import without_head_repairs
+from sgl_eagle3_srt.base.reporting import log_findings, logger
+from sgl_eagle3_srt.base.status import Status, attach
+from sgl_eagle3_srt.launch import fallback
+from sgl_eagle3_srt.launch.arguments import declare, launch_is_eagle3, launch_of
 
 
 def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
@@ -27,7 +26,7 @@ def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
     args = resolving_view(server_args)
     algorithm = (args.speculative_algorithm or "").upper()
     might_be_eagle3 = algorithm in ("EAGLE", "NEXTN") and args.speculative_draft_model_path
-    is_eagle3 = algorithm == "EAGLE3"
+    is_eagle3 = launch_is_eagle3(server_args)
     if not (is_eagle3 or might_be_eagle3 or algorithm and _asks_for_steering(server_args)):
         return
     try:
@@ -38,7 +37,7 @@ def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
         finding = own_fault("leaving this launch to SGLang", error)
         log_findings([finding])
         if is_eagle3:
-            attach(server_args, Status(None, [finding], stops_on_fault=False))
+            attach(server_args, Status(None, [finding], fallback.stops_on_fault(server_args)))
 
 
 def _asks_for_steering(server_args: Any) -> bool:
@@ -49,10 +48,12 @@ def _check(server_args: Any, is_eagle3: bool) -> None:
     args = resolving_view(server_args)
     launch = launch_of(server_args)
     report = check(args.model_path, args.speculative_draft_model_path, launch)
-    if launch.feature_left_to_sglang:  # no fallback, and no worker of ours
+    if launch.feature_left_to_sglang:  # no worker of ours, and no fallback that needs a vote
         log_findings(report.findings)
         if report.verdict == "unusable" and flags.choice(server_args, "on_fault") == "error":
-            _stop(server_args, report)
+            fallback.stop(server_args, report.findings)
+        if is_eagle3:  # until resolved.py has seen to exactness
+            attach(server_args, Status(None, [], fallback.stops_on_fault(server_args)))
         return
     is_unusable = report.verdict == "unusable"
     served = replace(launch, speculative_algorithm=report.plan.algorithm) if report.plan else launch
@@ -63,20 +64,13 @@ def _check(server_args: Any, is_eagle3: bool) -> None:
         return
 
     logger.info("sgl-eagle3 %s: hooks applied", __version__)
-    if not is_live("speculative"):
-        report = without_head_repairs(report)
-    stops_on_fault = flags.choice(server_args, "on_fault") == "error" or launch.is_disaggregated
-    status = Status(report.plan, list(report.findings), stops_on_fault, plain=is_unusable)
+    status = Status(report.plan, list(report.findings), fallback.stops_on_fault(server_args))
     status.launch = launch
     status.lookup, status.governor = lookup, governor  # until resolved.py has seen more
     log_findings(report.findings)
     if is_unusable:
-        if launch.is_disaggregated:
-            logger.error(NO_FALLBACK_ALONE)
-        if stops_on_fault:
-            _stop(server_args, report)
-        logger.error(SERVING_PLAIN)
-        declare(server_args, **no_speculation(server_args))
+        fallback.stop_or_go_on(server_args, status, report.findings)
+        fallback.set_plain(server_args, status)
     elif plan := report.plan:
         declare(
             server_args,
@@ -85,7 +79,7 @@ def _check(server_args: Any, is_eagle3: bool) -> None:
             **changed_arguments(plan),
         )
         if plan.tree and args.speculative_eagle_topk:  # SGLang sizes pages by a topk that is given
-            declare(server_args, speculative_eagle_topk=plan.tree.topk)
+            declare(server_args, speculative_eagle_topk=plan.tree.topk, speculative_adaptive=False)
     attach(server_args, status)
 
 
@@ -110,10 +104,3 @@ def own_fault(consequence: str, error: Exception) -> Finding:
     cause = shown(f"{type(error).__name__}: {error}")
     message = f"{consequence}, because the check itself failed\n{cause}"
     return Finding("check-failed", "warning", message, "please report this, with your flags")
-
-
-def _stop(server_args: Any, report: Report) -> None:
-    if flags.from_command_line(server_args):
-        raise SystemExit(1)  # the findings are in the log, and a traceback would bury them
-    first = next(finding for finding in report.findings if finding.level == "error")
-    raise UserError(first.message, first.remedy)

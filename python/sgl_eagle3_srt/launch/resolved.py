@@ -7,37 +7,39 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 
-from sgl_eagle3.check import Launch, Plan
+from sgl_eagle3.check import Launch, Plan, Tree
 from sgl_eagle3.check.backends import DECODE, DRAFT, PREFILL, SHARED
 from sgl_eagle3.check.default_tree import with_chain_if_better
 from sgl_eagle3.check.draft_backend import with_draft_backend
 from sgl_eagle3.check.draft_window import with_draft_window
-from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.drafts import tree_arguments
+from sgl_eagle3.check.exactness import exact_arguments
+from sgl_eagle3.check.findings import Findings, Refusal
 from sgl_eagle3.check.launch import RECOMMENDED_WINDOW
 from sgl_eagle3.check.steering import steers
+from sgl_eagle3.checkpoint.config import Config
+from sgl_eagle3.checkpoint.source import CONFIG
+from sgl_eagle3.checkpoint.target import has_window
 from sgl_eagle3.variables import is_off
 from sgl_eagle3_srt.base.reporting import log_findings
-from sgl_eagle3_srt.base.status import Status, attach, plan_of, status_of
-from sgl_eagle3_srt.compat.tier import is_live
-from sgl_eagle3_srt.launch.arguments import declare, launch_of
+from sgl_eagle3_srt.base.status import Status, attach, status_of
+from sgl_eagle3_srt.launch.arguments import declare, launch_is_eagle3, launch_of
 from sgl_eagle3_srt.launch.check import own_fault
 
 
 def fill_in_tree(server_args: Any, step: Callable[[Any], None]) -> None:
     """Where SGLang fills in its own. Any earlier, and the tree would change its default backend."""
     status = status_of(server_args)
-    if status and status.plan:
+    if status and not status.plain:
         with reporting(status) as found:
             _steer(status, server_args, found)
-            status.plan = _with_final_tree(status.plan, server_args, status.governor, found)
-    if (plan := plan_of(server_args)) and plan.tree:
-        declare(
-            server_args,
-            speculative_num_steps=plan.tree.steps,
-            speculative_eagle_topk=plan.tree.topk,
-            speculative_num_draft_tokens=plan.tree.draft_tokens,
-            speculative_adaptive=False,
-        )
+            if status.plan:
+                status.plan = _with_final_tree(status.plan, server_args, status.governor, found)
+        if _is_ours(status, server_args):
+            with reporting(status, "leaving the draft's size and verification to SGLang") as found:
+                _keep_exact(status, server_args, found)
+        if status.plan and status.plan.tree:
+            declare(server_args, **tree_arguments(status.plan.tree))
     step(server_args)
 
 
@@ -51,9 +53,23 @@ def finish(original: Callable[[Any], None], server_args: Any) -> None:
         status.plan = status.plan and _with_resolved_backends(status.plan, server_args, found)
         status.plan = status.plan and _with_recommended_window(status.plan, server_args, found)
         _steer(status, server_args, found)
-    is_eagle3 = (resolving_view(server_args).speculative_algorithm or "").upper() == "EAGLE3"
-    if not (is_eagle3 or status.lookup or status.governor):
-        attach(server_args, None)  # with nothing to steer, the launch is SGLang's alone
+    is_left = Launch.from_server_args(resolving_view(server_args)).feature_left_to_sglang
+    if is_left or not _is_ours(status, server_args):
+        attach(server_args, None)
+
+
+def _is_ours(status: Status, server_args: Any) -> bool:
+    """With another draft and nothing to steer, the launch is SGLang's alone."""
+    return launch_is_eagle3(server_args) or status.lookup or status.governor
+
+
+def _keep_exact(status: Status, server_args: Any, found: Findings) -> None:
+    """By SGLang's reading of the target, which it has even where the check has none."""
+    config = Config(model_config_of(server_args).hf_config.to_dict(), CONFIG)
+    changes = exact_arguments(status.plan, launch_of(server_args), has_window(config), found)
+    declare(server_args, **changes)
+    if status.plan and "speculative_eagle_topk" in changes:  # it has become a chain
+        status.plan = replace(status.plan, tree=Tree.chain(changes["speculative_num_steps"]))
 
 
 def _steer(status: Status, server_args: Any, found: Findings) -> None:
@@ -69,14 +85,19 @@ def _steer(status: Status, server_args: Any, found: Findings) -> None:
 
 
 @contextlib.contextmanager
-def reporting(status: Status) -> Iterator[Findings]:
-    """Logs what is found. A fault of ours costs only lookup and the governor."""
+def reporting(
+    status: Status, consequence: str = "going on without lookup and the governor"
+) -> Iterator[Findings]:
+    """Logs what is found, and ends this resolution on an error. A fault of ours is none."""
     found = Findings()
     try:
         yield found
     except Exception as error:
         status.lookup = status.governor = False
-        found.append(own_fault("going on without lookup and the governor", error))
+        status.withdraw("check-failed")
+        found.append(own_fault(consequence, error))
+    if found.fatal:
+        raise Refusal(*(finding for finding in found if finding.level == "error"))
     news = [finding for finding in found if finding not in status.findings]
     status.findings += news
     log_findings(news)
@@ -98,8 +119,7 @@ def _with_recommended_window(plan: Plan, server_args: Any, found: Findings) -> P
 
 
 def _windowed_launch(server_args: Any) -> Launch:
-    """Only our own class of head applies a recommended window."""
-    takes_it = is_live("speculative") and not is_off(RECOMMENDED_WINDOW)
+    takes_it = not is_off(RECOMMENDED_WINDOW)
     return replace(launch_of(server_args), takes_recommended_window=takes_it)
 
 

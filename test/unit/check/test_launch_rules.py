@@ -188,9 +188,18 @@ def test_speculators_recommends_a_depth(pair):
     assert pair.plan().tree == Tree(5, 1, 6)
 
 
-@pytest.mark.parametrize("flags", [{"gpus": ("gfx942",)}, {"device": "xpu"}])
-def test_hardware_that_ignores_temperature_gets_a_warning(pair, flags):
-    assert "temperature" in only(pair.report(**flags), "warning[greedy-verify]").message
+@pytest.mark.parametrize(
+    "flag", ["speculative_use_rejection_sampling", "enable_unified_memory", "enable_hisparse"]
+)
+def test_a_given_tree_becomes_a_chain_where_sglang_takes_only_those(pair, flag):
+    pair.target["model_type"] = "qwen3_next"
+    report = pair.report(
+        speculative_num_steps=4,
+        speculative_eagle_topk=2,
+        speculative_num_draft_tokens=6,
+        **{flag: True},
+    )
+    assert report.plan.tree == Tree(4, 1, 5) and "repaired[tree]" in labels(report)
 
 
 def test_rejection_sampling_with_a_reduced_vocabulary_gets_a_warning(pair):
@@ -223,7 +232,10 @@ def test_text_from_a_checkpoint_cannot_steer_a_terminal_or_forge_a_line(pair):
 def test_every_finding_code_is_documented():
     package = Path(sgl_eagle3.__file__).parent
     source = "".join(path.read_text() for path in package.glob("check*/*.py"))
-    codes = re.findall(r'(?:found\.\w+|CheckpointError)\(\s*"([a-z-]+)"', source)
+    codes = re.findall(
+        r'(?:found\.(?:error|repaired|warning)|CheckpointError|Finding|_without_drafts)\(\s*"([a-z-]+)"',
+        source,
+    )
     page = (Path(__file__).parents[3] / "docs" / "findings.md").read_text()
     assert len(set(codes)) > 30
     assert {code for code in codes if f"| `{code}` |" not in page} == set()

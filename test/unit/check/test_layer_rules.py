@@ -1,5 +1,7 @@
 """The head's own layers: sizes, switches, positions, number formats and the list of tensors."""
 
+import json
+
 import pytest
 
 from sgl_eagle3.checkpoint import Memory
@@ -223,3 +225,31 @@ def test_memory_is_estimated_per_rank(pair):
         kv_per_token=2 * 16 * 2,
         graph_buffers=10 * 32 * 2 + 10 * 4 * (96 * 2 + 100 * 4),
     )
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+
+
+@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
+@pytest.mark.parametrize("saved", [{"rope_parameters": {"rope_theta": 5e4}}, {"rope_theta": 5e4}])
+@pytest.mark.parametrize("more", [{}, {"rope_theta": 1e6}, {"partial_rotary_factor": 0.25}])
+def test_a_yarn_override_scales_the_head_from_its_own_base(pair, key, saved, more):
+    pair.config |= saved
+    report = pair.report(json_model_override_args=json.dumps({key: YARN | more}))
+    assert (report.plan.rope_theta, report.plan.rope_scaling) == (5e4, YARN)
+    assert labels(report) == ["repaired[override]"] * bool(more)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        {"rope_theta": 1e6},
+        {"rope_parameters": None},
+        {"rms_norm_eps": 0.5},
+        {"architectures": ["Qwen2ForCausalLM"]},
+        {"sliding_window": 8, "use_sliding_window": True},
+    ],
+)
+def test_other_overrides_of_the_target_leave_the_head_as_it_was_trained(pair, override):
+    pair.config["rope_parameters"] = {"rope_theta": 5e4}
+    assert pair.plan(json_model_override_args=json.dumps(override)) == pair.plan()

@@ -152,8 +152,8 @@ def test_backends_and_the_chain_stay_sglangs_where_it_has_rules_of_its_own(pair,
             1,
             ["repaired[tree]"],
         ),
-        ("Gemma4ForCausalLM", {}, 2, ["warning[tree-window]"]),
-        ("Gemma4ForCausalLM", {"corrects_tree_window": True}, 2, []),
+        ("Gemma4ForCausalLM", {}, 1, ["repaired[tree-window]"]),
+        ("Gemma4ForCausalLM", {"corrects_tree_window": True, "attention_backend": "triton"}, 2, []),
     ],
 )
 def test_a_tree_meets_the_limits_of_the_family(pair, architecture, flags, topk, expected):
