@@ -30,7 +30,6 @@ def common(tmp_path_factory):
     return (
         *("--tokenizer-path", folder, "--context-length", CONTEXT),
         *("--enable-custom-logit-processor", "--grammar-backend", "outlines"),
-        "--disable-outlines-disk-cache",
     )
 
 

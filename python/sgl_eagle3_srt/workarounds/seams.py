@@ -47,7 +47,7 @@ _SAMPLER = (
     Requires("srt.layers.logits_processor.LogitsProcessorOutput"),
     Requires("srt.layers.sampler.Sampler.forward", "sampling_info return_logprob positions"),
     Attributes("srt.model_executor.model_runner.ModelRunner", "sample compute_logprobs_only"),
-    Attributes(versions.REQUEST, "custom_logit_processor grammar"),
+    Attributes(versions.REQUEST, "custom_logit_processor grammar output_ids"),
 )
 _OLD_SAMPLER = (
     Attributes(_SAMPLING_INFO, "acc_additive_penalties acc_scaling_penalties"),
@@ -61,6 +61,7 @@ _SHORT_ROWS = (
         f"{_SIZING}.get_req_to_token_extra_context_len", "workarounds.context_limit.spare_columns"
     ),
     Requires(f"{_SIZING}.get_alloc_reserve_per_decode"),
+    Attributes("srt.configs.model_config.ModelConfig", "context_len"),
     Around(f"{_SCHEDULER}.init_all_attention_backends", "workarounds.context_limit.widen_tables"),
     Around(f"{_SCHEDULER}.init_all_cuda_graphs", "workarounds.context_limit.widen_tables"),
 )
