@@ -64,9 +64,8 @@ PENDING_INPUTS = (
     else "_pending_graph_inputs"
 )
 
-# 1.0.1 keeps each route's level of access in a table, and checks keys in every tokenizer worker.
+# 1.0.1 keeps each route's level of access in a table.
 AUTH_LEVELS = _moved("srt.utils.auth.auth_level", "srt.utils.auth.AUTH_LEVELS")
-GUARDS_EVERY_WORKER = AUTH_LEVELS.endswith("AUTH_LEVELS")
 # 1.0.1 keeps its keys out of its log, its dumps and /server_info.
 SHOWS_KEYS = not exists("srt.server_args.redact_server_args_secrets")
 

@@ -44,10 +44,10 @@ _SAMPLER = (
         "is_all_greedy is_cpu is_hip is_xpu use_rejection_sampling",
     ),
     *(Requires(f"{_EAGLE_UTILS}._is_{device}") for device in ("cpu", "hip", "xpu")),
-    Requires("srt.layers.logits_processor.LogitsProcessorOutput"),
-    Requires("srt.layers.sampler.Sampler.forward", "sampling_info return_logprob positions"),
-    Attributes("srt.model_executor.model_runner.ModelRunner", "sample compute_logprobs_only"),
     Attributes(versions.REQUEST, "custom_logit_processor grammar output_ids"),
+    Requires("srt.layers.logits_processor.LogitsProcessorOutput"),
+    Attributes("srt.model_executor.model_runner.ModelRunner", "sample compute_logprobs_only"),
+    Requires("srt.layers.sampler.Sampler.forward", "sampling_info return_logprob positions"),
 )
 _OLD_SAMPLER = (
     Attributes(_SAMPLING_INFO, "acc_additive_penalties acc_scaling_penalties"),
