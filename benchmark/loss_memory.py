@@ -3,6 +3,7 @@
 At GPT-OSS's shape; and, if the package speculators is installed, beside its loss at a smaller one.
 """
 
+import argparse
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 
@@ -23,6 +24,7 @@ class Shape:
 
 
 GPT_OSS, SMALLER = Shape(tokens=8192, hidden=2880), Shape(tokens=2048, hidden=256)
+TINY = Shape(tokens=256, hidden=32, target_vocabulary=16_384, draft_vocabulary=8192, steps=2)
 
 
 def ours(outputs, final, lm_head, ids):
@@ -64,9 +66,12 @@ def measure(loss, shape: Shape) -> float:
 
 
 def main() -> None:
-    beside = [(ours, SMALLER), (speculators, SMALLER)] if find_spec("speculators") else []
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="a rehearsal, in seconds")
+    large, smaller = (TINY, TINY) if parser.parse_args().small else (GPT_OSS, SMALLER)
+    beside = [(ours, smaller), (speculators, smaller)] if find_spec("speculators") else []
     rows = []
-    for loss, shape in [*beside, (ours, GPT_OSS)]:
+    for loss, shape in [*beside, (ours, large)]:
         gib = round(in_new_process(measure, loss, shape), 3)
         rows.append({"loss": loss.__name__, **asdict(shape), "gib": gib})
         print(rows[-1], flush=True)

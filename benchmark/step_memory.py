@@ -1,5 +1,7 @@
 """Peak memory of one whole update of a narrow head, by the text's length, beside the estimate."""
 
+import argparse
+
 import torch
 from machine import DEVICE, in_new_process, peak_growth, save
 
@@ -51,8 +53,10 @@ def measure(length: int) -> int:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="only the shortest text")
     rows = []
-    for length in LENGTHS:
+    for length in LENGTHS[:1] if parser.parse_args().small else LENGTHS:
         measured = in_new_process(measure, length)
         estimated = estimate.step_bytes(PLAN, length, length, STEPS, DEVICE)
         rows.append({"length": length, "mib": measured >> 20, "estimated_mib": estimated >> 20})

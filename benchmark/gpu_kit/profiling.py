@@ -15,6 +15,9 @@ from sgl_eagle3.servers.sampling import Sampling
 from sgl_eagle3.servers.server import Server
 from support.eagle import ADMIN
 
+# The usual profiler restarts between prefill and decode, inside an open span, on which torch then
+# writes to freed memory. This one can leave the prefill out.
+ONE_STAGE = {"SGLANG_PROFILE_V2": "1"}
 _STEPS, _TOKENS, _SHOWN = 8, 200, 12
 _WORK = ("kernel", "gpu_memcpy", "gpu_memset") if ON_CUDA else ("cpu_op",)
 
@@ -25,6 +28,7 @@ def profile_step(server: Server, prompt: TokenIds, folder: Path) -> Facts:
         "output_dir": str(folder),
         "num_steps": _STEPS,
         "profile_by_stage": True,
+        "profile_stages": ["decode"],
         "with_stack": False,
         "activities": ["CPU", "GPU"] if ON_CUDA else ["CPU"],
     }
@@ -33,7 +37,7 @@ def profile_step(server: Server, prompt: TokenIds, folder: Path) -> Facts:
     httpx.post(url, json=settings, headers=key, timeout=60, trust_env=False).raise_for_status()
     # The scheduler writes the trace between two steps, and so before the answer ends.
     server.answer(prompt, _TOKENS, new_salt(), Sampling(ignore_eos=True))
-    [trace] = folder.glob("*DECODE*.json.gz")
+    [trace] = folder.glob("*decode*.json.gz")
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     work = [event for event in events if event.get("cat") in _WORK]
     calls = Counter(e["name"] for e in events if e.get("cat") in ("cuda_runtime", "cuda_driver"))

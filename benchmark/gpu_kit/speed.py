@@ -13,7 +13,7 @@ from machine import GIB, hardware
 
 from gpu_kit.answering import SAMPLED
 from gpu_kit.ledger import Facts, Stage, Work
-from gpu_kit.profiling import profile_step
+from gpu_kit.profiling import ONE_STAGE, profile_step
 from gpu_kit.rig import LAUNCH_SECONDS, ON_CUDA, Rig
 from gpu_kit.texts import LONGEST_PROMPT
 from sgl_eagle3.bench.contenders import PLAIN, speculation
@@ -99,7 +99,7 @@ def _started(rig: Rig, name: str, band: Band) -> contextlib.AbstractContextManag
         flags += shape_flags(parse_shape(variant))
     most = max(band.in_flight)
     tokens = max(4096, most * (LONGEST_PROMPT + band.new_tokens + _DRAFTS_ROOM))
-    env = {} if maker == "ours" else {"SGL_EAGLE3": "0"}
+    env = ONE_STAGE | ({} if maker == "ours" else {"SGL_EAGLE3": "0"})
     flags += ["--context-length", "512"]  # enough for any request here; buffers grow with it
     return rig.started(*flags, in_flight=most, tokens=tokens, env=env)
 

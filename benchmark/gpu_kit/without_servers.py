@@ -32,8 +32,6 @@ def _run_tests(rig: Rig) -> Facts:
 
 
 def _run_benchmark(rig: Rig, name: str) -> Facts:
-    if rig.rehearses:
-        return {"skipped": "it has no small form, and runs on a CPU by itself"}
-    folder = rig.new_folder()
-    rig.succeeding(ROOT / "benchmark" / f"{name}.py", BENCHMARK_RESULTS=str(folder))
+    folder, small = rig.new_folder(), ["--small"] * rig.rehearses
+    rig.succeeding(ROOT / "benchmark" / f"{name}.py", *small, BENCHMARK_RESULTS=str(folder))
     return {"peaks": json.loads((folder / f"{name}.json").read_text())["peaks"]}

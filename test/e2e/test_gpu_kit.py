@@ -131,8 +131,7 @@ def rehearsal(tmp_path_factory):
 def test_each_stage_passes_its_rehearsal(rehearsal, stage):
     assert tuple(rehearsal["stages"]) == STAGES
     cases = rehearsal["stages"][stage]
-    ran = {name: facts for name, facts in cases.items() if not name.endswith("_memory")}
-    assert {facts["result"] for facts in ran.values()} == {"passed"}, cases
+    assert {facts["result"] for facts in cases.values()} == {"passed"}, cases
 
 
 @pytest.mark.slow
@@ -152,4 +151,6 @@ def test_the_rehearsal_meets_real_faults_and_gives_figures(rehearsal):
     assert servers["stock, default"]["gears_so_far"] is None  # our plugin is off there
     assert [row["peers_missing"] for row in rehearsal["targets"].values()] == [[]] * 6
     assert stages["costs"]["plain"]["step"]["ms"] > 0
+    assert stages["kernels"]["loss_memory"]["peaks"][-1]["gib"] > 0
+    assert stages["kernels"]["step_memory"]["peaks"][-1]["mib"] > 0
     assert stages["train"]["train"]["learned_per_second"] > 0
