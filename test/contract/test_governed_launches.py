@@ -17,6 +17,8 @@ from support.gpu_launches import (
     differences,
 )
 
+CHAIN = ("--speculative-num-steps", 3, "--speculative-eagle-topk", 1)
+
 pytestmark = pytest.mark.both_versions
 
 
@@ -65,8 +67,24 @@ def test_the_governor_lifts_the_cap_as_far_as_graphs_and_memory_go(sized):
     assert cap(*GOVERNOR, "--max-running-requests", 48) == 48
     assert cap() == cap(*GOVERNOR, DETERMINISTIC) == cap(*GOVERNOR, gib=64) == 48
     assert cap(*GOVERNOR, "--mem-fraction-static", 0.9) == 48
-    hybrid = {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}
-    assert cap(*GOVERNOR, config=hybrid, is_mtp=True) == 48
+
+
+def test_the_cap_rises_only_as_far_as_states_and_experts_buffers_go(sized):
+    def cap(*flags, **config):
+        outcome = sized(*GOVERNOR, "--context-length", 4096, *flags, config=config, is_mtp=True)
+        return outcome["max_running_requests"]
+
+    recurrent = {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}
+    recurrent["full_attention_interval"] = 4
+    small, large = (cap(**recurrent, num_hidden_layers=layers) for layers in (4, 48))
+    assert 48 < large < small == 256
+
+    windowed = {"architectures": ["GptOssForCausalLM"], "sliding_window": 2**14, "head_dim": 128}
+    windowed |= {"num_hidden_layers": 8, "layer_types": ["sliding_attention", "full_attention"] * 4}
+    assert 48 < cap("--disable-radix-cache", **windowed) < cap(**windowed) == 256
+
+    # Four ranks dispatch 128 tokens each, and a request has four.
+    assert cap("--tp-size", 4, "--moe-a2a-backend", "deepep", *CHAIN) == 128
 
 
 def test_an_mtp_launch_is_ours_only_while_it_is_steered(sized):

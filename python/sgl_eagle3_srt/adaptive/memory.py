@@ -5,12 +5,15 @@ stops drafting instead. All sizes here are in MiB on one rank, and are estimates
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from sglang.srt.arg_groups import memory_hook, overrides
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative import eagle_worker_v2 as stock
 
 from sgl_eagle3.check.memory import DEFAULT_REQUESTS
@@ -29,6 +32,8 @@ _GRAPH_MIB_PER_REQUEST = 2  # SGLang's own estimate for one set of decode graphs
 # Of a KV index, for each token of the context. Others take int32, and these three index pages.
 _INDEX_BYTES = {"triton": 8, "trtllm_mha": 0, "trtllm_mla": 0, "flashmla": 0}
 _LOGIT_BYTES = 16  # in float32: the target's logits and the head's, and the probabilities of both
+_DISPATCHED_TOKENS = 128  # on each rank: the least that any all-to-all backend takes by default
+_SCATTERING = ("deepep", "mooncake", "nixl")  # each rank dispatches only its share of a batch
 _REQUESTS_ON_A_CPU = 256  # where no buffer but the logits grows with them
 # The most of the KV pool that goes to the smaller sizes; and to those and more requests together.
 _SHARE_FOR_SIZES, _SHARE_FOR_REQUESTS = 1 / 2, 1 / 4
@@ -42,26 +47,15 @@ def make_room(original: Callable[[Any], None], server_args: Any) -> None:
         return
     with reporting(status):
         requests = args.max_running_requests
-        may_rise = server_args.max_running_requests is None and _cap_may_rise(server_args)
+        may_rise = server_args.max_running_requests is None and requests == DEFAULT_REQUESTS
         if args.device != "cpu":
             requests = _reserve(server_args, may_rise)
-        elif may_rise:
+        elif may_rise and not _states_of_a_request(server_args):
             requests = _REQUESTS_ON_A_CPU
         if requests != args.max_running_requests:
             logger.warning("sgl-eagle3: with the governor, up to %d requests run at once", requests)
             status.cap_without_governor = args.max_running_requests
             declare(server_args, max_running_requests=requests)
-
-
-def _cap_may_rise(server_args: Any) -> bool:
-    """Not where SGLang sizes a pool of states, or the experts' buffers, by the cap."""
-    args, model = resolving_view(server_args), model_config_of(server_args)
-    return (
-        args.max_running_requests == DEFAULT_REQUESTS
-        and mambaish_config(model) is None
-        and not (model.is_hybrid_swa and args.disable_radix_cache)
-        and args.moe_a2a_backend == "none"
-    )
 
 
 def _reserve(server_args: Any, may_rise: bool) -> int:
@@ -72,13 +66,17 @@ def _reserve(server_args: Any, may_rise: bool) -> int:
     if not total:
         return requests
     pool = max(0, total * fraction - _weights(args, otherwise=total / 2))
-    spare = pool * _SHARE_FOR_REQUESTS
+    spare = most_of_pool = pool * _SHARE_FOR_REQUESTS
     if is_given := server_args.mem_fraction_static is not None:
         sglangs = overrides.pre_capture_activation_reserve_mb_of(args, total)
         spare = total * (1 - fraction) - sglangs - memory_hook.reserve_for_graph_mb(server_args)
+    states, most_dispatched = _states_of_a_request(server_args), _most_dispatched(args)
     # No further than the graphs: nothing is reserved for the activations of a larger batch.
     for size in args.cuda_graph_config.decode.bs if may_rise else ():
-        if size > requests and _needed(server_args, size) <= spare:
+        more_states = (size - args.max_running_requests) * states
+        needed = _needed(server_args, size)
+        fits = needed <= spare and more_states + needed * (not is_given) <= most_of_pool
+        if fits and requests < size <= most_dispatched:
             requests = size
     if not (is_given or overrides.post_capture_kv_sizing_planned(server_args)):
         taken = min(_needed(server_args, requests), pool * _SHARE_FOR_SIZES)
@@ -107,6 +105,39 @@ def _needed(server_args: Any, requests: int) -> float:
     more_requests = (requests - args.max_running_requests) * (buffers(full) + slots_and_logits)
     lookup = ngram.MOST_BYTES / _MIB * (requests > args.max_running_requests)
     return float(sizes + more_requests + lookup)
+
+
+def _states_of_a_request(server_args: Any) -> float:
+    """What SGLang itself sets aside from the KV pool for each request under the cap."""
+    args, model = resolving_view(server_args), model_config_of(server_args)
+    nodes = args.speculative_num_draft_tokens
+    if recurrent := mambaish_config(model):
+        ranks = {"tp_size": args.tp_size, "attn_tp_size": args.tp_size}
+        try:
+            with get_parallel().override(**ranks, enable_cp_tp_group_sharing=False):
+                state = recurrent.mamba2_cache_params.mamba_cache_per_req
+        except (
+            AttributeError,
+            ValueError,
+        ):  # this family's size depends on settings that only the ranks know
+            return math.inf
+        return float((1 + nodes) * state / _MIB)
+    if model.is_hybrid_swa and args.disable_radix_cache:
+        tokens = model.sliding_window_size + nodes * envs.SGLANG_SWA_EVICTION_INTERVAL.get()
+        width = model.get_swa_num_kv_heads(args.tp_size) * 2 * model.swa_head_dim
+        layers = len(model.swa_attention_layer_ids)
+        return float(tokens * layers * width * model.dtype.itemsize / _MIB)
+    return 0
+
+
+def _most_dispatched(args: Any) -> float:
+    """The requests whose whole drafts fit the all-to-all buffers of the experts."""
+    if (backend := args.moe_a2a_backend) == "none":
+        return math.inf
+    given = getattr(envs, f"SGLANG_{backend.upper()}_NUM_MAX_DISPATCH_TOKENS_PER_RANK", None)
+    tokens = _DISPATCHED_TOKENS if given is None else given.get() or _DISPATCHED_TOKENS
+    ranks = args.tp_size if backend in _SCATTERING else 1
+    return float(tokens * ranks / args.speculative_num_draft_tokens)
 
 
 def _weights(args: Any, otherwise: float) -> float:
