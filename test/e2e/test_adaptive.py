@@ -1,6 +1,8 @@
 """Lookup and the governor on real servers. The tests of the output stand beside the others."""
 
+import os
 import re
+from pathlib import Path
 
 import httpx
 import pytest
@@ -8,7 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 from sgl_eagle3.testing.lossless import assert_first_choices
-from support import eagle, tiny
+from support import eagle, tiny, triton_interpreter
 from support.eagle import CHAIN, EAGER, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, flags
 
 slow = pytest.mark.slow
@@ -193,3 +195,24 @@ def test_a_mixed_chunk_keeps_the_running_requests_tables(launch, target, random_
     assert (tmp_path / "started").read_text().split() == [str(len(p)) for p in prompts]
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_first_choices(target.model, prompt, answer["output_ids"])
+
+
+@slow
+@pytest.mark.both_versions_when_slow
+@pytest.mark.parametrize("graphs", [EAGER, ("--cuda-graph-bs-decode", 3)], ids=["eager", "graph"])
+def test_a_step_without_drafts_runs_tritons_decode_kernel(tmp_path, monkeypatch, graphs):
+    saboteur = Path(triton_interpreter.__file__).with_name("saboteur")
+    monkeypatch.setenv("PYTHONPATH", str(saboteur), prepend=os.pathsep)
+    small = {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
+    target = tiny.Target(tmp_path / "target", "llama", **small)
+    sizes = {"target_layers": 4, "taps": (1, 2, 3), "heads": 2, "kv_heads": 1}
+    head = tiny.TrainedHead(tmp_path / "head", target, updates=0, **sizes)
+    calls = tmp_path / "calls"
+    env = {"TEST_DRAFT_SIZES": "0,0,1,1,0,0", "TEST_TRITON_CALLS": str(calls)}
+    words = (*flags(target, head, (1, 2, 3), graphs), *triton_interpreter.FLAGS, *GOVERNOR)
+    launch = triton_interpreter.InterpreterLauncher(tmp_path / "logs")
+    with launch, launch(*words, env=env) as server:
+        assert_lossless(server, target, tiny.prompts(5, 9), [7, 7])
+        assert len(eagle.sizes_used(server)) > 1
+    kinds = set(calls.read_text().splitlines())
+    assert "DECODE" in kinds and "TARGET_VERIFY 1" not in kinds, kinds

@@ -7,6 +7,7 @@ from sgl_eagle3_srt.control.seams import START_COMMUNICATORS
 from sgl_eagle3_srt.speculative.seams import CREATE_WORKER, WORKER
 
 _BATCHES = "srt.managers.schedule_batch"
+_FORWARD_BATCH = "srt.model_executor.forward_batch_info.ForwardBatch"
 _RUNNER = "srt.model_executor.runner.decode_cuda_graph_runner"
 
 ADAPTIVE = Tier(
@@ -25,6 +26,10 @@ ADAPTIVE = Tier(
         Requires("srt.arg_groups.overrides.post_capture_kv_sizing_planned"),
         Requires("srt.arg_groups.overrides.attention_backends_of"),
         Requires("srt.configs.hybrid_arch.mambaish_config"),
+        Attributes(
+            "srt.configs.model_config.ModelConfig",
+            "is_hybrid_swa swa_attention_layer_ids swa_head_dim get_swa_num_kv_heads",
+        ),
         Requires(
             f"{WORKER}.SpecRuntimeState",
             "speculative_num_steps speculative_num_draft_tokens draft_attn_backend "
@@ -48,13 +53,16 @@ ADAPTIVE = Tier(
             f"{_RUNNER}.DecodeCudaGraphRunner",
             "_build_ragged_verify_token_buckets _capture_one_stream _capture_ragged_verify_layout "
             "get_spec_info can_run_graph load_batch execute capture_bs captured_req_width "
+            "capture_forward_mode capture_hidden_mode "
             "require_gathered_buffer use_ngram_embedding",
         ),
         Requires(f"{_RUNNER}.ragged_verify_compact_graphs_enabled"),
         Attributes(
             "srt.model_executor.model_runner.ModelRunner",
-            "_get_attention_backend init_new_workspace attn_backend forward max_running_requests",
+            "_get_attention_backend init_new_workspace attn_backend forward max_running_requests "
+            "sliding_window_size ngram_embedding_manager",
         ),
+        Attributes(_FORWARD_BATCH, "init_new forward_mode spec_info seq_lens_cpu seq_lens_sum"),
         Requires(f"{WORKER}.EAGLEWorkerV2._stub_skipped_draft_extend", "batch batch_output"),
         Requires(
             f"{WORKER}.EAGLEWorkerV2.build_adaptive_runtime_state", "speculative_num_draft_tokens"

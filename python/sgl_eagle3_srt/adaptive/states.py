@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_context, get_spec
 from sglang.srt.speculative import eagle_worker_v2 as stock
 
 from sgl_eagle3.drafting.sizes import NO_DRAFTS, DraftSize, Ladder
+from sgl_eagle3_srt.adaptive import plain_step
 from sgl_eagle3_srt.adaptive.ragged import RaggedVerifier, ragged_graphs_for
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.patching import patched
@@ -29,10 +30,10 @@ class RuntimeStates:
         graphs = ragged_graphs_for(worker)
         self.ladder = Ladder.up_to(self._full, worker.topk, batches, graphs, worker.status.lookup)
         self._states = {self._full: _current_state(worker)}
+        self._can_decode = plain_step.can_decode(target)
         for size in self.ladder.sizes:
             if size.nodes < self._full.nodes:
-                with _verifying_with(self._topk_of(size)), versions.building_runtime_states(worker):
-                    self._states[size] = worker.build_adaptive_runtime_state(*size)
+                self._states[size] = self._build(size)
         self.ragged: RaggedVerifier | None = None
         if graphs and self.ladder.ragged_sizes:
             topk = worker.topk if graphs.take_full_size else 1
@@ -44,6 +45,13 @@ class RuntimeStates:
         """The runner of the draft extend in a step without drafts."""
         return self._states[NO_DRAFTS].cuda_graph_runner_for_draft_extend
 
+    @property
+    def decodes(self) -> bool:
+        """Whether the target decodes now. Graphs that a weight update has recaptured verify."""
+        runner = self._worker.target_worker.model_runner.decode_cuda_graph_runner
+        is_eager = runner is None and self._can_decode and self._applied == NO_DRAFTS
+        return is_eager or isinstance(runner, plain_step.DecodeRunner)
+
     def apply(self, size: DraftSize) -> None:
         size = size if size in self._states else self._full
         if size == self._applied:
@@ -52,6 +60,16 @@ class RuntimeStates:
         self._applied, self._worker.topk = size, self._topk_of(size)
         with _unlogged():
             self._worker.apply_runtime_state(self._states[size])
+
+    def _build(self, size: DraftSize) -> Any:
+        worker = self._worker
+        with contextlib.ExitStack() as contexts:
+            contexts.enter_context(_verifying_with(self._topk_of(size)))
+            contexts.enter_context(versions.building_runtime_states(worker))
+            if size == NO_DRAFTS and self._can_decode:
+                target = worker.target_worker.model_runner
+                contexts.enter_context(plain_step.capturing_decodes(target))
+            return worker.build_adaptive_runtime_state(*size)
 
     def _topk_of(self, size: DraftSize) -> int:
         """The target's. A chain takes a backend's plain path, where a tree takes a slower one."""

@@ -10,6 +10,7 @@ from sgl_eagle3.check import Finding
 from sgl_eagle3.drafting.dispatch import ngram_drafter_for
 from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
+from sgl_eagle3_srt.adaptive import plain_step
 from sgl_eagle3_srt.adaptive.draft_worker import AdaptiveDraftWorker
 from sgl_eagle3_srt.adaptive.governor import Governor
 from sgl_eagle3_srt.adaptive.memory import leaving_room_for_prefill
@@ -100,6 +101,12 @@ class AdaptiveWorker(Eagle3Worker):
         if governor:
             governor.after_decode(result)
         return result
+
+    def verify(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        governor = self.draft_worker.governor
+        decodes = governor and governor.states.decodes
+        with plain_step.decoding() if decodes else contextlib.nullcontext():
+            return super().verify(batch, *args, **kwargs)
 
     def verify_lens(self, batch: Any) -> Tensor | None:
         requested, packing = super().verify_lens(batch), self.draft_worker.packing

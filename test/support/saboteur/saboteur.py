@@ -5,6 +5,7 @@ TEST_SPY=FOLDER       each eager forward of the head is saved there
 TEST_OVERLAP=1        the overlap scheduler runs, as it does on CUDA
 TEST_DRAFT_SIZES=0,3,...    the governor chooses these sizes, by index, over and over
 TEST_BUDGETS=-1,0,...       and these of a size's budgets, by default the whole draft
+TEST_TRITON_CALLS=FILE      notes the mode of each of the triton backend's calls there
 TEST_RAGGED=chains|none     what the backend verifies in ragged batches, as fa3 or as triton
 TEST_TEXTS_STARTED=FILE  the length of each text that lookup hashes anew is noted there
 TEST_FUSED_LOOKUP=1   lookup takes its Triton kernels, which need TRITON_INTERPRET=1 here
@@ -244,7 +245,10 @@ def switch_through(sizes, budgets):
 
 
 def limit_ragged_batches(kind):
-    """As on a GPU, a target's backend is built for chains or for trees, which are slower."""
+    """As on a GPU, a target's backend is built for chains or for trees, which are slower.
+
+    It verifies with a prefill kernel, so a step without drafts must decode instead.
+    """
     CpuAttentionBackend.verifies_ragged_trees = False
     CpuAttentionBackend.supports_ragged_verify_graph = kind == "chains"
     build, plan = CpuAttentionBackend.__init__, CpuAttentionBackend.init_forward_metadata_out_graph
@@ -256,7 +260,7 @@ def limit_ragged_batches(kind):
     def check_and_plan(backend, batch, in_capture=False):
         if batch.forward_mode.is_target_verify():
             trees = batch.spec_info
-            assert trees.topk == backend.topk
+            assert trees.topk == backend.topk and trees.draft_token_num > 1
             assert backend.topk == 1 or trees.draft_token_num > 2 and not ragged_layout(batch)
             if backend.topk == 1:
                 backend.verify_mask.buffer.view(-1, *[trees.draft_token_num] * 2).fill_(1).tril_()
@@ -264,6 +268,18 @@ def limit_ragged_batches(kind):
 
     CpuAttentionBackend.__init__ = build_for_topk
     CpuAttentionBackend.init_forward_metadata_out_graph = check_and_plan
+
+
+def note_triton_calls(path):
+    def forward(original, backend, q, k, v, layer, forward_batch, *args, **kwargs):
+        mode, trees = forward_batch.forward_mode, forward_batch.spec_info
+        with open(path, "a") as file:
+            print(mode.name, *[trees.draft_token_num] if mode.is_target_verify() else [], file=file)
+        return original(backend, q, k, v, layer, forward_batch, *args, **kwargs)
+
+    for name in ("forward_decode", "forward_extend"):
+        target = f"sglang.srt.layers.attention.triton_backend.TritonAttnBackend.{name}"
+        HookRegistry.register(target, forward, HookType.AROUND)
 
 
 def note_started_texts(path):
@@ -317,6 +333,8 @@ def install():
         fuse_lookup()
     if sizes := os.environ.get("TEST_DRAFT_SIZES"):
         switch_through(sizes, os.environ.get("TEST_BUDGETS", "-1"))
+    if path := os.environ.get("TEST_TRITON_CALLS"):
+        note_triton_calls(path)
     if kind := os.environ.get("TEST_RAGGED"):
         limit_ragged_batches(kind)
     if fault := os.environ.get("TEST_FAULT"):

@@ -53,6 +53,7 @@ class CpuFastPath:
         self._pool, self._dtype = target.token_to_kv_pool, target.dtype
         self._table = worker.req_to_token_pool.req_to_token.numpy()
         self._masks = _masks_of(target.attn_backend, nodes)
+        self._decodes = bool(draft.governor and draft.governor.states.decodes)
         self._one_token_extend = None
         if self._steps and draft.governor and (ragged := draft.governor.states.ragged):
             self._ragged = RunnerGraphs(ragged.runner)
@@ -87,7 +88,7 @@ class CpuFastPath:
             parents[:, 1:] = beam.kept.numpy() // beam.topk if beam else self._columns[: nodes - 1]
         slots, packing = slots[:, :nodes].ravel(), self._draft_worker.packing
         depths = _write_masks(self._ragged_masks if packing else self._masks, parents)
-        of_requests = {"req_pool_indices": rows, "seq_lens": lengths}
+        of_requests = {"req_pool_indices": rows, "seq_lens": lengths + self._decodes}
         of_nodes = {
             "input_ids": tokens.ravel(),
             "positions": (lengths[:, None] + depths).ravel(),
