@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import httpx
 
+from support.parser_scripts import offered
+
 TOP = 3  # log-probabilities for each token
 _OPENAI_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
-_SPECIAL_TOKENS = ("</s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>")
 _COUNTS = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
 
 
@@ -19,6 +20,7 @@ class Choice:
     finish: object = None  # the reason, and the stop that matched
     tokens: list = field(default_factory=list)  # as far as the route tells them
     logprobs: list = field(default_factory=list)  # for each token: its own, then the likeliest
+    calls: dict = field(default_factory=dict)  # by index: the name, then the arguments
 
 
 @dataclass
@@ -56,6 +58,7 @@ def _body(request):
         body |= {"stream_options": {"include_usage": True}} if request.stream else {}
         is_chat = "chat" in request.route
         body |= {"messages": request.messages} if is_chat else {"prompt": request.prompt}
+        body |= {"tools": offered("chat")} if request.tools else {}
         wanted = {"logprobs": True, "top_logprobs": TOP} if is_chat else {"logprobs": TOP}
     return body | {"stream": request.stream} | (wanted if request.logprobs else {})
 
@@ -76,8 +79,11 @@ def _openai(updates, count):
     for part in (part for update in updates for part in update["choices"]):
         choice, message = choices[part["index"]], part.get("delta") or part.get("message") or {}
         choice.text += part.get("text") or message.get("content") or ""
-        if part["finish_reason"]:
-            choice.finish = (part["finish_reason"], part.get("matched_stop"))
+        for call in message.get("tool_calls") or ():
+            more = "".join(call["function"].get(key) or "" for key in ("name", "arguments"))
+            choice.calls[call["index"]] = choice.calls.get(call["index"], "") + more
+        if reason := part["finish_reason"]:  # only a stream names the stop after a call
+            choice.finish = (reason, None if reason == "tool_calls" else part.get("matched_stop"))
         scores = part.get("logprobs") or {}
         for entry in scores.get("content") or ():
             choice.tokens.append(entry["token"])
@@ -113,7 +119,10 @@ class Comparison:
 
     def _are_same(self, plain, ours):
         def exact(reply):
-            parts = [(c.text, c.finish, c.tokens, [*map(len, c.logprobs)]) for c in reply.choices]
+            parts = [
+                (c.text, [*c.calls.values()], c.finish, c.tokens, [*map(len, c.logprobs)])
+                for c in reply.choices
+            ]
             return reply.refusal, reply.usage, parts
 
         def rounded(reply):
@@ -127,14 +136,11 @@ class Comparison:
     def _is_slip(self, request, plain, ours):
         """Ours is the plain server's unstreamed reply, and its own stream is not.
 
-        That can repeat a character, hold the start of a stop, or lose log-probabilities in a chat.
+        That can repeat a character, hold the start of a stop, or lose text that it read late.
         """
         if not (request.stream and plain.choices and ours.choices):
             return False
-        whole = send(self.plain, replace(request, stream=False))
-        if "chat" in request.route:
-            whole.choices = [_with_text_only(each, request.sampling) for each in whole.choices]
-        return self._are_same(whole, ours)
+        return self._are_same(send(self.plain, replace(request, stream=False)), ours)
 
     def _is_tie(self, request, plain, ours):
         """Each text that differs takes the runner-up where the two likeliest tokens were level."""
@@ -155,18 +161,6 @@ class Comparison:
         starts = tuple(text.rstrip("�") for text in self.plain.detokenize(forks)) if forks else ()
         others = {each.text for each in plain.choices + ours.choices} - {answer["text"]}
         return bool(others) and all(text.startswith(starts) for text in others)
-
-
-def _with_text_only(choice, sampling):
-    """Without the tokens that a chat stream has no text for: the stop, and special ones."""
-    tokens, (_, stop), is_trimmed = choice.tokens, choice.finish, not sampling.get("no_stop_trim")
-    end = len(tokens) - (is_trimmed and isinstance(stop, int))
-    if is_trimmed and isinstance(stop, str):
-        end = max((at for at in range(end) if "".join(tokens[at:]).startswith(stop)), default=end)
-    hidden = _SPECIAL_TOKENS if sampling.get("skip_special_tokens", True) else ()
-    kept = [at for at in range(end) if tokens[at] not in hidden]
-    logprobs = [choice.logprobs[at] for at in kept]
-    return replace(choice, tokens=[tokens[at] for at in kept], logprobs=logprobs)
 
 
 def compare(plain, ours, requests, tolerance):

@@ -1,5 +1,6 @@
 """Seeded mixes of requests. Each has one right answer, so two servers' replies can be compared."""
 
+import json
 import random
 import re
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ class Request:
     stream: bool = False
     logprobs: bool = False
     choices: int = 1
+    tools: bool = False
 
     def prompt_ids(self, server):
         is_text = isinstance(self.prompt, str)
@@ -54,11 +56,23 @@ def splitting_tokenizer():
     )
 
 
-class Traffic:
-    """Takes stops from what `server` answers to each prompt, so that they do occur."""
+def tool_call(lead, name, arguments, gap="", stream=True):
+    """A regex makes the model write `lead` and a call. The prompt quotes them, for lookup."""
+    call = json.dumps({"name": name, "arguments": arguments})
+    text = f"{lead}<tool_call>{gap}{call}{gap}</tool_call>"
+    sampling = {"temperature": 0, "regex": re.escape(text), "max_new_tokens": len(text) + 1}
+    return Request(ROUTES[2], text, sampling, stream, tools=True)
 
-    def __init__(self, server, prompts, longest, context, seed=0):
+
+class Traffic:
+    """Takes stops from what `server` answers to each prompt, so that they do occur.
+
+    With `call_gap`, which is what the server's parser wants inside a call's tags, some call tools.
+    """
+
+    def __init__(self, server, prompts, longest, context, seed=0, call_gap=None):
         self._random, self._longest, self._context = random.Random(seed), longest, context
+        self._call_gap = call_gap
         usual = {"temperature": 0, "max_new_tokens": longest, "ignore_eos": True}
         ids = [Request("", prompt, {}).prompt_ids(server) for prompt in prompts]
         answers = server.generate(input_ids=ids, sampling_params=usual)
@@ -79,6 +93,8 @@ class Traffic:
 
     def _request(self, options, share_with_logprobs):
         draw = self._random
+        if self._call_gap is not None and draw.random() < 0.06:
+            return self._tool_call()
         prompt, ids, usual = draw.choice(self._cases)
         route = draw.choice(ROUTES if isinstance(prompt, str) else ROUTES[:2])
         sampling = {"temperature": 0, "max_new_tokens": draw.randint(1, self._longest)}
@@ -98,6 +114,13 @@ class Traffic:
             choices=2 if route != "generate" and draw.random() < 0.05 else 1,
         )
         return self._at_the_limit(request, ids) if draw.random() < 0.04 else request
+
+    def _tool_call(self):
+        draw = self._random
+        lead = draw.choice(("", "So", "I see.", "Let me look."))
+        call = draw.choice((("now", {}), ("weather", {"city": "Rome"})))
+        request = tool_call(lead, *call, self._call_gap, stream=draw.random() < 0.9)
+        return replace(request, choices=2) if draw.random() < 0.05 else request
 
     def _snippets(self, usual):
         """Near each other, and in any order, so that one step often holds several."""

@@ -1,11 +1,13 @@
 """All need `launch`, which marks the launches that are ours."""
 
 from sgl_eagle3_srt.compat import versions
-from sgl_eagle3_srt.compat.hooks import Around, Attributes, Seam
+from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires, Seam
 from sgl_eagle3_srt.compat.tier import Tier
 
 _OUTPUTS = "srt.managers.scheduler_components.output_streamer._GenerationStreamAccumulator"
 _CHAT = "srt.entrypoints.openai.serving_chat.OpenAIServingChat"
+_RESPONSES = "srt.entrypoints.openai.serving_responses.OpenAIServingResponses"
+_MANAGER = "srt.managers.tokenizer_manager.TokenizerManager"
 _STOP_SETTINGS = Attributes(
     "srt.sampling.sampling_params.SamplingParams", "stop_strs stop_regex_strs"
 )
@@ -38,12 +40,25 @@ STREAMS = [
         Around(versions.PRINTABLE_TEXT, "streams.split_characters.whole_characters", "text"),
     ),
     _workaround(
-        "chat_logprobs",
+        "token_by_token",
+        Around(f"{_MANAGER}.generate_request", "streams.token_by_token.cut_stream", "obj"),
         Around(
-            f"{_CHAT}._generate_stream_content",
-            "streams.chat_logprobs.follow_the_text",
-            "content index request stream_offsets choice_logprobs",
+            f"{_CHAT}._generate_chat_stream",
+            "streams.token_by_token.mark_chat",
+            "adapted_request request",
         ),
-        Attributes(_CHAT, "reasoning_parser tool_call_parser tokenizer_manager"),
+        Around(
+            f"{_RESPONSES}._generate_with_builtin_tools",
+            "streams.token_by_token.mark_response",
+            "request_id request_prompt adapted_request",
+        ),
+        Requires(
+            "srt.managers.detokenizer_manager.DetokenizerManager._grouped_batch_decode",
+            "ids_list skip_list space_list",
+        ),
+        Requires("srt.managers.tokenizer_manager._INCREMENTAL_STREAMING_META_INFO_KEYS"),
+        Attributes(_MANAGER, "tokenizer incremental_streaming_output preferred_sampling_params"),
+        Attributes(versions.REQUEST, "check_match_stop_str_prefix"),
+        Attributes(_CHAT, "reasoning_parser _tool_call_parsing_active"),
     ),
 ]
