@@ -4,7 +4,6 @@ import os
 import random
 import string
 from dataclasses import replace
-from importlib.metadata import version
 
 import pytest
 from transformers import AutoTokenizer
@@ -81,17 +80,10 @@ def test_generated_traffic(launch, target, head, common, plain, tree, more, coun
         assert eagle.codes(ours) == []
 
 
-def test_under_the_overlap_scheduler_all_but_what_the_finding_names(
-    launch, target, head, common, plain
-):
-    requests, is_exact = tiny_traffic(plain, 120), version("sglang") != "0.5.23"
-    counted = {"frequency_penalty", "presence_penalty", "repetition_penalty", "min_new_tokens"}
-    for request in () if is_exact else requests:
-        for name in counted:
-            request.sampling.pop(name, None)
+def test_under_the_overlap_scheduler(launch, target, head, common, plain):
     with launch(*eagle.flags(target, head, TREE), *common, env={"TEST_OVERLAP": "1"}) as ours:
-        assert assert_same_replies(plain, ours, requests) > 1.3
-        assert eagle.codes(ours) == ([] if is_exact else ["replies-differ"])
+        assert assert_same_replies(plain, ours, tiny_traffic(plain, 120)) > 1.3
+        assert eagle.codes(ours) == []
 
 
 @pytest.mark.slow
