@@ -138,6 +138,12 @@ def test_a_doubt_that_leaves_the_head_judged_still_closes_the_gate(gate, script,
     assert status == 1 and named in out
 
 
+def test_a_simulated_accept_length_counts_once_it_is_exported(gate):
+    assert gate("SGLANG_SIMULATE_ACC_LEN=2.5\n@")[0] == 0
+    status, out, _ = gate("export SGLANG_SIMULATE_ACC_LEN=2.5\n@")
+    assert status == 1 and "SGLANG_SIMULATE_ACC_LEN" in out
+
+
 def test_an_unknown_that_never_reaches_the_launch_leaves_the_gate_open(gate):
     script = """#!/usr/bin/env bash
 set -euo pipefail
