@@ -91,6 +91,9 @@ class AdaptivePolicy:
         """Of the recent steps, over steps without drafts at the same batch sizes."""
         return self._earned / self._spent if self._spent else None
 
+    def forget_speedup(self) -> None:
+        self._earned = self._spent = 0.0
+
     def choose(self, requests: int) -> Choice:
         if self._steps < _WARM_UP_STEPS and not self.must_draft:
             return Choice(NO_DRAFTS, requests)

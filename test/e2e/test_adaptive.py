@@ -204,7 +204,7 @@ def test_a_step_without_drafts_runs_tritons_decode_kernel(tmp_path, monkeypatch,
     saboteur = Path(triton_interpreter.__file__).with_name("saboteur")
     monkeypatch.setenv("PYTHONPATH", str(saboteur), prepend=os.pathsep)
     small = {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
-    target = tiny.Target(tmp_path / "target", "llama", **small)
+    target = tiny.Target(tmp_path / "target", "gpt_oss", **small)
     sizes = {"target_layers": 4, "taps": (1, 2, 3), "heads": 2, "kv_heads": 1}
     head = tiny.TrainedHead(tmp_path / "head", target, updates=0, **sizes)
     calls = tmp_path / "calls"

@@ -93,6 +93,8 @@ class Governor:
         choice, trace, stopwatch = step
         chances = None if trace.chances is None else np.asarray(trace.chances)
         seconds = stopwatch.seconds if stopwatch else None
+        if self._status.speedup is None:  # the head has changed
+            self._policy.forget_speedup()
         self._policy.observe(Step(choice, len(accepted), sum(accepted), chances, seconds))
         self._status.speedup = self._policy.speedup
 

@@ -17,6 +17,7 @@ from sglang.srt.speculative import eagle_worker_v2 as stock
 
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat.tier import is_live
 
 # fa3, fa4 and trtllm_mha verify a chain with the kernel that they decode with.
 _BACKENDS = ("FlashInferAttnBackend", "TritonAttnBackend", "CpuAttentionBackend")
@@ -33,11 +34,9 @@ class DecodeRunner:
 
 
 def can_decode(target: Any) -> bool:
-    backend = type(target.attn_backend).__name__
     return (
-        backend in _BACKENDS
-        # There decoding sees one key fewer than prefill and verification do.
-        and not (backend == "TritonAttnBackend" and target.sliding_window_size)
+        type(target.attn_backend).__name__ in _BACKENDS
+        and (is_live("decode_window") or not target.sliding_window_size)
         and not (target.ngram_embedding_manager.enabled or versions.translates_kv_slots(target))
     )
 

@@ -25,7 +25,7 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return False
 
     def get_torch_profiler_activity_str(self) -> str:
-        return "CPU"
+        return "HOST"  # for "CPU", SGLang's profiler by stages would start torch's twice, and crash
 
     def get_torch_profiler_activity(self) -> Any:
         return torch.profiler.ProfilerActivity.CPU
