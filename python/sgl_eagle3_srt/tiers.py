@@ -1,9 +1,8 @@
 """Every tier, in the order in which they are applied. Each folder's seams.py defines its own."""
 
-from sgl_eagle3_srt.adaptive.seams import ADAPTIVE, PAUSE
+from sgl_eagle3_srt.adaptive.seams import ADAPTIVE
 from sgl_eagle3_srt.base.seams import FLAGS, REPORTS
 from sgl_eagle3_srt.compat.tier import Tier
-from sgl_eagle3_srt.control.seams import CONTROL, KEYS
 from sgl_eagle3_srt.cpu.adaptive.seams import CPU_ADAPTIVE
 from sgl_eagle3_srt.cpu.seams import (
     CPU,
@@ -13,11 +12,10 @@ from sgl_eagle3_srt.cpu.seams import (
     CPU_SPECULATION,
 )
 from sgl_eagle3_srt.launch.seams import LAUNCH
-from sgl_eagle3_srt.monitoring.seams import MONITORING
-from sgl_eagle3_srt.recording.seams import RECORDING, SERVED_STATES, TRAFFIC
+from sgl_eagle3_srt.live.seams import KEYS, LIVE, RECORDING
 from sgl_eagle3_srt.speculative.seams import ALL_REDUCE, SPECULATIVE
 from sgl_eagle3_srt.streams.seams import STREAMS
-from sgl_eagle3_srt.weight_sync.seams import SWAP, WEIGHT_SYNC
+from sgl_eagle3_srt.weight_sync.seams import WEIGHT_SYNC
 from sgl_eagle3_srt.workarounds.seams import WORKAROUNDS
 
 
@@ -28,7 +26,6 @@ def wanted(*, on_cpu: bool, is_enabled: bool) -> list[Tier]:
         tiers += [CPU, CPU_SPECULATION, CPU_8_BITS, CPU_DP_ATTENTION, CPU_DISAGGREGATION]
     if is_enabled:
         tiers += [LAUNCH, *REPORTS, *WORKAROUNDS, *STREAMS, SPECULATIVE, ALL_REDUCE]
-        tiers += [ADAPTIVE, WEIGHT_SYNC, RECORDING]
-        tiers += [MONITORING, CONTROL, SWAP, PAUSE, TRAFFIC, SERVED_STATES]
+        tiers += [ADAPTIVE, WEIGHT_SYNC, RECORDING, LIVE]
         tiers += [CPU_ADAPTIVE] if on_cpu else []
     return tiers

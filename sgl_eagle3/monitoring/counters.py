@@ -12,7 +12,7 @@ _LATEST_STEPS = 64
 Draft = tuple[str, int]  # its source, and its position: 1 follows the text's last token
 
 
-class Round(NamedTuple):
+class RequestStep(NamedTuple):
     """One request's part in one decode step."""
 
     drafted: Sequence[Draft]
@@ -33,7 +33,7 @@ class DraftCounters:
         self.accepted: Counter[Draft] = Counter()
         self._recent: deque[_Step] = deque(maxlen=_RECENT_STEPS)
 
-    def add(self, rounds: Sequence[Round]) -> None:
+    def add(self, rounds: Sequence[RequestStep]) -> None:
         """Those of one step."""
         accepted = [draft for each in rounds for draft in each.accepted]
         self.rounds += len(rounds)

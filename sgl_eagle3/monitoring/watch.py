@@ -3,7 +3,7 @@
 Unlike the accept length, that rate does not move with lookup, the draft's size or the governor.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 
 from sgl_eagle3.check import Finding
 
@@ -12,6 +12,7 @@ _RECOVERED_RATE = 2 * LEAST_RATE
 _WINDOW = 128
 _FEWEST_GUESSES = 64
 _SUSPICIOUS_MISSES = 16  # in a row
+_MOST_REQUESTS = 1024
 
 
 class HeadWatch:
@@ -45,3 +46,25 @@ class HeadWatch:
             f"its first choice was right {self._hits} times in {len(self._window)}",
             "run `sgl-eagle3 probe TARGET HEAD`, which finds settings that the config got wrong",
         )
+
+
+class HeadRecord:
+    """How one head has done since it began to serve."""
+
+    def __init__(self) -> None:
+        self.watch = HeadWatch()
+        self.steps = self.guesses = self.hits = 0
+        self.tallies: OrderedDict[str, list[int]] = OrderedDict()  # of the latest requests
+
+    def observe(self, request: str, rounds: int, is_right: bool) -> None:
+        """The request has had `rounds` so far."""
+        self.watch.observe(is_right)
+        if rounds > self.steps:  # the head before this one wrote its keys and values
+            return
+        self.guesses += 1
+        self.hits += is_right
+        tally = self.tallies.setdefault(request, [0, 0])
+        tally[0] += 1
+        tally[1] += is_right
+        if len(self.tallies) > _MOST_REQUESTS:
+            self.tallies.popitem(last=False)

@@ -11,7 +11,7 @@ METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 @pytest.fixture
 def client_of(monkeypatch):
-    from sgl_eagle3_srt.control import keys
+    from sgl_eagle3_srt.live import keys
 
     def client(host, api_key=None, admin_api_key=None):
         serving = SimpleNamespace(host=host, api_key=api_key, admin_api_key=admin_api_key)

@@ -135,9 +135,7 @@ def test_every_name_that_the_source_relies_on_is_listed(tiers):
         "speculative": ["all_reduce_cleanup"],
         "cpu": ["cpu_speculation", "cpu_8_bits", "cpu_dp_attention"],
         "cpu/adaptive": ["cpu_adaptive"],
-        "adaptive": ["adaptive", "pause"],
-        "recording": ["traffic", "served_states"],
-        "weight_sync": ["swap"],
+        "live": ["live", "keys", "recording"],
     }
     unlisted = {}
     for path in source_scan.ROOT.rglob("*.py"):
@@ -148,7 +146,7 @@ def test_every_name_that_the_source_relies_on_is_listed(tiers):
         owners = folders.get(folder, [folder])
         if folder in ("workarounds", "streams"):
             owners = [name for name in tiers if f"{dotted}." in json.dumps(tiers[name]["seams"])]
-        names = source_scan.relied_on(path, per_step=folder.endswith(("adaptive", "monitoring")))
+        names = source_scan.relied_on(path, per_step=folder.endswith(("adaptive", "live")))
         # A workaround that this version does not need has no seams.
         if owners and (missing := names.difference(*map(listed, owners))):
             unlisted[dotted] = sorted(missing)

@@ -9,7 +9,7 @@ import sgl_eagle3_srt
 ROOT = Path(sgl_eagle3_srt.__file__).parent
 # What the decode loop reads from these has no fallback behind it.
 _PER_STEP = ("request", "batch", "result", "batch_result")
-_OUR_BASES = ("__init__", "verify_lens")  # methods that `super()` finds in a class of ours
+_OUR_BASES = ("__init__", "verify_lens", "handle")  # what `super()` finds in ours or FastAPI's
 _NOT_SGLANGS = ("torch", "draft")
 
 

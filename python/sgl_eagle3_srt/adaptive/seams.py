@@ -1,9 +1,8 @@
 """This tier runs in the decode loop, where there is no fallback, so it probes what it reads too."""
 
-from sgl_eagle3_srt.base.seams import INT64_CANDIDATES, START_DISPATCHER
+from sgl_eagle3_srt.base.seams import INT64_CANDIDATES
 from sgl_eagle3_srt.compat.hooks import Around, Attributes, Requires
 from sgl_eagle3_srt.compat.tier import Tier
-from sgl_eagle3_srt.control.seams import START_COMMUNICATORS
 from sgl_eagle3_srt.speculative.seams import CREATE_WORKER, WORKER
 
 _BATCHES = "srt.managers.schedule_batch"
@@ -83,18 +82,4 @@ ADAPTIVE = Tier(
         ),
     ],
     needs=("speculative",),
-)
-
-PAUSE = Tier(
-    "pause",
-    [
-        Around(START_DISPATCHER, "adaptive.pause.offer_action"),
-        Around(START_COMMUNICATORS, "adaptive.pause_routes.add_routes"),
-        Attributes(f"{WORKER}.EAGLEWorkerV2", "adaptive_controller"),
-        Attributes(
-            "srt.speculative.adaptive_runtime_state.AdaptiveController",
-            "params candidate_steps get_steps_for_batch on_verify_complete",
-        ),
-    ],
-    needs=("monitoring", "control"),
 )

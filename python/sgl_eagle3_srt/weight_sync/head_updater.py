@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
+from torch import Tensor
+from torch.nn import Module
 
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.errors import UserError, shown
@@ -13,15 +16,28 @@ from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import plan_of
 from sgl_eagle3_srt.base.tp_group import gather_in_step
 from sgl_eagle3_srt.base.weight_events import weights_changed
+from sgl_eagle3_srt.compat.patching import patched
 from sgl_eagle3_srt.models.planned import Weights
 from sgl_eagle3_srt.models.validate import validate_values
-from sgl_eagle3_srt.weight_sync.tensors import Snapshot, without_borrowed
-from sgl_eagle3_srt.weight_sync.token_map import validate_token_map
 
 Outcome = tuple[bool, str]
 Gather = Callable[[str | None], list[str | None]]  # each rank's value, on every rank
 
 _REMEDY = "send tensors that fit the served head, or restart the server with the new one"
+
+
+class Snapshot:
+    """Kept on the host, since the KV pool has taken the device's free memory."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors = list(tensors)
+        self._copies = [each.data.to("cpu", copy=True) for each in self._tensors]
+
+    def restore(self) -> None:
+        """In place: graphs hold the tensors' addresses."""
+        for tensor, copy in zip(self._tensors, self._copies, strict=True):
+            tensor.data.copy_(copy)
+        weights_changed(self._tensors)
 
 
 class HeadUpdater:
@@ -70,7 +86,7 @@ class HeadUpdater:
             self.is_selected_by_all = False
 
     def own_tensors_only(self) -> contextlib.AbstractContextManager[None]:
-        return without_borrowed(self._draft.draft_runner.model, self._target.model)
+        return _without_borrowed(self._draft.draft_runner.model, self._target.model)
 
     def replace(self, named_tensors: Weights, gather: Gather) -> Snapshot:
         """From the host, one tensor at a time. Returns the head before, or raises `UserError`."""
@@ -118,11 +134,46 @@ class HeadUpdater:
             validate_values(head, self._plan)
             if head.hot_token_id is not None:
                 vocab_size = self._target.model_config.vocab_size
-                validate_token_map(head.hot_token_id, self._draft.hot_token_id, vocab_size)
+                _validate_token_map(head.hot_token_id, self._draft.hot_token_id, vocab_size)
         except Exception as error:
             logger.debug("an update of the head failed", exc_info=True)
             return f"{type(error).__name__}: {shown(error)}"
         return None
+
+
+@contextlib.contextmanager
+def _without_borrowed(head: Module, target: Module) -> Iterator[None]:
+    """Takes the target's parameters out of the head, so that no loader can write into them."""
+    targets = {_address(parameter) for parameter in target.parameters()}
+    with contextlib.ExitStack() as hidden:
+        for module in head.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if _address(parameter) in targets:
+                    hidden.enter_context(patched(module, name, None))
+        yield
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _validate_token_map(new: Tensor, served: Tensor | None, vocab_size: int) -> None:
+    """`served` is None where the head drafts in the target's own ids."""
+    identity, new = torch.arange(vocab_size, device="cpu"), new.cpu()
+    served = identity if served is None else served.cpu()
+    if new.is_floating_point():
+        raise ValueError(f"d2t is {new.dtype}, and must hold integers")
+    if new.shape != served.shape:
+        raise ValueError(f"d2t is {list(new.shape)}, and the served head's {list(served.shape)}")
+    if torch.equal(new, served):
+        return
+    if torch.equal(served, identity):  # SGLang has left the mapping out of its graphs
+        raise ValueError("d2t reorders the tokens, and the head was launched without such a map")
+    least, most = (int(extreme) for extreme in new.aminmax())
+    if least < 0 or most >= vocab_size:
+        raise ValueError(f"d2t gives ids from {least} to {most}, for {vocab_size} target tokens")
+    if len(new.unique()) < len(new):
+        raise ValueError("d2t maps several draft tokens to one target token")
 
 
 def is_separate_head(model_config: Any) -> bool:

@@ -1,7 +1,5 @@
-from sgl_eagle3_srt.base.seams import START_DISPATCHER
 from sgl_eagle3_srt.compat.hooks import Around, Attributes
 from sgl_eagle3_srt.compat.tier import Tier
-from sgl_eagle3_srt.control.seams import START_COMMUNICATORS
 from sgl_eagle3_srt.speculative.seams import WORKER
 
 _MANAGER = "srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
@@ -18,22 +16,20 @@ WEIGHT_SYNC = Tier(
         Around(f"{_MANAGER}._select_runners", "weight_sync.routing.select_runners", "selector"),
         Around(f"{_MANAGER}.end_weight_update", "weight_sync.routing.end_update"),
         Around(f"{_MANAGER}.check_weights", "weight_sync.routing.check_weights"),
-        Around(f"{_MANAGER}.update_weights_from_disk", "weight_sync.target_guard.from_disk"),
+        Around(f"{_MANAGER}.update_weights_from_disk", "weight_sync.routing.from_disk"),
         *(
-            Around(f"{_UPDATER}.{load}", "weight_sync.target_guard.from_tensors", "named_tensors")
+            Around(f"{_UPDATER}.{load}", "weight_sync.routing.from_tensors", "named_tensors")
             for load in ("update_weights_from_tensor", "load_weights_from_distributed")
         ),
         Around(
             f"{_PARTS}.load_model_utils.load_model_with_memory_saver",
-            "weight_sync.memory.back_up_the_head",
+            "weight_sync.routing.back_up_the_head",
             "model_config is_draft_worker",
         ),
-        Around(f"{_MANAGER}.update_weights_from_ipc", "weight_sync.target_guard.from_ipc"),
-        Around(
-            f"{_UPDATER}.end_weight_update", "weight_sync.target_guard.end_session", "run_post_load"
-        ),
+        Around(f"{_MANAGER}.update_weights_from_ipc", "weight_sync.routing.from_ipc"),
+        Around(f"{_UPDATER}.end_weight_update", "weight_sync.routing.end_session", "run_post_load"),
         Attributes(_UPDATER, "begin_weight_update get_model_runner"),
-        Attributes(_MANAGER, "draft_worker"),
+        Attributes(_MANAGER, "draft_worker offload_tags"),
         Attributes(f"{_MESSAGES}.CheckWeightsReqInput", "action"),
         Attributes(f"{_MESSAGES}.UpdateWeightFromDiskReqInput", "model_path"),
         Attributes(f"{_MESSAGES}.UpdateWeightFromDiskReqOutput", "success message"),
@@ -45,14 +41,4 @@ WEIGHT_SYNC = Tier(
         ),
     ],
     needs=("speculative",),
-)
-
-SWAP = Tier(
-    "swap",
-    [
-        Around(START_DISPATCHER, "weight_sync.swapper.install"),
-        Around(START_COMMUNICATORS, "weight_sync.swap_routes.install"),
-        Attributes(_MANAGER, "offload_tags"),
-    ],
-    needs=("weight_sync", "monitoring", "control"),
 )

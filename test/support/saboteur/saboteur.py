@@ -38,7 +38,7 @@ from sgl_eagle3_srt.base import watchdog
 from sgl_eagle3_srt.compat.hooks import Requires
 from sgl_eagle3_srt.compat.versions import ragged_layout
 from sgl_eagle3_srt.cpu.attention import CpuAttentionBackend
-from sgl_eagle3_srt.recording import served_states
+from sgl_eagle3_srt.live import hidden_states
 
 HEAD = "sglang.srt.models.llama_eagle3.LlamaForCausalLMEagle3"
 MLA_HEAD = "sglang.srt.models.kimi_k25_eagle3.Eagle3DeepseekV2ForCausalLM"
@@ -324,7 +324,7 @@ def propagate_patch(original, wrapped, _source):
 def install():
     hook_registry._propagate_patch = propagate_patch
     rl_hardware.install()
-    served_states._PORTION_BYTES = 1 << 16  # so that a tiny model's take several
+    hidden_states._PORTION_BYTES = 1 << 16  # so that a tiny model's take several
     if names := os.environ.get("TEST_BREAK_TIERS"):
         break_tiers(names.split(","))
     if path := os.environ.get("TEST_TEXTS_STARTED"):

@@ -4,9 +4,8 @@ import random
 
 import pytest
 
-from sgl_eagle3.monitoring.head_record import HeadRecord
 from sgl_eagle3.monitoring.trial import Score, has_passed, is_clearly_worse
-from sgl_eagle3.monitoring.watch import HeadWatch
+from sgl_eagle3.monitoring.watch import HeadRecord, HeadWatch
 
 
 def test_the_watch_raises_and_clears_as_acceptance_goes_and_returns():

@@ -1,4 +1,4 @@
-"""Leads all ranks through a swap.
+"""Leads all ranks through a swap, and through the new head's trial.
 
 Each rank reads the head, and only when all have is it copied in. The ranks of one replica vote on
 the copy at once. If another replica's fails, those that succeeded go back.
@@ -6,19 +6,20 @@ the copy at once. If another replica's fails, those that succeeded go back.
 
 import asyncio
 import contextlib
+import itertools
+import json
 import uuid
-from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sgl_eagle3.check.findings import Refusal, refusal
+from sgl_eagle3.check.findings import Finding, Refusal, refusal
 from sgl_eagle3.errors import shown
+from sgl_eagle3.monitoring.trial import Score, has_passed, is_clearly_worse
 from sgl_eagle3_srt.base.reporting import logger
-from sgl_eagle3_srt.control.routes import Control, control_of
-from sgl_eagle3_srt.weight_sync.trial import try_out
+from sgl_eagle3_srt.live.ranks import Ranks
 
-_READING_POLL_SECONDS = 0.05
+_READING_POLL_SECONDS, _TRIAL_POLL_SECONDS = 0.05, 0.5
 
 
 class SwapRequest(BaseModel):
@@ -30,33 +31,33 @@ class SwapRequest(BaseModel):
 
 
 class SwapRoutes:
-    def __init__(self, control: Control) -> None:
-        self._ask = control.ask
+    def __init__(self, ranks: Ranks) -> None:
+        self._ask = ranks.ask
         self._swapping = asyncio.Lock()
         self._changing = asyncio.Lock()  # apart, so that no rollback waits for a download
         self._trials: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
-    async def swap(self, request: SwapRequest) -> dict[str, Any]:
+    async def swap(self, body: SwapRequest) -> dict[str, Any]:
         """Replace the EAGLE3 head."""
         ticket = uuid.uuid4().hex
         async with self._swapping, contextlib.AsyncExitStack() as held:
             try:
-                new = await self._stage(ticket, request.head, request.revision)
+                new = await self._stage(ticket, body.head, body.revision)
                 # A retry must not cost the way back.
-                if new.pop("is_a_repeat") and request.replaces in (None, new["head"]["id"]):
+                if new.pop("is_a_repeat") and body.replaces in (None, new["head"]["id"]):
                     await self._ask("discard", ticket=ticket)
                     return {"success": True, **new, "pause_seconds": 0.0}
                 await held.enter_async_context(self._changing)
-                if request.replaces:
-                    await self._ask("require_head", head_id=request.replaces)
+                if body.replaces:
+                    await self._ask("require_head", head_id=body.replaces)
                 pauses = await self._ask("commit", ticket=ticket)
             except Refusal as refused:
-                logger.warning("sgl-eagle3: not swapping in %s\n%s", shown(request.head), refused)
+                logger.warning("sgl-eagle3: not swapping in %s\n%s", shown(body.head), refused)
                 await self._ask("abort", ticket=ticket)
                 raise
             await self._ask("confirm", ticket=ticket)
-        logger.info("sgl-eagle3: serving head %s, from %s", new["head"]["id"], shown(request.head))
-        self._trials.add(trial := asyncio.create_task(try_out(self._ask, ticket, self._changing)))
+        logger.info("sgl-eagle3: serving head %s, from %s", new["head"]["id"], shown(body.head))
+        self._trials.add(trial := asyncio.create_task(self._try_out(ticket)))
         trial.add_done_callback(self._trials.discard)
         return {"success": True, **new, "pause_seconds": max(pauses)}
 
@@ -79,10 +80,26 @@ class SwapRoutes:
         first: dict[str, Any] = staged[0]
         return first
 
+    async def _try_out(self, ticket: str) -> None:
+        """On the requests of all replicas, so that they keep the head or drop it together."""
+        while all(replicas := await self._ask("trial", ticket=ticket)):
+            by_head = zip(*(json.loads(replica["tallies"]) for replica in replicas), strict=True)
+            new, *earlier = (Score.of([*itertools.chain(*tallies)]) for tallies in by_head)
+            head_id = replicas[0]["id"]
+            better = next((old for old in earlier if is_clearly_worse(new, old)), None)
+            if better or has_passed(new):
+                finding = _rolled_back(head_id, new, better).to_json() if better else None
+                with contextlib.suppress(Refusal):  # while the weights are released
+                    async with self._changing:
+                        await self._ask(
+                            "end_trial", ticket=ticket, head_id=head_id, finding=finding
+                        )
+            await asyncio.sleep(_TRIAL_POLL_SECONDS)
 
-def install(original: Callable[[Any], None], manager: Any) -> None:
-    original(manager)
-    if control := control_of(manager):
-        routes = SwapRoutes(control)
-        control.route("POST", "swap", routes.swap)
-        control.route("POST", "rollback", routes.rollback)
+
+def _rolled_back(head_id: str, new: Score, old: Score) -> Finding:
+    lines = [f"head {head_id} did clearly worse, and the earlier one serves again"]
+    lines += [f"its first choice was right {new}"]
+    lines += [f"an earlier head's was right {old}"] if old.guesses else []
+    remedy = "run `sgl-eagle3 probe TARGET HEAD` on it; if a prefill server has it, roll that back"
+    return Finding("rolled-back", "warning", "\n".join(lines), remedy)

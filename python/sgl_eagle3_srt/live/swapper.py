@@ -1,7 +1,8 @@
 """One rank's part in a swap. The HTTP process leads all ranks through it; see swap_routes.py."""
 
+import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -15,17 +16,12 @@ from sgl_eagle3.check.replacement import Replacement, read_replacement
 from sgl_eagle3.checkpoint.identity import HeadIdentity
 from sgl_eagle3.checkpoint.tensors import DTYPES
 from sgl_eagle3.errors import shown
-from sgl_eagle3.monitoring.head_record import HeadRecord
+from sgl_eagle3.monitoring.watch import HeadRecord
 from sgl_eagle3_srt.base.tp_group import gather_in_replica
-from sgl_eagle3_srt.control.actions import offer
-from sgl_eagle3_srt.monitoring.monitor import Monitor, current_monitor
-from sgl_eagle3_srt.weight_sync.head_updater import HeadUpdater, head_updater_of
-from sgl_eagle3_srt.weight_sync.tensors import Snapshot
+from sgl_eagle3_srt.live.monitor import Monitor
+from sgl_eagle3_srt.live.ranks import Actions
+from sgl_eagle3_srt.weight_sync.head_updater import HeadUpdater, Snapshot
 
-_ANSWERED_BY_ALL = (
-    *("stage", "poll_staging", "require_head", "commit", "confirm", "abort"),
-    *("discard", "end_trial", "rollback"),
-)
 _MOST_VERDICTS = 64
 _TRY_AGAIN = "see `sgl-eagle3 status URL`, and try again"
 
@@ -51,6 +47,13 @@ class Swapper:
         self._proven: _Earlier | None = None
         self._trial = ""  # its ticket
         self._verdicts: dict[str | None, str] = {}  # by head id, the latest last
+        monitor.status.sections.append(self.to_json)
+
+    def offer_to(self, actions: Actions) -> None:
+        reading = self.stage, self.poll_staging, self.discard, self.require_head
+        changing = self.commit, self.confirm, self.abort, self.end_trial, self.rollback
+        actions.offer(*reading, *changing, every_rank_answers=True)
+        actions.offer(self.trial)
 
     def stage(self, ticket: str, head: str, revision: str | None) -> None:
         """Checks and reads the head in a thread, while decoding goes on."""
@@ -113,7 +116,9 @@ class Swapper:
         if not (self._is_on_trial(ticket) and self._earlier and self._proven):
             return None
         records = self._monitor.record, self._earlier.record, self._proven.record
-        return {"id": self._monitor.head.id, "tallies": [[*r.tallies.values()] for r in records]}
+        # As text: decoding waits while a reply is made sendable, item by item.
+        tallies = json.dumps([[*record.tallies.values()] for record in records])
+        return {"id": self._monitor.head.id, "tallies": tallies}
 
     def end_trial(self, ticket: str, head_id: str, finding: dict[str, Any] | None) -> None:
         """With a finding, the head has failed it."""
@@ -191,15 +196,3 @@ def _named_tensors(new: Replacement) -> Iterator[tuple[str, Tensor]]:
         yield name, torch.frombuffer(data, dtype=dtype).view(stored.shape)
     offsets = [token - draft_id for draft_id, token in enumerate(new.target_ids)]
     yield "d2t", torch.tensor(offsets, device="cpu")
-
-
-def install(original: Callable[[Any], None], scheduler: Any) -> None:
-    original(scheduler)
-    updater, monitor = head_updater_of(scheduler.draft_worker), current_monitor()
-    if updater and monitor:
-        swapper = Swapper(scheduler, updater, monitor)
-        updater.on_update = monitor.forget_head
-        monitor.status.sections.append(swapper.to_json)
-        for action in _ANSWERED_BY_ALL:
-            offer(action, getattr(swapper, action), every_rank_answers=True)
-        offer("trial", swapper.trial)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from sgl_eagle3.monitoring.counters import HEAD, SOURCES, Draft, Round
+from sgl_eagle3.monitoring.counters import HEAD, SOURCES, Draft, RequestStep
 from sgl_eagle3_srt.base.draft_trace import trace_of
 
 
@@ -22,7 +22,7 @@ def trace_tree(original: Callable[..., Any], worker: Any, batch: Any, *args: Any
     return result
 
 
-def rounds_of(result: Any) -> list[Round]:
+def rounds_of(result: Any) -> list[RequestStep]:
     trace, counts = trace_of(result), result.num_correct_drafts_per_req_cpu
     nodes = result.speculative_num_draft_tokens
     lens = [nodes] * len(counts) if trace.verify_lens is None else trace.verify_lens.tolist()
@@ -51,13 +51,15 @@ def rounds_of(result: Any) -> list[Round]:
         accepted = _chain(count)
         if path:
             accepted = tuple(drafted[node % nodes - 1] for node in path[1 : count + 1])
-        rounds.append(Round(drafted, accepted, token == first_choice if has_head else None))
+        rounds.append(RequestStep(drafted, accepted, token == first_choice if has_head else None))
     return rounds
 
 
 @functools.cache
-def _round_of_a_chain(verified: int, accepted: int) -> Round:
-    return Round(_chain(verified - 1), _chain(accepted), accepted > 0 if verified > 1 else None)
+def _round_of_a_chain(verified: int, accepted: int) -> RequestStep:
+    return RequestStep(
+        _chain(verified - 1), _chain(accepted), accepted > 0 if verified > 1 else None
+    )
 
 
 @functools.cache

@@ -1,32 +1,47 @@
-"""One scheduler's counters, its watch on the head, and their reports."""
+"""What one scheduler's speculation is doing: its counters, the watch on its head, and pausing."""
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sized
 from dataclasses import replace
 from typing import Any
 
 from sglang.srt.runtime_context import get_model, get_spec
 
 from sgl_eagle3.check import Finding
+from sgl_eagle3.check.findings import refusal
 from sgl_eagle3.checkpoint.identity import HeadIdentity, identify
 from sgl_eagle3.checkpoint.locate import loaded_folder
 from sgl_eagle3.errors import shown
 from sgl_eagle3.monitoring import trial
 from sgl_eagle3.monitoring.advice import CHECK_THE_MTP_LAYER, MTP
 from sgl_eagle3.monitoring.counters import DraftCounters
-from sgl_eagle3.monitoring.head_record import HeadRecord
+from sgl_eagle3.monitoring.watch import HeadRecord
 from sgl_eagle3_srt.base.reporting import log_findings, logger
 from sgl_eagle3_srt.base.requests import is_a_users, is_running, wants_drafts
-from sgl_eagle3_srt.base.status import Status, status_of
-from sgl_eagle3_srt.monitoring.metrics import Metrics
-from sgl_eagle3_srt.monitoring.rounds import rounds_of
+from sgl_eagle3_srt.base.status import Status
+from sgl_eagle3_srt.live.metrics import Metrics
+from sgl_eagle3_srt.live.rounds import rounds_of
 
 _PUBLISH_SECONDS = 1
 _CAP_NAMED_SECONDS = 60
 _FAILING = "nothing-accepted"
 
-_current: "Monitor | None" = None  # a process has one scheduler
+
+class _ZeroSteps:
+    """Stands in for the policy of --speculative-adaptive."""
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.policy, name)
+
+    def get_steps_for_batch(self, _batch_size: int) -> int:
+        return 0
+
+    def on_verify_complete(self, *_: object) -> None:
+        pass
 
 
 class Monitor:
@@ -42,7 +57,7 @@ class Monitor:
         self._cap, self._names_cap_until = scheduler.max_running_requests, 0.0
         self.counters = DraftCounters()
         self.swaps: Counter[str] = Counter()  # by outcome
-        self.is_counting = True
+        self._is_counting = True
         self._algorithm = get_spec().speculative_algorithm
         # Without a Plan, the draft's folder may be the whole target's.
         self.start_over(_launched_head() if status.plan else HeadIdentity())
@@ -61,7 +76,29 @@ class Monitor:
         self.start_over(HeadIdentity())
         self.publish()
 
-    def observe(self, requests: list[Any], is_counted: list[bool], result: Any) -> None:
+    def counted(self, requests: list[Any]) -> list[bool]:
+        return [is_running(each) and is_a_users(each) and wants_drafts(each) for each in requests]
+
+    def count(self, requests: list[Any], is_counted: list[bool], result: Any, queue: Sized) -> None:
+        """`result` is a decode step's, or else None."""
+        if not self._is_counting:
+            return
+        try:
+            if result is not None and result.num_correct_drafts_per_req_cpu:
+                self._observe(requests, is_counted, result)
+                if len(queue) and len(requests) >= self._cap:
+                    self._names_cap_until = time.monotonic() + _CAP_NAMED_SECONDS
+            # No step may follow the last request's end.
+            self.publish(at_once=not any(map(is_running, requests)))
+        except Exception as error:  # no counter is worth a server
+            logger.debug("counting failed", exc_info=True)
+            self._is_counting = self.status.needs_drafts = False
+            cause = f"{type(error).__name__}: {shown(error)}"
+            message = f"drafts are no longer counted or watched\n{cause}"
+            remedy = "please report this, with your flags; serving goes on"
+            self.report(Finding("not-counted", "warning", message, remedy))
+
+    def _observe(self, requests: list[Any], is_counted: list[bool], result: Any) -> None:
         record, rounds = self.record, []
         record.steps += 1
         for request, counts, each in zip(requests, is_counted, rounds_of(result), strict=True):
@@ -84,9 +121,25 @@ class Monitor:
                 self.report(finding, logs=not self._has_warned)
                 self._has_warned = True
 
-    def note_queue(self, running: int, waiting: int) -> None:
-        if waiting and running >= self._cap:
-            self._names_cap_until = time.monotonic() + _CAP_NAMED_SECONDS
+    @property
+    def can_pause(self) -> bool:
+        """Where the governor or SGLang's own controller has a state without drafts."""
+        controller = getattr(self._worker, "adaptive_controller", None)
+        return self.status.governor or bool(controller and 0 in controller.candidate_steps)
+
+    def set_paused(self, is_paused: bool) -> None:
+        if not self.can_pause:
+            raise refusal(
+                "this launch has no graphs for a step without drafts",
+                "launch with --eagle3-governor on, or with --speculative-adaptive and a step of 0",
+            )
+        controller = self._worker.adaptive_controller
+        if controller and is_paused != self.status.is_paused:
+            policy = controller.params
+            controller.params = _ZeroSteps(policy) if is_paused else policy.policy
+        self.status.is_paused = is_paused
+        self.counters.forget_recent()
+        self.publish()
 
     def report(self, finding: Finding, logs: bool = True) -> None:
         self.status.findings.append(finding)
@@ -118,6 +171,7 @@ class Monitor:
             "algorithm": self._algorithm,
             "head": self.head.to_json(),
             "on_trial": self.is_on_trial,
+            "can_pause": self.can_pause,
             "swaps": dict(self.swaps),
             "draft_size": {"steps": steps, "draft_tokens": nodes},
             "held_at": self._cap if time.monotonic() < self._names_cap_until else None,
@@ -125,39 +179,6 @@ class Monitor:
             "first_choice_rate": self.record.watch.rate,
             **self.counters.to_json(),
         }
-
-
-def current_monitor() -> Monitor | None:
-    return _current
-
-
-def install(original: Callable[[Any], None], scheduler: Any) -> None:
-    global _current
-    original(scheduler)
-    if status := status_of(scheduler.server_args):
-        _current = Monitor(scheduler, status)
-        _current.publish()
-
-
-def count_results(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
-    if _current is None or not (_current.is_counting and batch.reqs):
-        return original(scheduler, batch, result)
-    requests = list(batch.reqs)
-    is_counted = [is_running(r) and is_a_users(r) and wants_drafts(r) for r in requests]
-    returned = original(scheduler, batch, result)
-    try:
-        if batch.forward_mode.is_decode() and result.num_correct_drafts_per_req_cpu:
-            _current.observe(requests, is_counted, result)
-            _current.note_queue(len(requests), len(scheduler.waiting_queue))
-        # No step may follow the last request's end.
-        _current.publish(at_once=not any(map(is_running, requests)))
-    except Exception as error:  # no counter is worth a server
-        logger.debug("counting failed", exc_info=True)
-        _current.is_counting = _current.status.needs_drafts = False
-        message = f"drafts are no longer counted or watched\n{type(error).__name__}: {shown(error)}"
-        remedy = "please report this, with your flags; serving goes on"
-        _current.report(Finding("not-counted", "warning", message, remedy))
-    return returned
 
 
 def _launched_head() -> HeadIdentity:

@@ -1,0 +1,107 @@
+"""Puts the parts of a running server together: in each scheduler, and in the HTTP process."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.runtime_context import get_model
+
+from sgl_eagle3_srt.base.status import Status, status_of
+from sgl_eagle3_srt.live import traffic
+from sgl_eagle3_srt.live.hidden_states import StateCapture, TeacherRoutes
+from sgl_eagle3_srt.live.monitor import Monitor
+from sgl_eagle3_srt.live.ranks import Actions, Ranks
+from sgl_eagle3_srt.live.swap_routes import SwapRoutes
+from sgl_eagle3_srt.live.swapper import Swapper
+from sgl_eagle3_srt.weight_sync.head_updater import head_updater_of
+
+# A process has one scheduler. These are the parts that watch its steps.
+_monitor: Monitor | None = None
+_traffic: traffic.Traffic | None = None
+_capture: StateCapture | None = None
+
+
+def in_http_server(original: Callable[[Any], None], manager: Any) -> None:
+    original(manager)
+    server = sys.modules.get("sglang.srt.entrypoints.http_server")  # sglang.Engine has none
+    if not (server and status_of(manager.server_args)):
+        return
+    ranks = Ranks(manager, server.app)
+
+    async def status() -> dict[str, Any]:
+        return {"replicas": await ranks.ask("report")}
+
+    async def pause() -> dict[str, Any]:
+        """Decode without drafts."""
+        await ranks.ask("set_paused", is_paused=True)
+        return {"success": True, "findings": []}
+
+    async def resume() -> dict[str, Any]:
+        """Draft again."""
+        await ranks.ask("set_paused", is_paused=False)
+        return {"success": True, "findings": []}
+
+    swaps, teacher = SwapRoutes(ranks), TeacherRoutes(ranks)
+    ranks.route("GET", status)
+    ranks.route("POST", swaps.swap, swaps.rollback, pause, resume)
+    if traffic.limits_of(manager.server_args):
+        ranks.route("POST", teacher.answer, teacher.hidden_states)
+
+
+def in_scheduler(original: Callable[[Any], None], scheduler: Any) -> None:
+    global _monitor, _traffic, _capture
+    original(scheduler)
+    if (status := status_of(scheduler.server_args)) is None:
+        return
+
+    def report() -> dict[str, Any]:
+        return status.to_json() | {"target": _target(scheduler, status)}
+
+    actions, _monitor = Actions(scheduler), Monitor(scheduler, status)
+    actions.offer(report, _monitor.set_paused)
+    if updater := head_updater_of(scheduler.draft_worker):
+        updater.on_update = _monitor.forget_head
+        Swapper(scheduler, updater, _monitor).offer_to(actions)
+    if limits := traffic.limits_of(scheduler.server_args):
+        _capture = StateCapture(scheduler, status)
+        actions.offer(_capture.capture_states, _capture.collect_states)
+        if _monitor.speaks:
+            _traffic = traffic.Traffic(scheduler.model_config, status, limits)
+    _monitor.publish()
+
+
+def run_batch(original: Callable[..., Any], scheduler: Any, batch: Any, *a: Any, **kw: Any) -> Any:
+    if not (_capture and _capture.wanted):
+        return original(scheduler, batch, *a, **kw)
+    with _capture.reading(batch):
+        return original(scheduler, batch, *a, **kw)
+
+
+def process_result(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
+    """Processing ends requests and drops their images, so each part looks at them first."""
+    if _monitor is None or not batch.reqs:
+        return original(scheduler, batch, result)
+    requests = list(batch.reqs)
+    is_counted = _monitor.counted(requests)
+    recordable = _traffic.recordable(requests) if _traffic else []
+    returned = original(scheduler, batch, result)
+    is_decode = batch.forward_mode.is_decode()
+    _monitor.count(requests, is_counted, result if is_decode else None, scheduler.waiting_queue)
+    if _traffic:
+        _traffic.record_finished(recordable)
+    return returned
+
+
+def _target(scheduler: Any, status: Status) -> dict[str, Any]:
+    """For a client on this machine, whose working directory is another."""
+    model = get_model()
+    path, cache = model.model_path, model.download_dir
+    return {
+        "path": os.path.abspath(path) if os.path.isdir(path) else path,
+        "revision": model.revision,
+        "download_dir": cache and os.path.abspath(cache),
+        "longest_prompt": scheduler.max_req_input_len - 1,
+        "updates": status.target_updates,
+        "is_on_disk": status.is_target_on_disk,
+    }

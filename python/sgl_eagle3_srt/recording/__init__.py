@@ -1,1 +1,0 @@
-"""Records the target's hidden states and the server's traffic, for training."""
