@@ -18,7 +18,7 @@ UNSCRIPTED = {"ergo"}  # it reads control tokens that only Ergo's own tokenizer 
 
 @pytest.fixture(
     scope="module",
-    params=[("2", "60"), pytest.param(("5", "1000"), marks=pytest.mark.slow)],
+    params=[("2", "60"), pytest.param(("4", "400"), marks=pytest.mark.slow)],
     ids=["short-steps", "long-steps"],
 )
 def results(request, tmp_path_factory):

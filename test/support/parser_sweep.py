@@ -14,12 +14,18 @@ from sglang.srt.entrypoints.harmony_utils import get_encoding
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser.beam import BEAM_RESPONSE_TEMPLATE
 from sglang.srt.parser.reasoning_parser import ReasoningParser
+from tokenizers import decoders
 
 from support import parser_scripts
 from support.parser_scripts import TOOL_SCRIPTS, offered, reasoning_script
 from support.scripted_server import ScriptedServer
 
 ROUTES = ("chat", "responses")
+# The second drops a text's first space, as SentencePiece does.
+_DECODERS = (
+    decoders.ByteLevel(),
+    decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1)]),
+)
 
 
 def first_difference(server, route, body, tokens, all_steps, backlog=1):
@@ -110,7 +116,8 @@ def mixed_options(server, count):
         server.configure(*flags)
         text = TOOL_SCRIPTS[tools or "qwen"]
         text = reasoning_script(reasoning, text) if reasoning else text
-        tokens = server.tokenizer.encode(f"{text}</s>")
+        server.tokenizer.backend_tokenizer.decoder = draw.choice(_DECODERS)
+        tokens = server.tokenizer.encode(f"{draw.choice(('', ' '))}{text}</s>")
         if draw.random() < 0.2:
             tokens.insert(2, len(server.tokenizer))  # from the padding of the model's vocabulary
         body = _thinking(bool(reasoning)) | ({"tools": offered(route)} if tools else {})
