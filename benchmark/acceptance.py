@@ -7,8 +7,7 @@ from machine import save
 
 from sgl_eagle3.bench.contenders import Lineup, started
 from sgl_eagle3.bench.figures import accept_length
-from sgl_eagle3.bench.looping import loops
-from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS
+from sgl_eagle3.bench.turns import MAX_NEW_TOKENS, loops
 from sgl_eagle3.check import Tree
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET

@@ -15,7 +15,7 @@ from machine import save
 from serving import ROUNDS, WORKLOADS, conversations_of
 
 from sgl_eagle3.bench.contenders import Lineup, started
-from sgl_eagle3.bench.rounds import Load, Request, alternate
+from sgl_eagle3.bench.turns import Load, Request, alternate
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.numbers import positive, positives

@@ -23,15 +23,12 @@ from random_head import write_random_head
 from rich.console import Console
 
 from sgl_eagle3.bench.comparison import Comparison
-from sgl_eagle3.bench.contenders import Lineup
+from sgl_eagle3.bench.contenders import Lineup, room_for_servers
 from sgl_eagle3.bench.context import builtin_text, check_context_length
-from sgl_eagle3.bench.display import print_report
-from sgl_eagle3.bench.memory import room_for_servers
 from sgl_eagle3.bench.plot import plot
-from sgl_eagle3.bench.progress import announce
-from sgl_eagle3.bench.report import Report
-from sgl_eagle3.bench.rounds import MAX_NEW_TOKENS, Engine, Load
+from sgl_eagle3.bench.report import Report, print_report
 from sgl_eagle3.bench.schedule import Schedule
+from sgl_eagle3.bench.turns import MAX_NEW_TOKENS, Engine, Load, announce
 from sgl_eagle3.check.options import redacted
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.bench import shapes

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from gpu_kit.ledger import Facts, problems
 from gpu_kit.rig import ON_CUDA
-from sgl_eagle3.bench.rounds import new_salt
+from sgl_eagle3.bench.turns import new_salt
 from sgl_eagle3.servers.client import Client, TokenIds
 from sgl_eagle3.testing.lossless import TOLERANCE, greedy, logprobs
 from support import tiny

@@ -16,11 +16,9 @@ from gpu_kit.ledger import Facts, Stage, Work
 from gpu_kit.profiling import ONE_STAGE, profile_step
 from gpu_kit.rig import LAUNCH_SECONDS, ON_CUDA, Rig
 from gpu_kit.texts import LONGEST_PROMPT
-from sgl_eagle3.bench.contenders import PLAIN, speculation
+from sgl_eagle3.bench.contenders import PLAIN, parse_shape, shape_flags, speculation
 from sgl_eagle3.bench.figures import summarize
-from sgl_eagle3.bench.looping import sort_by_answer
-from sgl_eagle3.bench.rounds import Load, Request, alternate, new_salt
-from sgl_eagle3.bench.shapes import parse_shape, shape_flags
+from sgl_eagle3.bench.turns import Load, Request, alternate, new_salt, sort_by_answer
 from sgl_eagle3.servers.client import Answer, TokenIds
 from sgl_eagle3.servers.sampling import GREEDY, Sampling
 from sgl_eagle3.servers.server import Server, ServerFailed, wait_until_ready

@@ -7,12 +7,17 @@ from statistics import mean
 
 from sgl_eagle3.bench.contenders import OTHER, OURS, Contender, served_tree, speculation, started
 from sgl_eagle3.bench.context import builtin_text, check_room, with_context
-from sgl_eagle3.bench.figures import Figures, summarize
-from sgl_eagle3.bench.heads import head_difference
-from sgl_eagle3.bench.looping import sort_by_answer
-from sgl_eagle3.bench.progress import take_turns, waiting_for
+from sgl_eagle3.bench.figures import Figures, head_difference, summarize
 from sgl_eagle3.bench.report import Report
-from sgl_eagle3.bench.rounds import Engine, Load, Request, Turn
+from sgl_eagle3.bench.turns import (
+    Engine,
+    Load,
+    Request,
+    Turn,
+    sort_by_answer,
+    take_turns,
+    waiting_for,
+)
 from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.server import Server, ServerFailed, Spawn, wait_until_ready
@@ -43,13 +48,8 @@ class Comparison:
             with started(group, spawn) as servers:
                 self.measure(self.ready(group, servers))
 
-    def for_another_server(self) -> "Comparison":
-        """At the first load. The baseline's turns stand unless it is measured again."""
-        other = Comparison((), (), replace(self.report, results=[], speculation={}, not_started={}))
-        cell = next(iter(self.loads))
-        other.loads = {cell: self.loads[cell]}
-        other._turns[cell] = dict([next(iter(self._turns[cell].items()))])
-        return other
+    def baseline(self, cell: Cell) -> list[Turn]:
+        return next(iter(self._turns[cell].values()))
 
     def ready(self, contenders: Sequence[Contender], servers: Sequence[Server]) -> list[Server]:
         self.shapes |= {contender.name: contender.shape for contender in contenders}
@@ -118,9 +118,8 @@ class Comparison:
 
     def _record(self, cell: Cell, by_engine: dict[str, list[Turn]]) -> None:
         self._turns[cell] |= by_engine
-        baseline = next(iter(self._turns[cell].values()))
         for name, turns in by_engine.items():
-            figures = replace(summarize(turns, baseline, *cell), shape=self.shapes.get(name))
+            figures = summarize(turns, self.baseline(cell), *cell)
             if not self.report.sampling.is_greedy:
                 figures = replace(figures, equal_outputs=None)
-            self._figures[cell][name] = figures
+            self._figures[cell][name] = replace(figures, shape=self.shapes.get(name))

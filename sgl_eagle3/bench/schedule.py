@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 from sgl_eagle3.bench.comparison import Comparison
 from sgl_eagle3.bench.contenders import STOCK, Contender, started
-from sgl_eagle3.bench.stock_trial import StockTrial
+from sgl_eagle3.bench.report import Report
+from sgl_eagle3.bench.search import stock_winners, try_stock
 from sgl_eagle3.servers.server import Spawn
+
+_FAILURES_BEFORE_GIVING_UP = 2
 
 
 @dataclass(frozen=True)
@@ -41,12 +44,11 @@ class Schedule:
         if len(self.stock) < 2:
             comparison.launch([self.plain, *self.stock, *self.others], spawn)
             return
-        trial = StockTrial(comparison)
-        (self._in_turns if self.side_by_side else self._one_at_a_time)(comparison, trial, spawn)
-        if not trial.winners():
+        (self._in_turns if self.side_by_side else self._one_at_a_time)(comparison, spawn)
+        if not stock_winners(report):
             report.not_started[STOCK] = next(iter(report.stock_not_served.values()))
 
-    def _in_turns(self, comparison: Comparison, trial: StockTrial, spawn: Spawn) -> None:
+    def _in_turns(self, comparison: Comparison, spawn: Spawn) -> None:
         """The others stay up, while the shapes pass through the room that is left."""
         residents = [self.plain, *self.others]
         with started(residents, spawn) as servers:
@@ -54,25 +56,31 @@ class Schedule:
             comparison.prepare(plain)
             batches = math.ceil(len(self.stock) / (self.room - len(residents)))
             for batch in (self.stock[first::batches] for first in range(batches)):
-                if not trial.is_hopeless:
+                if not _is_hopeless(comparison.report):
                     with started(batch, spawn) as entrants:
-                        trial.run(batch, entrants, plain)
-            for shape, concurrencies in trial.winners().items():
+                        try_stock(comparison, batch, entrants, plain)
+            winners = stock_winners(comparison.report)
+            for shape, concurrencies in winners.items():
                 winner = [each for each in self.stock if each.shape == shape]
                 with started(winner, spawn) as launched:
                     stock = comparison.ready(winner, launched)
                     comparison.measure([plain, *stock, *others], concurrencies=concurrencies)
-            if not trial.winners():
+            if not winners:
                 comparison.measure([plain, *others])
 
-    def _one_at_a_time(self, comparison: Comparison, trial: StockTrial, spawn: Spawn) -> None:
+    def _one_at_a_time(self, comparison: Comparison, spawn: Spawn) -> None:
         """A shape is measured as soon as it leads, since a second launch would cost more."""
         comparison.launch([self.plain], spawn)
         for candidate in self.stock:
-            if not trial.is_hopeless:
+            if not _is_hopeless(comparison.report):
                 with started([candidate], spawn) as servers:
-                    trial.run([candidate], servers, plain=None)
-                    if concurrencies := trial.winners().get(str(candidate.shape)):
+                    try_stock(comparison, [candidate], servers)
+                    if concurrencies := stock_winners(comparison.report).get(str(candidate.shape)):
                         comparison.shapes[STOCK] = candidate.shape
                         comparison.measure(servers, concurrencies=concurrencies)
         comparison.launch(self.others, spawn)
+
+
+def _is_hopeless(report: Report) -> bool:
+    """Then the fault lies with the head, and further launches would only cost minutes."""
+    return len(report.stock_not_served) >= _FAILURES_BEFORE_GIVING_UP and not report.stock_trial

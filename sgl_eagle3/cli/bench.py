@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from sgl_eagle3.bench.shapes import Shape, parse_shape
 from sgl_eagle3.check.options import redacted
 from sgl_eagle3.cli.numbers import amount, positive, positive_amount, positives, share
 from sgl_eagle3.errors import UserError
 
 if TYPE_CHECKING:
     from sgl_eagle3.bench.comparison import Comparison
+    from sgl_eagle3.bench.contenders import Shape
 
 TAKES_LAUNCH_FLAGS = True
 
@@ -70,8 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
     from sgl_eagle3.bench.comparison import Comparison
     from sgl_eagle3.bench.context import read_context
-    from sgl_eagle3.bench.display import print_report
-    from sgl_eagle3.bench.report import Report
+    from sgl_eagle3.bench.report import Report, print_report
     from sgl_eagle3.prompts import builtin_prompts, read_prompts
     from sgl_eagle3.servers.sampling import Sampling
 
@@ -122,12 +121,11 @@ def _measure_running(comparison: "Comparison", args: argparse.Namespace) -> None
 
 
 def _launch_and_measure(comparison: "Comparison", args: argparse.Namespace) -> None:
-    from sgl_eagle3.bench.contenders import OTHER, Lineup
+    from sgl_eagle3.bench.contenders import OTHER, Lineup, room_for_servers
     from sgl_eagle3.bench.context import check_context_length
-    from sgl_eagle3.bench.memory import room_for_servers
-    from sgl_eagle3.bench.progress import announce
     from sgl_eagle3.bench.schedule import Schedule
     from sgl_eagle3.bench.search import search
+    from sgl_eagle3.bench.turns import announce
     from sgl_eagle3.check.flags import parse_launch_flags
     from sgl_eagle3.checkpoint import local_folder
     from sgl_eagle3.servers.flags import local_head, local_target
@@ -173,7 +171,9 @@ def _check_usage(args: argparse.Namespace) -> None:
         args.wrong_usage("--context-file needs --context-tokens, to say how much of it to use")
 
 
-def shapes(text: str) -> list[Shape]:
+def shapes(text: str) -> list["Shape"]:
+    from sgl_eagle3.bench.contenders import parse_shape
+
     try:
         return list(dict.fromkeys(parse_shape(each.strip()) for each in text.split(",")))
     except ValueError as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import re
 from dataclasses import replace
@@ -11,9 +12,9 @@ import pytest
 from rich.console import Console
 from safetensors.numpy import load_file, save_file
 
-from sgl_eagle3.bench import memory, stock_trial
+from sgl_eagle3.bench import contenders, search
 from sgl_eagle3.bench.contenders import Lineup, started
-from sgl_eagle3.bench.streaming import show_answer
+from sgl_eagle3.cli.demo import show_answer
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.servers import fork_server
 from sgl_eagle3.servers.client import Client
@@ -62,7 +63,7 @@ def launches(launch, monkeypatch):
             processes.append(launch.fork(*given))
             return processes[-1]
 
-        monkeypatch.setattr(memory, "room_for_servers", lambda target: room)
+        monkeypatch.setattr(contenders, "room_for_servers", lambda target: room)
         monkeypatch.setattr(fork_server, "quickest_spawn", lambda: contextlib.nullcontext(spawn))
         return processes
 
@@ -95,14 +96,26 @@ def test_report(target, head, capsys):
     assert report["best_flags"][:2] == (flags if fastest["speedup"] > 1 else [])
 
 
-def test_streamed_answer_marks_the_drafts(pair):
+@pytest.mark.parametrize("interval", [1, 8])
+def test_streamed_answer_marks_the_drafts(pair, monkeypatch, interval):
+    # A busy machine merges steps on the way, as a longer interval always does.
+    lengths, stream = [0], pair[1].stream
+
+    def recorded(prompt, max_new_tokens):
+        for update in stream(prompt, max_new_tokens, interval):
+            lengths.append(len(update.token_ids))
+            yield update
+
+    monkeypatch.setattr(pair[1], "stream", recorded)
     console = Console(file=io.StringIO(), color_system=None)
     show_answer(pair[1], "Hi", 13, console)
     *_, answer, summary = console.file.getvalue().split("\n\n")
-    assert answer.replace("«", "").replace("»", "") == ECHOED * 13
-    assert summary.startswith("13 tokens in 4 passes")
-    # A busy machine merges steps on the way, and the summary then says so.
-    assert answer == ECHOED + f"«{ECHOED * 3}»{ECHOED}" * 3 or "merged" in summary
+    merged = len({1, 5, 9, 13} - set(lengths))
+    assert set(lengths) <= {0, 1, 5, 9, 13} and (merged or interval == 1)
+    drafts = [after - before - 1 for before, after in itertools.pairwise(lengths)]
+    assert answer == "".join(f"«{ECHOED * n}»{ECHOED}" if n else ECHOED for n in drafts)
+    caveat = f"Up to {merged} marked tokens are the target's: steps arrived merged.\n"
+    assert summary == "13 tokens in 4 passes of the target.\n" + (caveat if merged else "")
 
 
 def test_no_figures_for_a_head_that_does_not_fit(target, tmp_path, capsys):
@@ -184,7 +197,7 @@ def test_a_context_that_cannot_be_served_is_explained(pair, target, head, tmp_pa
 def test_stock_gets_the_winner_of_each_trial(
     target, head, launches, monkeypatch, capsys, room, expected_launches
 ):
-    processes, take_turns = launches(room), stock_trial.take_turns
+    processes, take_turns = launches(room), search.take_turns
     winners = {1: "adaptive", 2: "1/1/2"}
 
     def rigged(engines, load, description):
@@ -197,7 +210,7 @@ def test_stock_gets_the_winner_of_each_trial(
             for name, turns in take_turns(engines, load, description).items()
         }
 
-    monkeypatch.setattr(stock_trial, "take_turns", rigged)
+    monkeypatch.setattr(search, "take_turns", rigged)
     options = ["--limit=2", "--max-new-tokens=13", "--concurrency=1,2", "--cuda-graph-bs-decode=1"]
     shapes = "--stock-shapes=1/1/2,2/1/3,adaptive"
     assert main(["bench", target, head, *options, *CHAIN, shapes, "--json"]) == 0

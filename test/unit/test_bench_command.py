@@ -15,11 +15,11 @@ from unittest.mock import ANY
 import pytest
 from rich.console import Console
 
-from sgl_eagle3.bench import memory, progress, rounds
+from sgl_eagle3.bench import contenders, turns
 from sgl_eagle3.bench.contenders import Lineup, started
-from sgl_eagle3.bench.streaming import show_answer
 from sgl_eagle3.check import Tree
 from sgl_eagle3.cli import demo
+from sgl_eagle3.cli.demo import show_answer
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.servers.flags import tree_flags
 from sgl_eagle3.servers.server import spawn_sglang, wait_until_ready
@@ -105,7 +105,7 @@ def test_servers_are_warmed_and_take_turns_with_empty_caches(bench, fake_engine,
 
 
 def test_on_an_accelerator_one_server_runs_at_a_time(bench, fake_engine, monkeypatch, capsys):
-    monkeypatch.setattr(memory, "has_accelerator", lambda: True)
+    monkeypatch.setattr(contenders, "has_accelerator", lambda: True)
     assert bench("sound") == 0
     order = [entry["server"] for entry in fake_engine.entries("server")]
     assert [server for server, _ in itertools.groupby(order)] == ["plain", "stock", "ours"]
@@ -132,11 +132,11 @@ def test_a_tree_that_fails_in_the_search_costs_no_figures(bench, monkeypatch, ca
 
 @pytest.mark.parametrize("is_alone", [False, True])
 def test_a_search_that_plain_wins_recommends_nothing(bench, monkeypatch, capsys, is_alone):
-    of, turn = Lineup.of, rounds.Turn
+    of, turn = Lineup.of, turns.Turn
     monkeypatch.setattr(Lineup, "of", lambda *given: replace(of(*given), tree=Tree(3, 1, 4)))
-    monkeypatch.setattr(memory, "has_accelerator", lambda: is_alone)
-    monkeypatch.setattr(rounds, "Turn", lambda *at: turn(*at[:4], 1 if at[0] == "plain" else 2))
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(contenders, "has_accelerator", lambda: is_alone)
+    monkeypatch.setattr(turns, "Turn", lambda *at: turn(*at[:4], 1 if at[0] == "plain" else 2))
+    monkeypatch.setattr(turns, "_SECONDS_BETWEEN_LINES", 0)
     options = ["--no-stock", "--search=1", "--max-new-tokens=4"]
     assert bench("sound", *options, prompts="a\nb\nc\nd\n") == 0
     out, err = capsys.readouterr()

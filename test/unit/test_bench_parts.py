@@ -2,14 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from sgl_eagle3.bench.contenders import Contender
+from sgl_eagle3.bench.contenders import ADAPTIVE, Contender, stock_shapes
 from sgl_eagle3.bench.context import builtin_text
-from sgl_eagle3.bench.figures import summarize
-from sgl_eagle3.bench.heads import head_difference
-from sgl_eagle3.bench.looping import loops
-from sgl_eagle3.bench.rounds import Load, Turn
+from sgl_eagle3.bench.figures import head_difference, summarize
 from sgl_eagle3.bench.search import climb
-from sgl_eagle3.bench.shapes import ADAPTIVE, stock_shapes
+from sgl_eagle3.bench.turns import Load, Turn, loops
 from sgl_eagle3.check import Tree
 from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.errors import UserError
