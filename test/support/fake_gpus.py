@@ -70,6 +70,7 @@ def _properties(device=None):
         gcnArchName=f"{name}:sramecc+:xnack-",
         total_memory=_MEMORY,
         multi_processor_count=132,
+        is_integrated=False,
     )
 
 
