@@ -106,10 +106,10 @@ def assert_check_foretells_refusals(serve, root, cases):
             is_plain = outcome["speculative_algorithm"] is None
             is_told = report.verdict == "unusable" or "warning[not-checked]" in labels(report)
             if outcome.refusal or is_plain and not is_told:
-                wrong[case] = outcome.refusal or outcome.status.findings
+                wrong[case] = outcome.refusal or outcome.status.findings[-1].message
         elif REFUSED in labels(report):
             wrong[case] = "SGLang takes it"
-    assert wrong == {}
+    assert not wrong, "\n".join(f"{case.flags}: {why!r}" for case, why in wrong.items())
     return for_speculation
 
 
