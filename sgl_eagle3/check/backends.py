@@ -32,7 +32,7 @@ class Backends:
     changed_backends: tuple[str, ...] = ()
 
 
-def phases(backends: Backends | Plan) -> tuple[str | None, str | None]:
+def phases(backends: Backends | Plan | Launch) -> tuple[str | None, str | None]:
     """The backends that prefill and decode."""
     shared = backends.attention_backend
     return backends.prefill_attention_backend or shared, backends.decode_attention_backend or shared

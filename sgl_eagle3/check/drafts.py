@@ -20,13 +20,16 @@ def choose_tree(
     if launch.has_adaptive_steps:
         return None
     tree = _complete_tree(recommended, target, launch, found)
-    if tree.topk == 1 or not (reason := _only_chains(target, launch)):
-        return tree
+    obstacle = _only_chains(target, launch)
+    return as_chain(tree, obstacle, found) if obstacle and tree.topk > 1 else tree
+
+
+def as_chain(tree: Tree, obstacle: str, found: Findings) -> Tree:
     chain = Tree.chain(tree.steps)
     found.repaired(
         "tree",
         f"drafting a chain, {chain}, instead of the tree {tree}",
-        f"SGLang refuses trees with {reason}",
+        f"SGLang refuses trees with {obstacle}",
         remedy="launch with --speculative-eagle-topk 1",
     )
     return chain

@@ -66,7 +66,7 @@ def _refused(target: TargetSpec | None, launch: Launch) -> dict[str, object]:
         "--dwdp-size": launch.dwdp_size > 1,
         "--elastic-ep-reuse-cuda-graph": launch.elastic_ep_reuse_cuda_graph,
         "--enable-return-aux-hidden-states with a head": launch.enable_return_aux_hidden_states,
-        "--weight-cache-mode": launch.weight_cache_mode != "off" and launch.before_sglang_1,
+        "--weight-cache-mode": launch.weight_cache_mode != "off",
         "--enable-hierarchical-cache with --dcp-size": hierarchical and launch.dcp_size > 1,
         "--hicache-storage-key-scheme unified": (
             hierarchical and launch.hicache_storage_key_scheme == "unified"
@@ -81,6 +81,13 @@ def _refused(target: TargetSpec | None, launch: Launch) -> dict[str, object]:
         ),
         "deepep_v2 for the draft, whose backend is --speculative-moe-a2a-backend": (
             (launch.speculative_moe_a2a_backend or launch.moe_a2a_backend) == "deepep_v2"
+        ),
+        "--speculative-moe-a2a-backend ascend_ops on this device": (
+            launch.speculative_moe_a2a_backend == "ascend_ops" and launch.device != "npu"
+        ),
+        "--attention-backend flex_attention": (  # for other targets, the check replaces it
+            launch.attention_backend == "flex_attention"
+            and not (target and target.family.has_usual_backends)
         ),
         f"--speculative-adaptive unless --speculative-num-steps is one of {_ADAPTIVE_STEPS}": (
             adaptive

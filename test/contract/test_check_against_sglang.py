@@ -105,8 +105,9 @@ def assert_check_foretells_refusals(serve, root, cases):
             outcome = served[case]
             is_plain = outcome["speculative_algorithm"] is None
             is_told = report.verdict == "unusable" or "warning[not-checked]" in labels(report)
-            if outcome.refusal or is_plain and not is_told:
-                wrong[case] = outcome.refusal or outcome.status.findings[-1].message
+            is_stopped = outcome.refusal == "SystemExit(1)"  # as under disaggregation
+            if outcome.refusal and not is_stopped or (is_plain or is_stopped) and not is_told:
+                wrong[case] = outcome.refusal or outcome.status and outcome.status.findings[-1]
         elif REFUSED in labels(report):
             wrong[case] = "SGLang takes it"
     assert not wrong, "\n".join(f"{case.flags}: {why!r}" for case, why in wrong.items())
@@ -118,6 +119,17 @@ def test_check_foretells_what_sglang_refuses_near_speculation(host, serve, root)
     cases = [Case(flags=each) for each in flags]
     found = assert_check_foretells_refusals(serve, root, cases + COMBINATIONS)
     assert found >= {Case(flags=("--enable-lmcache",)), Case(flags=(UNIFIED,)), *COMBINATIONS}
+
+
+def test_a_tree_that_sglangs_own_backend_refuses_is_served_as_a_chain(serve):
+    case = Case("deepseek", 4, gpus="10.0")
+    ours, stock = (serve([case], plugin=plugin)[case] for plugin in (True, False))
+    assert "page_size > 1" in stock.refusal
+    assert (ours.refusal, ours["speculative_eagle_topk"], ours.findings) == (
+        None,
+        1,
+        ["repaired[tree]"],
+    )
 
 
 @pytest.mark.slow

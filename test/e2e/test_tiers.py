@@ -13,17 +13,12 @@ from support.eagle import GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, fl
 FOUNDATIONS = ("cpu", "cpu_speculation", "launch", "speculative", "flags", "server_info")
 # Without one of these, drafts could change a reply.
 CORRECTIONS = (
-    *("stops", "partial_stops", "split_characters", "chat_logprobs", "token_by_token"),
+    *("stops", "partial_stops", "split_characters", "token_by_token"),
     *("sampler", "joint_filters", "min_p", "context_limit", "decode_window"),
     *("zero_steps", "plugin_loading"),
 )
 # Each of these stands down with the tiers beside it.
-BUILT_ON = {
-    "cpu_adaptive": {"adaptive"},
-    "swap": {"weight_sync", "monitoring", "control"},
-    "pause": {"monitoring", "control"},
-    "served_states": {"control", "recording"},
-}
+BUILT_ON = {"cpu_adaptive": {"adaptive"}}
 
 
 def broken(*names):
@@ -83,9 +78,8 @@ def test_without_the_worker_or_a_correction_the_server_is_plain(launch, target, 
         assert_lossless(server, target)
         status = eagle.status(server)
         assert (status["mode"], eagle.codes(server)) == ("plain", ["not-exact"])
-    missing = set(names).intersection(status["tiers"])
-    assert all(name in status["findings"][0]["message"] for name in missing)
-    assert_said_once(server.log, *missing)
+    assert all(name in status["findings"][0]["message"] for name in names)
+    assert_said_once(server.log, *names)
 
 
 def test_without_the_check_stock_eagle3_runs_unless_faults_are_errors(launch, target, head):

@@ -135,3 +135,12 @@ def test_without_the_correction_we_draft_less_and_are_exact(run, flags):
 @pytest.mark.slow
 def test_the_corrected_deterministic_kernel_is_exact(run):
     assert run(CHAIN, DETERMINISTIC).errors.max() < EXACT
+
+
+@pytest.mark.both_versions_when_slow
+@pytest.mark.slow
+@pytest.mark.parametrize("graphs", [eagle.EAGER, ("--cuda-graph-bs-decode", 2)])
+def test_after_a_fallback_plain_decoding_sees_its_whole_window(run, graphs):
+    no_head = ("--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", "/no/head")
+    plain = run(None, *no_head, graphs=graphs)
+    assert plain.errors.max() < EXACT and plain.status["mode"] == "plain"

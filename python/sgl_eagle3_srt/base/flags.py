@@ -78,7 +78,7 @@ def _given(server_args: Any, name: str) -> str | None:
 
 def folder(server_args: Any, name: str) -> Path | None:
     given = _given(server_args, name)
-    return Path(given).expanduser().absolute() if given else None
+    return Path(os.path.expanduser(given)).absolute() if given else None
 
 
 def amount(server_args: Any, name: str) -> float:

@@ -159,8 +159,9 @@ def test_backends_are_neither_chosen_nor_judged(mla, tmp_path, gpu, backend):
     flags = {"gpus": (gpu,), "attention_backend": backend, "speculative_eagle_topk": 4}
     for pair in (mla, llama_head, llama_target):
         report = pair.report(**flags, speculative_num_steps=3, speculative_num_draft_tokens=8)
-        assert set(labels(report)) <= {"repaired[greedy-verify]"}
+        assert set(labels(report)) <= {"repaired[greedy-verify]", "repaired[tree]"}
         plan = report.plan
+        assert plan.tree.topk == (4 if backend in (None, "fa3") else 1)
         assert (plan.attention_backend, plan.draft_attention_backend) == (None, None)
         assert plan.changed_backends == ()
 
