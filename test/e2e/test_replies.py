@@ -20,6 +20,7 @@ pytestmark = pytest.mark.both_versions
 
 CONTEXT = 192
 MIXED = ("--enable-mixed-chunk", "--chunked-prefill-size", 32)
+HARMLESS = {"nothing-accepted"}  # no head guesses a call that a regex forces
 # Lookup drafts these well, and most of their characters take several tokens.
 REPEATING = [
     "one two three four five six. " * 4 + "one",
@@ -77,13 +78,13 @@ def assert_same_replies(plain, ours, requests, tolerance=1e-4):
 def test_generated_traffic(launch, target, head, common, plain, tree, more, count):
     with launch(*eagle.flags(target, head, tree), *common, *more, env=SWITCHING) as ours:
         assert assert_same_replies(plain, ours, tiny_traffic(plain, count)) > 1.3
-        assert eagle.codes(ours) == []
+        assert set(eagle.codes(ours)) <= HARMLESS
 
 
 def test_under_the_overlap_scheduler(launch, target, head, common, plain):
     with launch(*eagle.flags(target, head, TREE), *common, env={"TEST_OVERLAP": "1"}) as ours:
         assert assert_same_replies(plain, ours, tiny_traffic(plain, 120)) > 1.3
-        assert eagle.codes(ours) == []
+        assert set(eagle.codes(ours)) <= HARMLESS
 
 
 @pytest.mark.slow
@@ -92,7 +93,7 @@ def test_thousands_of_mixed_requests(launch, target, head, common, plain):
     assert sum(request.tools and request.stream for request in requests) > len(requests) / 40
     with launch(*eagle.flags(target, head, TREE), *common, *LOOKUP) as ours:
         assert assert_same_replies(plain, ours, requests) > 1.5
-        assert eagle.codes(ours) == []
+        assert set(eagle.codes(ours)) <= HARMLESS
 
 
 @pytest.mark.slow
@@ -100,10 +101,14 @@ def test_calls_through_several_workers_in_increments(launch, target, head, commo
     more = ("--tokenizer-worker-num", 2, "--incremental-streaming-output", *LOOKUP)
     leads = ["Let me look."[:length] for length in range(1, 13)]
     requests = [replace(tool_call(lead, "now", {}), choices=2) for lead in leads]
-    with launch(*eagle.flags(target, head, TREE), *common, *more, cold=True) as ours:
+    env = {"SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300"}  # each worker imports SGLang anew
+    with launch(*eagle.flags(target, head, TREE), *common, *more, env=env, within=600) as ours:
         for lead, reply in zip(leads, replies.send_all(ours, requests), strict=True):
             assert [(each.text, each.calls) for each in reply.choices] == [(lead, {0: "now{}"})] * 2
-        assert ours.info()["internal_states"][0]["avg_spec_accept_length"] > 1.5
+            assert all(each.longest_chunk <= 2 for each in reply.choices)  # the longest token
+        same = Request("generate", requests[-1].prompt_ids(ours), requests[-1].sampling)
+        reply = replies.send(ours, same)
+        assert reply.usage["completion_tokens"] > 1.5 * reply.steps > 0
 
 
 def test_after_a_late_fallback_the_whole_context_is_there(launch, target, head, common, plain):

@@ -21,6 +21,7 @@ class Choice:
     tokens: list = field(default_factory=list)  # as far as the route tells them
     logprobs: list = field(default_factory=list)  # for each token: its own, then the likeliest
     calls: dict = field(default_factory=dict)  # by index: the name, then the arguments
+    longest_chunk: int = 0  # in characters
 
 
 @dataclass
@@ -78,7 +79,8 @@ def _openai(updates, count):
     choices = [Choice() for _ in range(count)]
     for part in (part for update in updates for part in update["choices"]):
         choice, message = choices[part["index"]], part.get("delta") or part.get("message") or {}
-        choice.text += part.get("text") or message.get("content") or ""
+        text = part.get("text") or message.get("content") or ""
+        choice.text, choice.longest_chunk = choice.text + text, max(choice.longest_chunk, len(text))
         for call in message.get("tool_calls") or ():
             more = "".join(call["function"].get(key) or "" for key in ("name", "arguments"))
             choice.calls[call["index"]] = choice.calls.get(call["index"], "") + more
