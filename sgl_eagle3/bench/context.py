@@ -10,7 +10,7 @@ from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.target import read_target
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.prompts import Conversation, Message
-from sgl_eagle3.prompts.decoding import read_text
+from sgl_eagle3.prompts.formats import read_text
 from sgl_eagle3.servers.client import Client
 
 _ACKNOWLEDGEMENT = Message(role="assistant", content="I have read it. What can I do for you?")

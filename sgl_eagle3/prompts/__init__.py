@@ -1,9 +1,8 @@
 """Prompt files, read the same way by every command."""
 
-from sgl_eagle3.prompts.messages import Conversation, Message
+from sgl_eagle3.prompts.formats import BadRow
+from sgl_eagle3.prompts.messages import Conversation, Message, as_request
 from sgl_eagle3.prompts.reader import PromptFile, builtin_prompts, read_prompts, scan_prompts
-from sgl_eagle3.prompts.request import as_request
-from sgl_eagle3.prompts.rows import BadRow
 
 __all__ = [
     "BadRow",

@@ -3,8 +3,9 @@
 import contextlib
 from typing import Any
 
-from sgl_eagle3.prompts.lookalikes import is_log_record, stored_chat
 from sgl_eagle3.prompts.messages import (
+    REQUEST_FIELDS,
+    TOOL_FIELDS,
     Conversation,
     Json,
     Message,
@@ -14,8 +15,8 @@ from sgl_eagle3.prompts.messages import (
     first_question,
     from_json,
     is_blank,
+    request_options,
 )
-from sgl_eagle3.prompts.request import REQUEST_FIELDS, TOOL_FIELDS, request_options
 from sgl_eagle3.prompts.templated import is_templated, is_transcript
 from sgl_eagle3.prompts.turns import (
     REASONING_FIELDS,
@@ -23,9 +24,10 @@ from sgl_eagle3.prompts.turns import (
     is_only_reasoning,
     is_turn,
     role_of,
+    stored_chat,
     text_of,
 )
-from sgl_eagle3.prompts.unread import unread_fields
+from sgl_eagle3.prompts.unread import is_log_record, unread_fields
 
 # A row with several of these is read from the first that is filled in.
 LIST_FIELDS = ("messages", "conversations", "conversation", "turns")

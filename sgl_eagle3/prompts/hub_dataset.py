@@ -11,7 +11,7 @@ from sgl_eagle3.checkpoint.hub_cache import cached_snapshot
 from sgl_eagle3.checkpoint.hub_faults import TIMEOUT_SECONDS, is_refusal, retried, unreachable
 from sgl_eagle3.checkpoint.locate import is_plainly_a_path
 from sgl_eagle3.errors import UserError, shown
-from sgl_eagle3.prompts.decoding import MAX_BYTES
+from sgl_eagle3.prompts.formats import MAX_BYTES
 
 logger = logging.getLogger(__name__)
 

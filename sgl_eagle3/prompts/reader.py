@@ -1,32 +1,19 @@
 """From a path to conversations, with an account of the rows that were left out."""
 
 import logging
-import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgl_eagle3.errors import UserError, first_few
 from sgl_eagle3.prompts.conversations import PROMPT_FIELDS, to_conversation
-from sgl_eagle3.prompts.csv_rows import csv_rows
-from sgl_eagle3.prompts.decoding import read_text
-from sgl_eagle3.prompts.fences import FENCE, unfenced
+from sgl_eagle3.prompts.formats import BadRow, read_rows
 from sgl_eagle3.prompts.hub_dataset import dataset_files, names_a_dataset
-from sgl_eagle3.prompts.json_rows import JSON_LINES_SUFFIXES, json_rows, parse_line
-from sgl_eagle3.prompts.lookalikes import is_log
 from sgl_eagle3.prompts.messages import Conversation, UnusableRow
-from sgl_eagle3.prompts.parquet_rows import parquet_rows
-from sgl_eagle3.prompts.rows import BadRow, Row, text_rows
-from sgl_eagle3.prompts.templated import is_templated, starts_templated
 
 logger = logging.getLogger(__name__)
 
 _BAD_ROWS_NAMED = 10
-_TABLE_SUFFIXES = (".csv", ".tsv")
-_JSON_SUFFIXES = (".json", *JSON_LINES_SUFFIXES)
-# Narrow enough that a text prompt such as "[Draft] Dear..." or "{name} is..." does not match.
-_LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
 
 
 @dataclass(frozen=True)
@@ -65,7 +52,7 @@ def _read_file(path: str | Path, whole: bool) -> list[Conversation]:
 def scan_prompts(path: str | Path, whole: bool = False) -> PromptFile:
     """Every row of the file, as a conversation or as the reason why it is none."""
     found = PromptFile([], [])
-    for row in _rows(Path(path)):
+    for row in read_rows(Path(path)):
         if isinstance(row, BadRow):
             found.bad_rows.append(row)
             continue
@@ -81,35 +68,6 @@ def scan_prompts(path: str | Path, whole: bool = False) -> PromptFile:
 def builtin_prompts() -> list[Conversation]:
     """A small mix of writing, explanation, code and arithmetic."""
     return read_prompts(Path(__file__).with_name("builtin.txt"))
-
-
-def _rows(path: Path) -> Iterable[Row | BadRow]:
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        return parquet_rows(path)
-    text, language = unfenced(read_text(path))
-    if suffix not in _TABLE_SUFFIXES + _JSON_SUFFIXES:
-        suffix = f".{language}"
-    if suffix in _TABLE_SUFFIXES:
-        return csv_rows(text, path)
-    if suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
-        return json_rows(text, path)
-    lines = list(text_rows(text))
-    if sum(bool(_LOOKS_LIKE_JSON.match(row.value)) for row in lines) >= len(lines) / 2:
-        return map(parse_line, lines)  # under a title or a comment
-    if is_log(path, [row.value for row in lines]):
-        raise UserError(
-            f"{path} is a log, and its lines are not prompts",
-            'write each request in it as a line of a .jsonl file: {"messages": [...]}',
-        )
-    if lines and starts_templated(text) and not all(is_templated(row.value) for row in lines):
-        raise UserError(
-            f"{path} holds templated text, and nothing tells where one chat ends",
-            'write each chat as a line of a .jsonl file: {"text": "..."}',
-        )
-    return [
-        BadRow(row.line, "a Markdown fence") if FENCE.fullmatch(row.value) else row for row in lines
-    ]
 
 
 def _listing(bad_rows: list[BadRow]) -> str:

@@ -1,5 +1,9 @@
 """One logged turn, as any of the usual APIs and data sets spell it, to OpenAI's messages."""
 
+import ast
+import contextlib
+import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,8 +19,8 @@ from sgl_eagle3.prompts.messages import (
     first_of,
     is_blank,
     to_json,
+    tool_calls,
 )
-from sgl_eagle3.prompts.tools import tool_calls
 from sgl_eagle3.prompts.unread import unread_fields
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
@@ -38,6 +42,11 @@ _REASONING = ("assistant_analysis", "analysis", "reasoning", "thinking")
 _CALLS = ("function_call", "tool_call", "tool_use")
 _RESULTS = ("function_call_output", "tool_result")
 _HARMONY_TOOL = "functions."
+_OPENS_A_CHAT = re.compile(
+    r"""[\s\["'\\]*\{.{0,2000}?(?<=["'])(role|from)[\\"']+:[\s\\"']+(system|user|human|assistant)""",
+    re.DOTALL,
+)
+_CHAT_ROLES = ("system", "developer", "user", "assistant")
 
 
 def is_turn(value: Any) -> bool:
@@ -198,3 +207,31 @@ def _texts(content: Any) -> list[str]:
             kind = part.get("type") or next(iter(part), "empty")
             raise UnusableRow(f"a message has a part other than text ({shown(kind)})")
     return [checked_text(part["text"] if isinstance(part, dict) else part) for part in content]
+
+
+def stored_chat(value: Any) -> Any:
+    """The messages, request or reply that a string spells out. Any other value is left as it is."""
+    if isinstance(value, list):
+        return [stored_chat(each) if isinstance(each, str) else each for each in value]
+    if not isinstance(value, str) or not re.match(r'\s*("?[\[{])', value):
+        return value
+    try:
+        parsed, end = json.JSONDecoder(strict=False).raw_decode(text := value.strip())
+    except (ValueError, RecursionError):
+        if not _OPENS_A_CHAT.match(value):
+            return value
+        try:  # pandas writes a list into a table as Python does
+            parsed, end = ast.literal_eval(text), len(text)
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            raise UnusableRow("a chat is stored as text, and is not valid JSON") from None
+    if isinstance(parsed, str | list):  # it may be encoded twice
+        parsed = stored_chat(parsed)
+    return parsed if end == len(text) and _holds_turns(parsed) else value
+
+
+def _holds_turns(value: Any, depth: int = 6) -> bool:
+    with contextlib.suppress(UnusableRow):
+        if is_turn(value) and role_of(value) in _CHAT_ROLES:
+            return True
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > 0 and any(_holds_turns(part, depth - 1) for part in parts)

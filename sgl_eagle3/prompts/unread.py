@@ -1,7 +1,8 @@
-"""Tells the fields that a model would have seen from those that only describe a row."""
+"""Tells what a model would have seen from what only surrounds it: metadata, and logs' lines."""
 
 import re
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 from sgl_eagle3.errors import shown
@@ -21,6 +22,15 @@ _CONSTRAINT_NAME = re.compile(
     r"response_format|json_schema|regex|ebnf|guided_\w+|structur\w+_(tag|outputs)|stop|logit_bias"
     r"|sampling_params"
 )
+
+_LEVEL = r"TRACE|DEBUG|INFO|WARN(ING)?|ERROR|CRITICAL|FATAL"
+# A time or a level, perhaps behind colours, an address, or the name of a process or container.
+_LOG_LINE = re.compile(
+    r"(\x1b\[[\d;]*m|\s|\([^()]{1,40}\)|\[[a-z][^\[\]]{0,80}\]|[\w.-]{1,60} +\| |[\d.]+ - \S+ )*+"
+    rf"(\[?({_LEVEL})[]:\s\x1b]|(time|ts|level)=|[IWE]\d{{4}} \d\d:"
+    r"|\[?(\d[\w/.-]{3,10}[T :]|[A-Z][a-z]{2} +\d\d? )?\d\d:\d\d:\d\d)"
+)
+_LOG_NAME = re.compile(r".*\.log(\.\d+)?", re.IGNORECASE)
 
 
 def may_hold_content(name: str) -> bool:
@@ -44,3 +54,16 @@ def unread_fields(fields: Json, read: Collection[str] = ()) -> Iterator[str]:
 def _names_media(value: Any) -> bool:
     first = value[0] if isinstance(value, list) else value
     return isinstance(first, str) and bool(_MEDIA_VALUE.match(first))
+
+
+def is_log(path: Path, lines: list[str]) -> bool:
+    """Tracebacks and progress bars leave many lines of a log unstamped."""
+    stamped = sum(bool(_LOG_LINE.match(line)) for line in lines)
+    return bool(_LOG_NAME.fullmatch(path.name)) or stamped > len(lines) / 4
+
+
+def is_log_record(fields: Json) -> bool:
+    """As structured loggers write them."""
+    level = fields.get("level") or fields.get("levelname") or fields.get("severity")
+    is_record = "record" in fields and _LOG_LINE.match(str(fields.get("text")))
+    return bool(is_record or re.fullmatch(_LEVEL, str(level), re.IGNORECASE))

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 from pyarrow import parquet
 
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.prompts import BadRow, hub_dataset, parquet_rows, read_prompts, scan_prompts
+from sgl_eagle3.prompts import BadRow, formats, hub_dataset, read_prompts, scan_prompts
 from support.local_hub import DROPPED, serving
 
 ASKED, ANSWERED = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "7"}
@@ -47,7 +47,7 @@ def test_parquet_rows_are_read_and_bad_ones_numbered(tmp_path):
 
 def test_a_cut_or_oversized_parquet_file_is_refused(tmp_path, monkeypatch):
     path = write_parquet(tmp_path / "rows.parquet", [{"prompt": "Q" * 100}] * 100)
-    monkeypatch.setattr(parquet_rows, "MAX_BYTES", 5000)
+    monkeypatch.setattr(formats, "MAX_BYTES", 5000)
     with pytest.raises(UserError, match="unpacks to over"):
         read_prompts(path)
     path.write_bytes(path.read_bytes()[:-9])

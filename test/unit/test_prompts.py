@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.prompts import builtin_prompts, decoding, read_prompts, scan_prompts
+from sgl_eagle3.prompts import builtin_prompts, formats, read_prompts, scan_prompts
 
 
 def user(text):
@@ -219,7 +219,7 @@ def test_missing_file(tmp_path):
 
 
 def test_size_limit(write, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_BYTES", 4)
+    monkeypatch.setattr(formats, "MAX_BYTES", 4)
     assert texts(read_prompts(write("p.txt", "abcd"))) == ["abcd"]
     with pytest.raises(UserError, match="the limit for one prompt file"):
         read_prompts(write("p.txt", "abcde"))
