@@ -1,6 +1,7 @@
 """The alert rules and the dashboard, with the real promtool and a real Prometheus."""
 
 import contextlib
+import functools
 import json
 import subprocess
 from pathlib import Path
@@ -80,4 +81,4 @@ def test_a_real_prometheus_raises_alerts_and_fills_every_panel(
         for panel in json.loads((MONITORING / "dashboard.json").read_text())["panels"]:
             expression = panel["targets"][0]["expr"]
             filled = expression.replace("$instance", ".*").replace("$__rate_interval", "5m")
-            assert query(filled), panel["title"]
+            until(functools.partial(query, filled), serve)  # a rate is unknown after a rollback

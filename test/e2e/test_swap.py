@@ -18,6 +18,7 @@ from support.operating import answer, command, metric, report, scrape, unchanged
 pytestmark = pytest.mark.both_versions_when_slow
 slow = pytest.mark.slow
 MOE = "qwen3_moe"  # SGLang's Llama has no DP attention
+SLOW_WORKERS = {"SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "120"}  # for a busy machine
 LM_HEAD = "lm_head.weight"
 
 
@@ -201,7 +202,7 @@ def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head,
     [
         pytest.param(("--tp-size", 2), {"TEST_OVERLAP": "1"}, 5, id="two-ranks", marks=slow),
         pytest.param((*LOOKUP, *GOVERNOR), SWITCHING, 50, id="fast-path", marks=slow),
-        pytest.param(("--tokenizer-worker-num", 2), {}, 5, id="tokenizers", marks=slow),
+        pytest.param(("--tokenizer-worker-num", 2), SLOW_WORKERS, 5, id="tokenizers", marks=slow),
         pytest.param((), {"SGLANG_USE_PICKLE_IPC": "0"}, 5, id="msgpack", marks=slow),
     ],
 )
