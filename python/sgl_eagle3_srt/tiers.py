@@ -3,12 +3,11 @@
 from sgl_eagle3_srt.adaptive.seams import ADAPTIVE
 from sgl_eagle3_srt.base.seams import FLAGS, REPORTS
 from sgl_eagle3_srt.compat.tier import Tier
-from sgl_eagle3_srt.cpu.adaptive.seams import CPU_ADAPTIVE
 from sgl_eagle3_srt.cpu.seams import (
     CPU,
     CPU_8_BITS,
-    CPU_DISAGGREGATION,
-    CPU_DP_ATTENTION,
+    CPU_ADAPTIVE,
+    CPU_DISTRIBUTED,
     CPU_SPECULATION,
 )
 from sgl_eagle3_srt.launch.seams import LAUNCH
@@ -23,7 +22,7 @@ def wanted(*, on_cpu: bool, is_enabled: bool) -> list[Tier]:
     """Under SGL_EAGLE3=0 the same command line must still parse, run, and keep its keys secret."""
     tiers = [*FLAGS, KEYS]
     if on_cpu:
-        tiers += [CPU, CPU_SPECULATION, CPU_8_BITS, CPU_DP_ATTENTION, CPU_DISAGGREGATION]
+        tiers += [CPU, CPU_SPECULATION, CPU_8_BITS, CPU_DISTRIBUTED]
     if is_enabled:
         tiers += [LAUNCH, *REPORTS, *WORKAROUNDS, *STREAMS, SPECULATIVE, ALL_REDUCE]
         tiers += [ADAPTIVE, WEIGHT_SYNC, RECORDING, LIVE]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgl_eagle3.drafting.transfer import to_device
+from sgl_eagle3.drafting.device import to_device
 
 LONGEST_MATCH = 24
 

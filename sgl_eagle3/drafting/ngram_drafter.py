@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sgl_eagle3.drafting.device import to_device
 from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.scoring import Candidates, CandidateScorer
-from sgl_eagle3.drafting.transfer import to_device
 from sgl_eagle3.drafting.tree import Beam, Trees
 
 

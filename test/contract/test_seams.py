@@ -133,7 +133,7 @@ def test_every_name_that_the_source_relies_on_is_listed(tiers):
     folders = {
         "models": ["speculative"],
         "speculative": ["all_reduce_cleanup"],
-        "cpu": ["cpu_speculation", "cpu_8_bits", "cpu_dp_attention"],
+        "cpu": ["cpu_speculation", "cpu_8_bits", "cpu_distributed"],
         "cpu/adaptive": ["cpu_adaptive"],
         "live": ["live", "keys", "recording"],
     }

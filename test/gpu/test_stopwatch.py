@@ -1,6 +1,6 @@
 import torch
 
-from sgl_eagle3.drafting.stopwatch import Stopwatch
+from sgl_eagle3.drafting.device import Stopwatch
 
 
 def test_a_step_is_charged_only_its_own_work(device):

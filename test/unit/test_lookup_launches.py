@@ -14,11 +14,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from sgl_eagle3.drafting.dispatch import ngram_drafter_for
 from sgl_eagle3.drafting.fused.drafter import FusedNgramDrafter
 from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
 from sgl_eagle3.drafting.tree import Beam
+from sgl_eagle3_srt.adaptive.merger import ngram_drafter_for
 
 TOPKS = pytest.mark.parametrize("topk", [1, 4], ids=["chain", "tree"])
 

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from sgl_eagle3.drafting.budget import verify_lens_within
+from sgl_eagle3.drafting.device import Stopwatch
 from sgl_eagle3.drafting.policy import AdaptivePolicy, Step
 from sgl_eagle3.drafting.sizes import NO_DRAFTS, Choice, DraftSize
-from sgl_eagle3.drafting.stopwatch import Stopwatch
 from sgl_eagle3_srt.adaptive.states import RuntimeStates
 from sgl_eagle3_srt.base.draft_trace import DraftTrace, trace_of
 from sgl_eagle3_srt.base.requests import wants_drafts

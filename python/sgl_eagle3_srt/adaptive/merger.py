@@ -1,10 +1,12 @@
 """Stands between the head's draft and SGLang's tree builder, and adds lookup's nodes to it."""
 
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
 from sgl_eagle3.drafting.scoring import COST_UNITS
 from sgl_eagle3.drafting.tree import Beam
@@ -72,3 +74,11 @@ class DraftMerger:
 def _texts(batch: Any) -> tuple[Tensor, Tensor]:
     """A text's last token comes right after its KV cache."""
     return batch.req_pool_indices, batch.seq_lens
+
+
+def ngram_drafter_for(proposer: NgramProposer, device: str) -> NgramDrafter:
+    if device == "cuda" and find_spec("triton"):  # ROCm goes by that name too
+        from sgl_eagle3.drafting.fused.drafter import FusedNgramDrafter
+
+        return FusedNgramDrafter(proposer, device)
+    return NgramDrafter(proposer, device)

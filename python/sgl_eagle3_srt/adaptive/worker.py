@@ -7,14 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from sgl_eagle3.check import Finding
-from sgl_eagle3.drafting.dispatch import ngram_drafter_for
 from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
 from sgl_eagle3_srt.adaptive import plain_step
 from sgl_eagle3_srt.adaptive.draft_worker import AdaptiveDraftWorker
 from sgl_eagle3_srt.adaptive.governor import Governor
 from sgl_eagle3_srt.adaptive.memory import leaving_room_for_prefill
-from sgl_eagle3_srt.adaptive.merger import DraftMerger
+from sgl_eagle3_srt.adaptive.merger import DraftMerger, ngram_drafter_for
 from sgl_eagle3_srt.adaptive.states import RuntimeStates
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.base.tp_group import RankFailure

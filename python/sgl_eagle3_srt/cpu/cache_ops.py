@@ -1,4 +1,4 @@
-"""Slot bookkeeping for speculation, under SGLang's argument names.
+"""The KV pool's one operator, and slot bookkeeping for speculation under SGLang's argument names.
 
 These run between graphs on a handful of numbers, where NumPy's calls cost far less than torch's.
 """
@@ -7,7 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, move_kv_cache_native
 from torch import Tensor
+
+from sgl_eagle3_srt.cpu.kernels.graph import launch
+from sgl_eagle3_srt.cpu.kernels.library import library
 
 
 def _ranges(rows: Tensor, starts: Tensor, stops: Tensor) -> zip:  # type: ignore[type-arg]
@@ -92,3 +96,16 @@ def bonus_tokens(
     """The last token of each accepted path, which is the target's own."""
     paths = accept_tokens.numpy().reshape(batch_size, accept_stride)
     bonus_tokens.numpy()[:] = paths[np.arange(batch_size), accept_lens.numpy() - 1]
+
+
+class CpuKVPool(MHATokenToKVPool):
+    def _init_kv_copy_and_warmup(self) -> None:
+        self._kv_copy_config = None
+
+    def _move_kv_cache_impl(self, tgt_loc: torch.Tensor, src_loc: torch.Tensor) -> None:
+        to, source = tgt_loc.long().contiguous(), src_loc.long().contiguous()
+        if library() is None:
+            move_kv_cache_native(self.k_buffer, self.v_buffer, to, source)
+        else:
+            buffers = (self.data_ptrs, self.data_strides, len(self.data_ptrs))
+            launch("move_rows", *buffers, to, source, to.numel())

@@ -1,4 +1,7 @@
-"""Server arguments and process settings that suit a CPU. The user's own flags win."""
+"""Server arguments and process settings that suit a CPU.
+
+The user's own flags win, but for those that need a GPU: each of those is changed with a finding.
+"""
 
 import copy
 import os
@@ -12,6 +15,12 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_parallel
 
+from sgl_eagle3.check import Launch
+from sgl_eagle3.check.cpu_flags import repair_cpu_flags
+from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.errors import shown
+from sgl_eagle3_srt.base.reporting import log_findings
+from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.cpu.activation import NAME, require_cpu
 
 # SGLang would fill the machine's memory with KV cache.
@@ -80,3 +89,22 @@ def set_up_process(*, numa_index: int, world_size: int) -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     # SGLang compiles a few helpers; that takes minutes here, and graphs already skip Python.
     torch.compiler.set_stance("force_eager")
+
+
+def set_aside(server_args: Any, step: Callable[[Any], None]) -> None:
+    """Just before SGLang picks a CPU's attention, which it does only where no flag names one."""
+    args, found = resolving_view(server_args), Findings()
+    launch = Launch.from_server_args(args)
+    changes = repair_cpu_flags(launch, args.speculative_algorithm is not None, found)
+    if args.moe_runner_backend not in ("auto", "triton"):
+        changes["moe_runner_backend"] = "auto"
+        experts = f"--moe-runner-backend {shown(args.moe_runner_backend)}"
+        found.repaired("backend", f"using torch's experts, not {experts}", remedy="none needed")
+    if changes:
+        declare_resolution(server_args, NAME, **changes)
+    status = status_of(server_args)
+    known = status.findings if status else []  # the check of an EAGLE3 launch has seen most
+    news = [finding for finding in found if finding not in known]
+    known += news
+    log_findings(news)
+    step(server_args)

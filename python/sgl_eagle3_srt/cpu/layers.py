@@ -9,13 +9,14 @@ from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod
 from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
+from sglang.srt.layers.rotary_embedding.factory import get_rope
 from sglang.srt.layers.rotary_embedding.rope_variant import DeepseekScalingRotaryEmbedding
 from torch import Tensor
 
+from sgl_eagle3_srt.cpu.activation import NAME
 from sgl_eagle3_srt.cpu.kernels import rowwise
 from sgl_eagle3_srt.cpu.kernels.graph import launch_python
 from sgl_eagle3_srt.cpu.kernels.linear import Accuracy, linear
-from sgl_eagle3_srt.cpu.mla import set_up_mla
 
 
 def apply_linear(_method: object, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -94,10 +95,26 @@ _KERNELS: dict[object, Callable[..., Any]] = {
 
 def use_kernels(model: torch.nn.Module) -> None:
     if any(hasattr(module, "kv_b_proj") for module in model.modules()):
-        set_up_mla()
+        _set_up_mla()
     module: Any
     for module in model.modules():
         if type(module) is torch.nn.Linear:
             module.forward = functools.partial(_plain_linear, module)
         elif kernel := _KERNELS.get(getattr(type(module), "forward_native", None)):
             module._forward_method = functools.partial(kernel, module)
+
+
+def any_rope(*settings: Any) -> Any:
+    """SGLang's factory for a CPU builds only YaRN. Its last argument is the device."""
+    return get_rope(*settings[:-1])
+
+
+def _set_up_mla() -> None:
+    """Latent attention has one KV head, whose values are part of its keys."""
+    # Late, because other models need none of SGLang's DeepSeek code.
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    # SGLang would expand the keys of a fresh prompt, and write its cache with a Triton kernel.
+    handlers.AttentionBackendRegistry.register(NAME, lambda *_: handlers.AttnForwardMethod.MLA)
+    # Its MLA head waits for CUDA, on any device, once it has borrowed the target's embedding.
+    torch.cuda.synchronize = torch.cpu.synchronize

@@ -48,7 +48,7 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
         use_kernels(model)
 
     def get_kv_pool_cls(self, *, kind: str) -> type | None:
-        from sgl_eagle3_srt.cpu.kv_pool import CpuKVPool
+        from sgl_eagle3_srt.cpu.cache_ops import CpuKVPool
 
         return CpuKVPool if kind == "mha" else None
 

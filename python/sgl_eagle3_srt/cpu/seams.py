@@ -45,7 +45,7 @@ CPU = Tier(
             "cpu.defaults.set_up_process",
             "numa_index world_size",
         ),
-        Resolution("srt.arg_groups.platform_hook.handle_cpu_backends", "cpu.gpu_flags.set_aside"),
+        Resolution("srt.arg_groups.platform_hook.handle_cpu_backends", "cpu.defaults.set_aside"),
         Replace(versions.CURRENT_STREAM, "cpu.graph_backend.current_stream"),
         SetUp(
             "srt.layers.attention.attention_registry.register_attention_backend",
@@ -76,9 +76,7 @@ CPU = Tier(
         ),
         Around("srt.layers.moe.fused_moe_native.moe_forward_native", "cpu.layers.apply_experts"),
         *(
-            Around(
-                f"{_PARTS}.weight_updater.WeightUpdater.{update}", "cpu.weight_updates.repack_after"
-            )
+            Around(f"{_PARTS}.weight_updater.WeightUpdater.{update}", "cpu.weights.repack_after")
             for update in (
                 "update_weights_from_disk",
                 "update_weights_from_tensor",
@@ -88,7 +86,7 @@ CPU = Tier(
         ),
         Around(
             "srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager.release_memory_occupation",
-            "cpu.weight_updates.release_memory",
+            "cpu.weights.release_memory",
         ),
         Replace(
             "srt.mem_cache.allocation.get_last_loc", "cpu.cache_ops.last_slots", "req_to_token"
@@ -98,7 +96,9 @@ CPU = Tier(
             "cpu.sampling_ops.murmur_hash32",
             "seed positions col_indices",
         ),
-        Replace("srt.layers.rotary_embedding.factory.get_rope_cpu", "cpu.mla.any_rope", "device"),
+        Replace(
+            "srt.layers.rotary_embedding.factory.get_rope_cpu", "cpu.layers.any_rope", "device"
+        ),
         Around("srt.layers.sampler.Sampler.forward", "cpu.shortcuts.with_vector_argmax"),
         Around(
             "srt.layers.sampler.top_k_top_p_min_p_sampling_from_probs_torch",
@@ -184,10 +184,10 @@ CPU_8_BITS = Tier(
     [
         Around(
             "srt.model_executor.model_runner.ModelRunner.maybe_apply_post_load_model_transforms",
-            "cpu.eight_bits.choose_accuracy",
+            "cpu.weights.choose_accuracy",
         ),
         Around(
-            "srt.managers.scheduler.Scheduler.run_batch", "cpu.eight_bits.screen_if_greedy", "batch"
+            "srt.managers.scheduler.Scheduler.run_batch", "cpu.weights.screen_if_greedy", "batch"
         ),
         Attributes(versions.REQUEST, "grammar custom_logit_processor return_sampling_mask"),
         Attributes("srt.sampling.sampling_params.SamplingParams", "beam_width"),
@@ -198,26 +198,43 @@ CPU_8_BITS = Tier(
 _BATCH = "srt.model_executor.forward_batch_info"
 _GROUPS = "srt.distributed.parallel_state"
 
-CPU_DP_ATTENTION = Tier(
-    "cpu_dp_attention",
+CPU_DISTRIBUTED = Tier(
+    "cpu_distributed",
     [
         Requires(f"{_GROUPS}._groups"),
         Attributes(
             f"{_GROUPS}.GroupCoordinator",
             "_all_gather_into_tensor _reduce_scatter_tensor _all_reduce_in_place",
         ),
-        Replace(f"{_GROUPS}.reg_all_gather_into_tensor", "cpu.dp_attention.all_gather"),
-        Replace(f"{_GROUPS}.reg_reduce_scatter_tensor", "cpu.dp_attention.reduce_scatter"),
-        Replace(f"{_GROUPS}.inplace_all_reduce", "cpu.dp_attention.all_reduce"),
-        Replace("srt.layers.dp_attention.memcpy", "cpu.dp_attention.copy_rows", "sz offset_src"),
+        Replace(f"{_GROUPS}.reg_all_gather_into_tensor", "cpu.distributed.all_gather"),
+        Replace(f"{_GROUPS}.reg_reduce_scatter_tensor", "cpu.distributed.reduce_scatter"),
+        Replace(f"{_GROUPS}.inplace_all_reduce", "cpu.distributed.all_reduce"),
+        Replace("srt.layers.dp_attention.memcpy", "cpu.distributed.copy_rows", "sz offset_src"),
         Requires(f"{_BATCH}._is_cpu"),
-        Around(f"{_BATCH}.ForwardBatch.prepare_mlp_sync_batch", "cpu.dp_attention.without_pinning"),
+        Around(f"{_BATCH}.ForwardBatch.prepare_mlp_sync_batch", "cpu.distributed.without_pinning"),
+        Around("srt.disaggregation.utils.get_kv_class", "cpu.distributed.without_events"),
     ],
     needs=("cpu",),
 )
 
-CPU_DISAGGREGATION = Tier(
-    "cpu_disaggregation",
-    [Around("srt.disaggregation.utils.get_kv_class", "cpu.disaggregation.without_events")],
-    needs=("cpu",),
+CPU_ADAPTIVE = Tier(
+    "cpu_adaptive",
+    [
+        SetUp("srt.speculative.eagle_worker_v2.EAGLEWorkerV2", "cpu.adaptive.fast_path.register"),
+        Requires(
+            "srt.managers.utils.GenerationBatchResult",
+            "logits_output next_token_ids can_run_cuda_graph speculative_num_draft_tokens "
+            "next_draft_input accept_lens accept_index new_seq_lens",
+        ),
+        Attributes("srt.managers.schedule_batch.Req", "return_sampling_mask"),
+        Attributes(
+            "srt.managers.schedule_batch.ScheduleBatch",
+            "return_logprob return_hidden_states has_grammar sampling_info",
+        ),
+        Attributes(
+            "srt.sampling.sampling_batch_info.SamplingBatchInfo",
+            "temperatures top_ks top_ps min_ps",
+        ),
+    ],
+    needs=("adaptive", "cpu_speculation"),
 )

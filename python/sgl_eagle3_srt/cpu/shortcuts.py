@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sgl_eagle3_srt.compat.patching import patched
 from sgl_eagle3_srt.cpu.kernels.library import library
-from sgl_eagle3_srt.cpu.kernels.sampling import Filters, sample
+from sgl_eagle3_srt.cpu.kernels.rowwise import Filters, sample
 
 _torch_argmax = torch.argmax
 

@@ -8,7 +8,7 @@ from sglang.srt.speculative import eagle_worker_common as stock
 from torch import Tensor
 
 from sgl_eagle3.drafting.budget import cut_paths
-from sgl_eagle3.drafting.transfer import to_device
+from sgl_eagle3.drafting.device import to_device
 from sgl_eagle3_srt.base.requests import wants_drafts
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.patching import patched

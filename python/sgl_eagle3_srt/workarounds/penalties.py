@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgl_eagle3.drafting.transfer import to_device
+from sgl_eagle3.drafting.device import to_device
 
 
 def penalize(logits: Tensor, requests: Sequence[Any], trees: Any = None) -> None:

@@ -7,9 +7,8 @@ import triton
 from torch import Tensor
 
 from sgl_eagle3.drafting.fused import kernels
-from sgl_eagle3.drafting.fused.ngram import Texts
-from sgl_eagle3.drafting.fused.scoring import FIELDS, Scorer
-from sgl_eagle3.drafting.fused.tree import MOST_NODES
+from sgl_eagle3.drafting.fused.ngram import NgramTables
+from sgl_eagle3.drafting.fused.scoring import FIELDS, MOST_NODES, Scorer
 from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
 from sgl_eagle3.drafting.scoring import COST_UNITS, chances_of
@@ -25,7 +24,7 @@ class FusedNgramDrafter(NgramDrafter):
     def __init__(self, proposer: NgramProposer, device: str) -> None:
         super().__init__(proposer, device)
         text, after, counts = proposer.text, proposer.after, self.scorer.counts
-        self._texts = Texts(text, after, proposer.factors, text.shape[1], after.shape[1])
+        self._texts = NgramTables(text, after, proposer.factors, text.shape[1], after.shape[1])
         tally = torch.zeros_like(counts, dtype=torch.int32)
         self._scorer = Scorer(counts, self.scorer.match_edges, tally)
         self._chances = chances_of(torch.arange(_HIGHEST_COST + 1, device=device))

@@ -7,9 +7,17 @@ aligned. Every argument that comes from a batch is exempt from that.
 import triton
 import triton.language as tl
 
-from sgl_eagle3.drafting.fused.ngram import Texts, append
-from sgl_eagle3.drafting.fused.scoring import FIELDS, Scorer, clear_tally, offer, tally
-from sgl_eagle3.drafting.fused.tree import ancestors_of, bits, unpacked
+from sgl_eagle3.drafting.fused.ngram import NgramTables, append
+from sgl_eagle3.drafting.fused.scoring import (
+    FIELDS,
+    Scorer,
+    ancestors_of,
+    bits,
+    clear_tally,
+    offer,
+    tally,
+    unpacked,
+)
 
 _BATCH = ["rows", "roots", "tokens", "tokens_stride", "count"]
 _SCORES = ["scores", "scores_stride"]
@@ -18,7 +26,7 @@ _BEAM = ["expanded", "expanded_stride", "kept", "kept_stride", "topk"]
 
 @triton.jit(do_not_specialize=[*_BATCH, *_SCORES])
 def merge_chain(
-    texts: Texts,
+    texts: NgramTables,
     scorer: Scorer,
     rows: tl.tensor,
     roots: tl.tensor,
@@ -57,7 +65,7 @@ def merge_chain(
 
 @triton.jit(do_not_specialize=[*_BATCH, *_BEAM, *_SCORES, "width"])
 def merge_beam(
-    texts: Texts,
+    texts: NgramTables,
     scorer: Scorer,
     rows: tl.tensor,
     roots: tl.tensor,
@@ -122,7 +130,7 @@ def merge_beam(
 
 @triton.jit(do_not_specialize=[*_BATCH, "counts", "learns"])
 def note_accepted(
-    texts: Texts,
+    texts: NgramTables,
     scorer: Scorer,
     rows: tl.tensor,
     roots: tl.tensor,

@@ -13,7 +13,7 @@ _LONGEST_MATCH = tl.constexpr(ngram.LONGEST_MATCH)
 _MATCH_BLOCK = tl.constexpr(triton.next_power_of_2(ngram.LONGEST_MATCH))
 
 
-class Texts(NamedTuple):
+class NgramTables(NamedTuple):
     """Of an `NgramProposer`."""
 
     text: Any
@@ -24,7 +24,9 @@ class Texts(NamedTuple):
 
 
 @triton.jit
-def longest_match(texts: Texts, row: tl.tensor, length: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def longest_match(
+    texts: NgramTables, row: tl.tensor, length: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The position after the match, and its length. Of equal ones, the shortest gram's wins."""
     grams = tl.arange(0, _GRAMS)
     in_gram = tl.arange(0, _LONGEST_GRAM)[None, :]
@@ -42,7 +44,7 @@ def longest_match(texts: Texts, row: tl.tensor, length: tl.tensor) -> tuple[tl.t
 
 @triton.jit
 def continuation(
-    texts: Texts, row: tl.tensor, length: tl.tensor, start: tl.tensor, depths: tl.tensor
+    texts: NgramTables, row: tl.tensor, length: tl.tensor, start: tl.tensor, depths: tl.tensor
 ) -> tl.tensor:
     period = tl.maximum(length - start, 1).to(tl.int32)
     return tl.maximum(tl.load(_ring(texts, row, start + depths % period)), 0).to(tl.int64)
@@ -50,7 +52,7 @@ def continuation(
 
 @triton.jit
 def append(
-    texts: Texts,
+    texts: NgramTables,
     row: tl.tensor,
     length: tl.tensor,
     tokens: tl.tensor,
@@ -72,12 +74,12 @@ def append(
 
 
 @triton.jit
-def _ring(texts: Texts, row: tl.tensor, positions: tl.tensor) -> tl.tensor:
+def _ring(texts: NgramTables, row: tl.tensor, positions: tl.tensor) -> tl.tensor:
     return texts.text + row * texts.capacity + (positions & texts.capacity - 1)
 
 
 @triton.jit
-def _slots(texts: Texts, row: tl.tensor, before: tl.tensor, grams: tl.tensor) -> tl.tensor:
+def _slots(texts: NgramTables, row: tl.tensor, before: tl.tensor, grams: tl.tensor) -> tl.tensor:
     factors = tl.load(texts.factors + grams * _LONGEST_GRAM + tl.arange(0, _LONGEST_GRAM)[None, :])
     hashes = tl.sum((before + 2).to(tl.int64) * factors, 1)
     return texts.after + row * texts.slots + (hashes >> 20 & texts.slots - 1)

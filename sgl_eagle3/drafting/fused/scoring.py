@@ -1,4 +1,7 @@
-"""One request's candidates: what they cost, and which of them were right."""
+"""One request's tree of candidates: what they cost, and which of them were right.
+
+A tree has a lane for each node, and a bit for each of a node's ancestors.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +9,9 @@ import triton
 import triton.language as tl
 
 from sgl_eagle3.drafting import scoring
-from sgl_eagle3.drafting.fused.ngram import Texts, continuation, longest_match
-from sgl_eagle3.drafting.fused.tree import above, bits, packed
+from sgl_eagle3.drafting.fused.ngram import NgramTables, continuation, longest_match
 
+MOST_NODES = 64  # the bits of a word
 # Kept from a merge until its outcome is known: tokens, depths, cells and ancestors.
 FIELDS = tl.constexpr(4)
 # Above any path's cost, and low enough to share 32 bits with a candidate's number.
@@ -36,7 +39,7 @@ class Scorer(NamedTuple):
 
 @triton.jit
 def offer(
-    texts: Texts,
+    texts: NgramTables,
     scorer: Scorer,
     row: tl.tensor,
     length: tl.tensor,
@@ -122,3 +125,40 @@ def _cells(scorer: Scorer, kinds: tl.tensor, matched: tl.tensor) -> tl.tensor:
 def _costs(scorer: Scorer, cells: tl.tensor) -> tl.tensor:
     hits, tries = tl.load(scorer.counts + cells), tl.load(scorer.counts + _CELLS + cells)
     return (tl.log(tl.div_rn(tries, hits)) * _COST_UNITS).to(tl.int32)  # `/` would approximate
+
+
+@triton.jit
+def bits(nodes: tl.tensor) -> tl.tensor:
+    return tl.full(nodes.shape, 1, tl.int64) << nodes.to(tl.int64)
+
+
+@triton.jit
+def ancestors_of(parents: tl.tensor, count: tl.tensor, block: tl.constexpr) -> tl.tensor:
+    """`parents` count the root as 0 and the nodes from 1."""
+    farthest = parents - 1
+    ancestors = tl.where(farthest >= 0, bits(tl.maximum(farthest, 0)), 0)
+    reach = 1
+    while reach < count - 1:
+        is_farthest = farthest[:, None] == tl.arange(0, block)[None, :]
+        ancestors |= tl.sum(tl.where(is_farthest, ancestors[None, :], 0), 1)
+        farthest = tl.max(tl.where(is_farthest, farthest[None, :], -1), 1)
+        reach *= 2
+    return ancestors
+
+
+@triton.jit
+def unpacked(ancestors: tl.tensor, block: tl.constexpr) -> tl.tensor:
+    """[nodes, nodes], bool."""
+    return ancestors[:, None] & bits(tl.arange(0, block))[None, :] != 0
+
+
+@triton.jit
+def packed(chosen: tl.tensor, block: tl.constexpr) -> tl.tensor:
+    """One word, with the bits of the chosen nodes."""
+    return tl.sum(tl.where(chosen, bits(tl.arange(0, block)), 0), 0)
+
+
+@triton.jit
+def above(ancestors: tl.tensor, values: tl.tensor, block: tl.constexpr) -> tl.tensor:
+    """Sums the values of each node's ancestors."""
+    return tl.sum(tl.where(unpacked(ancestors, block), values[None, :], 0), 1)

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from sgl_eagle3_srt.cpu.kernels.graph import Graph
-from sgl_eagle3_srt.cpu.kernels.linear import Accuracy, is_screening, linear
-from sgl_eagle3_srt.cpu.kernels.packing import repack_weights
+from sgl_eagle3_srt.cpu.kernels.linear import Accuracy, is_screening, linear, repack_weights
 
 SHAPES = [(4001, 70), (131, 2100)]  # neither fills its last panel or block
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -5,8 +5,7 @@ from torch.testing import assert_close
 
 from sgl_eagle3_srt.cpu.kernels import library, rowwise
 from sgl_eagle3_srt.cpu.kernels.graph import Graph
-from sgl_eagle3_srt.cpu.kernels.linear import linear
-from sgl_eagle3_srt.cpu.kernels.packing import repack_weights
+from sgl_eagle3_srt.cpu.kernels.linear import linear, repack_weights
 
 
 @pytest.mark.parametrize("stored_as", [torch.bfloat16, torch.float16, torch.float32])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from sgl_eagle3_srt.cpu.kernels.sampling import Filters, sample
+from sgl_eagle3_srt.cpu.kernels.rowwise import Filters, sample
 
 VOCAB, DRAWS, ALL = 700, 10_000, 1 << 30
 

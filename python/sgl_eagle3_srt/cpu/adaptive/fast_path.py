@@ -25,7 +25,7 @@ from sgl_eagle3_srt.cpu.adaptive.ngram_drafter import fastest_ngram_drafter
 from sgl_eagle3_srt.cpu.attention import CpuAttentionBackend
 from sgl_eagle3_srt.cpu.graph_backend import Array, RunnerGraphs, as_array
 from sgl_eagle3_srt.cpu.kernels.library import library
-from sgl_eagle3_srt.cpu.kernels.sampling import Filters, sample
+from sgl_eagle3_srt.cpu.kernels.rowwise import Filters, sample
 
 Draw = Callable[[list[int]], list[int]]  # the target's token after each of these nodes
 

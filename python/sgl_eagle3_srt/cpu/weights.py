@@ -1,11 +1,15 @@
-"""Where an 8-bit copy of the weights changes no reply: in drafts, and to screen the lm_head."""
+"""The kernels' copies of the weights: where 8 bits change no reply, and when to pack anew."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from sgl_eagle3.variables import is_off
+from sgl_eagle3_srt.base.weight_events import on_weights_changed
 from sgl_eagle3_srt.compat import versions
-from sgl_eagle3_srt.cpu.kernels.linear import Accuracy, is_screening
+from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.cpu.kernels.linear import Accuracy, is_screening, repack_weights
 
 VARIABLE = "SGL_EAGLE3_CPU_8BIT"
 
@@ -64,3 +68,19 @@ def reads_only_the_argmax(request: Any) -> bool:
         and not (request.custom_logit_processor or request.return_sampling_mask)
         and all(getattr(settings, name) == usual for name, usual in _ARGMAX_SETTINGS.items())
     )
+
+
+on_weights_changed(repack_weights)
+
+
+def repack_after(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
+    finally:
+        repack_weights()
+
+
+def release_memory(original: Callable[..., Any], manager: Any, request: Any) -> Any:
+    """SGLang waits for torch's default device, which in a CUDA build is CUDA even without a GPU."""
+    with patched(torch, "get_device_module", lambda device=None: torch.cpu):
+        return original(manager, request)

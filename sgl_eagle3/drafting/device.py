@@ -1,9 +1,16 @@
-"""Times a step on its device, so that what the scheduler launches around it does not count."""
+"""Sends numbers to a device and times its work, without waiting for its stream."""
 
 import time
 from typing import Any
 
 import torch
+from torch import Tensor
+
+
+def to_device(values: Any, device: torch.device) -> Tensor:
+    """A copy from pageable memory may wait for all that is queued, so this one is pinned."""
+    tensor = torch.as_tensor(values, device="cpu")
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 class Stopwatch:

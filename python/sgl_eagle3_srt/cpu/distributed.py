@@ -1,4 +1,4 @@
-"""What DP attention asks of a device. SGLang registers these operators for accelerators only."""
+"""What DP attention and disaggregation ask of a device. SGLang has these for accelerators only."""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,3 +45,11 @@ def without_pinning(original: Callable[..., None], batch: Any, model_runner: Any
     backend.get_cpu_graph_seq_len_fill_value = backend.get_cuda_graph_seq_len_fill_value
     with patched(forward_batch_info, "_is_cpu", True):
         original(batch, model_runner)
+
+
+def without_events(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Some senders have KV slots copied to the host behind a CUDA event. They are there already."""
+    cls = original(*args, **kwargs)
+    if hasattr(cls, "supports_host_tensor_indices"):
+        cls.supports_host_tensor_indices = False
+    return cls
