@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from sgl_eagle3.drafting.fused.ngram import Texts
+from sgl_eagle3.drafting.fused.ngram import NgramTables
 from sgl_eagle3.drafting.fused.scoring import Scorer
 
 ROOT = Path(__file__).parents[2]
@@ -37,7 +37,7 @@ def softmax_case(dtype, columns):
 
 def lookup_case(block, **others):
     tables = {
-        "texts": Texts("*i32", "*i32", "*i64", "i32", "i32"),
+        "texts": NgramTables("*i32", "*i32", "*i64", "i32", "i32"),
         "scorer": Scorer("*fp32", "*i64", "*i32"),
     }
     batch = {"rows": "*i64", "roots": "*i64", "tokens": "*i64", "tokens_stride": "i32"}
