@@ -34,7 +34,7 @@ from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, answer_tokens, passes
 from sgl_eagle3.servers.admin import AdminClient, Unreachable
 from sgl_eagle3.servers.client import Overloaded
-from sgl_eagle3.train.fit import Learner, fit
+from sgl_eagle3.train.fit import Learner, Progress, fit
 from sgl_eagle3.train.judge import FEWEST_CHATS, Comparison
 from sgl_eagle3.train.recipe import Recipe
 from sgl_eagle3.train.student import Student, channel_sizes
@@ -154,10 +154,14 @@ class _Run:
             texts,
             seconds=max(1, self._at(_FITTING_SHARE) - leaving - time.monotonic()),
             checkpoint=None,
-            report=lambda progress: self._say(f"{progress.done:4.0%}  loss {progress.loss:.3f}"),
+            report=self._report,
         )
         for weight in student.finished().parameters():
             weight.data = weight.data.to(getattr(torch, drafter.head.plan.dtype)).float()
+
+    def _report(self, progress: Progress) -> None:
+        self._say(f"{progress.done:4.0%}  loss {progress.loss:.3f}")
+        _look(self._server, self._heads)  # the last run's head may have passed its trial by now
 
     def _rounds(self, drafter: Drafter, texts: list[Sample]) -> list[list[acceptance.Round]]:
         return acceptance.rounds(drafter.to(self._device), texts, self._served.steps)

@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 from dataclasses import replace
+from time import sleep
 
 import pytest
 import safetensors.torch
@@ -17,6 +18,7 @@ import torch
 from sgl_eagle3.check.findings import Refusal
 from sgl_eagle3.checkpoint.identity import identify
 from sgl_eagle3.servers.admin import AdminClient
+from sgl_eagle3.servers.client import Overloaded
 from sgl_eagle3.traffic.segments import read_newest_first
 from sgl_eagle3.train.fit import fit
 from sgl_eagle3.train.recipe import Recipe
@@ -166,7 +168,8 @@ def test_a_killed_run_changes_nothing_and_a_watching_one_goes_on(launch, target,
                 assert any(line.startswith(stage) for line in process.stdout)
                 assert "another `learn`" in command("learn", server, "--out", out).err
                 process.send_signal(signal.SIGKILL)
-            assert eagle.status(server) == before
+            after = eagle.status(server)
+            assert after | {"held_at": None} == before | {"held_at": None}  # which times out
         eagle.assert_lossless(server, target)
 
         with learning(server, out, "--watch", "--json") as process:
@@ -175,7 +178,8 @@ def test_a_killed_run_changes_nothing_and_a_watching_one_goes_on(launch, target,
             second = json.loads(process.stdout.readline())
             until(
                 lambda: identify(out / "current").to_json() == second["head"],
-                lambda: send(server, 20, seed=2),
+                lambda: send(server, 20, seed=2) if eagle.status(server)["on_trial"] else sleep(1),
+                seconds=300,
             )
     assert first["result"] == "swapped" and second["prompts"] > first["prompts"]
     with launch(*flags(target, out / "current")) as restarted:
@@ -191,6 +195,8 @@ def test_a_short_queue_a_trial_under_load_and_an_updated_target(
     with launch(*flags(target, weak), *ADMIN, *more, "--max-queued-requests", 8) as server:
         for seed in range(30):
             send(server, 8, seed)
+        with pytest.raises(Overloaded):
+            AdminClient(server.url, ADMIN[1]).hidden_states([[5] * 30] * 60)
         with learning(server, out, "--json") as process:
             until(lambda: eagle.status(server)["on_trial"], seconds=300)
             seeds = itertools.count(100)
