@@ -25,8 +25,11 @@ _BACKEND_MODULES = [
         *("torch_native", "triton", "trtllm_mha", "xpu"),
     )
 ] + ["sglang.srt.hardware_backend.npu.attention.ascend_backend"]
-# These name another launch, or have SGLang look beyond its arguments.
-_NOT_SETTINGS = ("help", "speculative_algorithm", "load_format", "speculative_draft_load_format")
+# With these, the launch is not one that the check judges.
+_NOT_SETTINGS = (
+    *("help", "speculative_algorithm", "elastic_ep_backend"),
+    *("load_format", "speculative_draft_load_format"),
+)
 
 
 @dataclass(frozen=True)
