@@ -52,10 +52,12 @@ def run(tmp_path_factory):
             errors = torch.tensor([distances(target, bias, *pair) for pair in pairs])
             print(f"distances from transformers:\n{errors}")
             rounds, predicted = Counter(), Counter()
-            for prompt, answer in zip(PROMPTS, answers if tree else (), strict=False):
+            drafts = tree and not (status and status["plan"]["tree"]["steps"] == 0)
+            for prompt, answer in zip(PROMPTS, answers if drafts else (), strict=False):
                 rounds.update(eagle.histogram(answer))
                 predicted.update(head.chain_rounds(prompt, answer["output_ids"], tree[0]))
-            return Run(errors, tree and eagle.accept_length(answers), status, rounds, predicted)
+            accept_length = eagle.accept_length(answers) if drafts else None
+            return Run(errors, accept_length, status, rounds, predicted)
 
         yield run
 
@@ -128,7 +130,7 @@ def test_the_stock_deterministic_kernel_misreads_a_chain(run):
 @pytest.mark.parametrize("flags", [(), (DETERMINISTIC,)], ids=["a chain", "no drafts"])
 def test_without_the_correction_we_draft_less_and_are_exact(run, flags):
     less = run(FULL_TREE, *flags, env={"SGL_EAGLE3_TREE_WINDOW": "0"})
-    assert less.errors.max() < EXACT and (less.accept_length > 1) == (not flags)
+    assert less.errors.max() < EXACT and (less.accept_length is None) == bool(flags)
     assert {finding["code"] for finding in less.status["findings"]} == {"tree-window"}
 
 
