@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.mla import check_mla
-from sgl_eagle3.checkpoint.head import HeadSpec
-from sgl_eagle3.checkpoint.kinds import Kind
+from sgl_eagle3.checkpoint.head import HeadSpec, Kind
 from sgl_eagle3.checkpoint.plan import Mla
 
 # Only a projection makes a layer: a buffer left over from a deeper model does not.

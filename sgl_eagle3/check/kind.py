@@ -5,8 +5,7 @@ from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.mla import unmodelled_in_mla
 from sgl_eagle3.check.token_map import same_vocabulary
 from sgl_eagle3.checkpoint.faults import NotUnderstood
-from sgl_eagle3.checkpoint.head import HeadSpec
-from sgl_eagle3.checkpoint.kinds import Kind
+from sgl_eagle3.checkpoint.head import HeadSpec, Kind
 from sgl_eagle3.checkpoint.target import TargetSpec
 from sgl_eagle3.errors import shown
 

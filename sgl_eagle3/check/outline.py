@@ -10,11 +10,10 @@ from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.switches import check_architecture
 from sgl_eagle3.check.taps import check_width, tap_counts
 from sgl_eagle3.check.vocabulary import check_vocabulary
+from sgl_eagle3.checkpoint.families import NEWEST_SGLANG
 from sgl_eagle3.checkpoint.faults import NotUnderstood
-from sgl_eagle3.checkpoint.head import HeadSpec
-from sgl_eagle3.checkpoint.kinds import Kind
+from sgl_eagle3.checkpoint.head import HeadSpec, Kind
 from sgl_eagle3.checkpoint.target import Outline, TargetSpec, UnplannedTarget
-from sgl_eagle3.checkpoint.untapped import NEWEST_SGLANG
 
 
 def check_in_outline(

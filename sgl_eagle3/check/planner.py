@@ -22,8 +22,7 @@ from sgl_eagle3.check.switches import check_architecture, check_biases, check_sw
 from sgl_eagle3.check.taps import check_taps
 from sgl_eagle3.check.vocabulary import check_vocabulary
 from sgl_eagle3.checkpoint import Plan, Tree
-from sgl_eagle3.checkpoint.head import HeadSpec
-from sgl_eagle3.checkpoint.kinds import Kind
+from sgl_eagle3.checkpoint.head import HeadSpec, Kind
 from sgl_eagle3.checkpoint.target import TargetSpec
 
 

@@ -6,8 +6,7 @@ from typing import Any
 from sgl_eagle3.check.findings import MEASURE, Findings
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint.export import PRODUCER
-from sgl_eagle3.checkpoint.head import HeadSpec
-from sgl_eagle3.checkpoint.kinds import Kind
+from sgl_eagle3.checkpoint.head import HeadSpec, Kind
 from sgl_eagle3.checkpoint.target import TargetSpec
 
 

@@ -11,14 +11,19 @@ from sgl_eagle3.check.verdict import check
 from sgl_eagle3.check.vocabulary import EMBEDDING
 from sgl_eagle3.checkpoint import Plan, local_folder, required_tensors
 from sgl_eagle3.checkpoint.faults import CheckpointError
-from sgl_eagle3.checkpoint.head import read_head
-from sgl_eagle3.checkpoint.hub_cache import cached_snapshot
-from sgl_eagle3.checkpoint.identity import HeadIdentity, identify
+from sgl_eagle3.checkpoint.head import planned_ids, read_head
+from sgl_eagle3.checkpoint.hub_requests import cached_snapshot
 from sgl_eagle3.checkpoint.locate import existing_folder, open_source
 from sgl_eagle3.checkpoint.source import Folder, Source
 from sgl_eagle3.checkpoint.tensors import PLAIN_FLOATS, StoredTensor
-from sgl_eagle3.checkpoint.token_map import planned_ids
-from sgl_eagle3.checkpoint.values import Bytes, is_finite, read_bytes, value_digest
+from sgl_eagle3.checkpoint.values import (
+    Bytes,
+    HeadIdentity,
+    identify,
+    is_finite,
+    read_bytes,
+    value_digest,
+)
 from sgl_eagle3.checkpoint.weights import find_embedding, weight_files
 from sgl_eagle3.errors import UserError, shown
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from sgl_eagle3.check.findings import MEASURE, Findings
 from sgl_eagle3.checkpoint.export import PRODUCER
-from sgl_eagle3.checkpoint.head import HeadSpec
-from sgl_eagle3.checkpoint.kinds import Kind
+from sgl_eagle3.checkpoint.head import HeadSpec, Kind
 from sgl_eagle3.errors import shown
 
 _TENSOR_OF_SWITCH = {"norm_before_fc": "input_norm.weight", "fc_norm": "fc_norm.0.weight"}

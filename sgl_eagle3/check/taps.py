@@ -5,10 +5,10 @@ from typing import Literal
 
 from sgl_eagle3.check.findings import MEASURE, USE_ANOTHER_HEAD, Findings
 from sgl_eagle3.check.geometry import hidden_size
-from sgl_eagle3.checkpoint.dialects import IDS, TapIds
-from sgl_eagle3.checkpoint.export import PRODUCER
+from sgl_eagle3.checkpoint.dialects import TapIds
+from sgl_eagle3.checkpoint.export import IDS, PRODUCER
+from sgl_eagle3.checkpoint.families import ids_for, taps_of
 from sgl_eagle3.checkpoint.head import HeadSpec
-from sgl_eagle3.checkpoint.layer_ids import ids_for, taps_of
 from sgl_eagle3.checkpoint.target import TargetSpec
 from sgl_eagle3.errors import shown
 

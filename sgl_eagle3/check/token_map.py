@@ -2,10 +2,9 @@
 
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
-from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.head import HeadSpec, ids_from_d2t, ids_from_t2d, is_readable_map
 from sgl_eagle3.checkpoint.plan import TokenMap
 from sgl_eagle3.checkpoint.target import TargetSpec
-from sgl_eagle3.checkpoint.token_map import ids_from_d2t, ids_from_t2d, is_readable_map
 
 _EXPORT_AGAIN = "export the head again with the d2t and t2d that it was trained with"
 

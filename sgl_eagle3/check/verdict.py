@@ -17,8 +17,7 @@ from sgl_eagle3.check.unrepaired import withdraw_repairs
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.checkpoint.config import parse_config
 from sgl_eagle3.checkpoint.faults import CheckpointError, HubUnreachable, NotUnderstood
-from sgl_eagle3.checkpoint.head import HeadSpec, read_head
-from sgl_eagle3.checkpoint.kinds import Kind
+from sgl_eagle3.checkpoint.head import HeadSpec, Kind, read_head
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.target import TargetSpec, UnplannedTarget, read_target
 from sgl_eagle3.errors import shown

@@ -1,22 +1,23 @@
-"""Write a checked head anew, with a config that says what its Plan does."""
+"""Write a checked head anew, for SGLang or in the `speculators` format, which vLLM reads too."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from sgl_eagle3.checkpoint.export import sglang_config, stock_gaps, write_folder
-from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.export import IDS, layer_config, sglang_config, stock_gaps, write_folder
+from sgl_eagle3.checkpoint.head import HeadSpec, map_tensors, planned_ids
 from sgl_eagle3.checkpoint.plan import Plan
 from sgl_eagle3.checkpoint.source import CONFIG
-from sgl_eagle3.checkpoint.speculators import speculators_config, speculators_gaps, speculators_name
 from sgl_eagle3.checkpoint.target import TargetSpec
 from sgl_eagle3.checkpoint.tensors import TensorBytes
-from sgl_eagle3.checkpoint.token_map import map_tensors, planned_ids
 from sgl_eagle3.checkpoint.weights import read_chunks
 from sgl_eagle3.errors import UserError, shown
 
 Engine = Literal["plugin", "sglang", "speculators"]
+
+_DEFAULT_DEPTH = 3
 
 
 def convert(plan: Plan, head: HeadSpec, target: TargetSpec, out: Path, to: Engine) -> None:
@@ -43,10 +44,10 @@ def convert(plan: Plan, head: HeadSpec, target: TargetSpec, out: Path, to: Engin
     if to != "speculators":
         write_folder(sglang_config(plan), tensors, out, private)
     else:
-        if gaps := speculators_gaps(plan):
+        if gaps := _speculators_gaps(plan):
             raise _inexpressible("the speculators format", gaps, "serve the head with this plugin")
-        renamed = {speculators_name(name): tensor for name, tensor in tensors.items()}
-        write_folder(speculators_config(plan, target), renamed, out, private)
+        renamed = {_speculators_name(name): tensor for name, tensor in tensors.items()}
+        write_folder(_speculators_config(plan, target), renamed, out, private)
 
 
 def _is_private(head: Path) -> bool:
@@ -92,3 +93,56 @@ def require_new(out: Path, *inputs: str) -> None:
         raise UserError(f"cannot look into {shown(out)}: {error.strerror}", remedy) from error
     if taken:
         raise UserError(f"{shown(out)} already holds something", remedy)
+
+
+def _speculators_config(plan: Plan, target: TargetSpec) -> dict[str, Any]:
+    layer = layer_config(plan)
+    if "qk_norm" in plan.switches:
+        layer["model_type"] = "qwen3"
+    if plan.sliding_window:
+        layer["layer_types"] = ["sliding_attention"] * plan.layers
+    depth = plan.recommended.steps if plan.recommended else _DEFAULT_DEPTH
+    return {
+        "architectures": ["Eagle3Speculator"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": depth}],
+            "verifier": {
+                "name_or_path": target.name,
+                "architectures": [target.architecture] if target.architecture else [],
+            },
+        },
+        "transformer_layer_config": layer,
+        "dtype": plan.dtype,
+        "draft_vocab_size": plan.draft_vocab_size,
+        "target_hidden_size": plan.target_hidden_size,
+        IDS: list(plan.taps),
+        **{
+            switch: switch in plan.switches
+            for switch in ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
+        },
+    }
+
+
+def _speculators_name(canonical: str) -> str:
+    return re.sub(r"^(layers\.[1-9]\d*)\.hidden_norm\.", r"\1.input_layernorm.", canonical)
+
+
+def _speculators_gaps(plan: Plan) -> list[str]:
+    """The parts of `plan` that this format cannot state."""
+    gaps = {
+        "latent attention (MLA)": plan.mla is not None,
+        "no taps": not plan.taps,
+        "a bias on fc": plan.fc_bias,
+        "biases on only some attention projections": plan.qkv_bias != plan.o_bias,
+        "both fc_norm and norm_before_fc": {"fc_norm", "norm_before_fc"} <= set(plan.switches),
+        "q_norm with biases in the MLP": "qk_norm" in plan.switches and plan.mlp_bias,
+        # transformers refuses such a Llama config, but not such a Qwen3 one.
+        "a width that its number of heads does not divide": (
+            plan.hidden_size % plan.heads != 0 and "qk_norm" not in plan.switches
+        ),
+        "quantized weights": plan.quantization is not None,
+    }
+    return [gap for gap, present in gaps.items() if present]

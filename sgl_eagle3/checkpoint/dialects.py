@@ -3,14 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from sgl_eagle3.checkpoint.config import Config
-from sgl_eagle3.checkpoint.export import PRODUCER, STOCK_ARCHITECTURE
-from sgl_eagle3.checkpoint.mla import MLA_ARCHITECTURE
+from sgl_eagle3.checkpoint.config import Config, Rope, read_rope
+from sgl_eagle3.checkpoint.export import IDS, MLA_ARCHITECTURE, PRODUCER, STOCK_ARCHITECTURE
 from sgl_eagle3.checkpoint.plan import Tree
-from sgl_eagle3.checkpoint.rope import Rope, read_rope
 from sgl_eagle3.checkpoint.target import declared_dtype
-
-IDS = "eagle_aux_hidden_state_layer_ids"
 
 _DIALECT_OF_ARCHITECTURE = {
     STOCK_ARCHITECTURE: "specforge",

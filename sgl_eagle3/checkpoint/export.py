@@ -11,18 +11,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle3.checkpoint.layer_ids import ids_for
-from sgl_eagle3.checkpoint.mla import mla_settings
+from sgl_eagle3.checkpoint.families import ids_for
 from sgl_eagle3.checkpoint.names import required_tensors
 from sgl_eagle3.checkpoint.plan import Plan
-from sgl_eagle3.checkpoint.safetensors_file import write_safetensors
-from sgl_eagle3.checkpoint.tensors import TensorBytes
+from sgl_eagle3.checkpoint.tensors import TensorBytes, write_safetensors
 from sgl_eagle3.errors import UserError, shown
 
 STOCK_ARCHITECTURE = "LlamaForCausalLMEagle3"
+MLA_ARCHITECTURE = "Eagle3DeepseekV2ForCausalLM"
 PRODUCER = "sgl-eagle3"
 HEAD_FILES = ("model.safetensors", "config.json")
-_IDS = "eagle_aux_hidden_state_layer_ids"
+IDS = "eagle_aux_hidden_state_layer_ids"
 _SCRATCH = re.compile(r"\.partial-[0-9a-f]{8}")
 
 
@@ -62,7 +61,7 @@ def sglang_config(plan: Plan) -> dict[str, Any]:
         "target_layers": plan.target_layers,
     }
     if plan.taps and (ids := ids_for(plan.taps, plan.id_rule)):
-        eagle_config[_IDS] = ids
+        eagle_config[IDS] = ids
     if plan.recommended:
         eagle_config["recommended"] = asdict(plan.recommended)
     if plan.recommended_largest:
@@ -85,11 +84,19 @@ def sglang_config(plan: Plan) -> dict[str, Any]:
     }
     if plan.taps:
         config["num_aux_hidden_states"] = len(plan.taps)
-        if _IDS not in eagle_config:
-            config[_IDS] = list(plan.taps)  # layers' inputs, for every reader but SGLang
+        if IDS not in eagle_config:
+            config[IDS] = list(plan.taps)  # layers' inputs, for every reader but SGLang
     if plan.quantization_config:
         config["quantization_config"] = plan.quantization_config
-    return config | mla_settings(plan)
+    if plan.mla:  # a DeepSeek config
+        config |= asdict(plan.mla) | {
+            "architectures": [MLA_ARCHITECTURE],
+            "model_type": "deepseek_v3",
+            # transformers counts the keys once they are expanded, and only their rotated channels.
+            "num_key_value_heads": plan.heads,
+            "head_dim": plan.mla.qk_rope_head_dim,
+        }
+    return config
 
 
 def stock_gaps(plan: Plan) -> list[str]:

@@ -1,13 +1,36 @@
-"""Every family of targets that SGLang can feed an EAGLE3 head from.
+"""SGLang's classes of targets: which can feed an EAGLE3 head, and how each reads layer ids.
 
-test/contract/test_families.py holds this table against SGLang's own classes.
+A tap is the input of a layer, so the output of layer i is tap i + 1.
+test/contract/test_families.py holds these tables against SGLang's own classes.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from sgl_eagle3.checkpoint.layer_ids import IdRule
+# "outputs": the ids always name layers' outputs.
+# "first-is-1": outputs if the first id is 1, else inputs (DeepSeek).
+# "unless-last": outputs, unless the largest id is the number of layers (GPT-OSS).
+IdRule = Literal["outputs", "first-is-1", "unless-last"]
+
+
+def taps_of(ids: Sequence[int], rule: IdRule, layers: int) -> tuple[int, ...]:
+    names_outputs = {
+        "outputs": True,
+        "first-is-1": ids[0] == 1,
+        "unless-last": max(ids) != layers,
+    }[rule]
+    return tuple(sorted(layer + names_outputs for layer in ids))
+
+
+def ids_for(taps: Sequence[int], rule: IdRule) -> list[int] | None:
+    """Ids that `rule` reads as these ascending taps; None if there are none."""
+    if rule != "first-is-1" or taps[0] == 2:
+        return [tap - 1 for tap in taps]
+    if taps[0] != 1:
+        return list(taps)
+    # States are captured in layer order, whatever the order of the ids.
+    return [*taps[1:], 1] if len(taps) > 1 else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +163,59 @@ _ALIASES = {
     "Qwen4ForConditionalGeneration": "Qwen4ExpForConditionalGeneration",
     "Qwen4MoeForConditionalGeneration": "Qwen4ExpForConditionalGeneration",
 }
+
+# SGLang serves these, but their classes hand over no hidden states for EAGLE3.
+_UNTAPPED = """
+AfmoeForCausalLM ArceeForCausalLM BaichuanForCausalLM BailingMM2NativeForConditionalGeneration
+BailingMMNativeForConditionalGeneration BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM
+BailingMoeV3VLForConditionalGeneration BeamForCausalLM ChatGLMModel Cohere2ForCausalLM
+Cohere2MoeForCausalLM Cohere2VisionForConditionalGeneration CohereForCausalLM
+Cosmos3EdgeForConditionalGeneration DbrxForCausalLM DeciLMForCausalLM DeepseekForCausalLM
+DeepseekOCRForCausalLM DeepseekV4ForCausalLM DeepseekVL2ForCausalLM DiffusionGemmaForBlockDiffusion
+Dots3NoteForCausalLM DotsOCRForCausalLM DotsVLMForCausalLM ErgoForCausalLM Ernie4_5_ForCausalLM
+Ernie4_5_MoeForCausalLM Ernie4_5_VLMoeForConditionalGeneration Ernie5_5_MoeForCausalLM
+Exaone4ForCausalLM ExaoneForCausalLM FalconH1ForCausalLM FalconMambaForCausalLM GPT2LMHeadModel
+GPTBigCodeForCausalLM GPTJForCausalLM Gemma2ForCausalLM Gemma3nForCausalLM
+Gemma3nForConditionalGeneration GemmaForCausalLM GigaChat35ForCausalLM GigaChat4ForCausalLM
+Glm4ForCausalLM Glm4vForConditionalGeneration Glm4vMoeForConditionalGeneration
+GlmAsrForConditionalGeneration GlmImageForConditionalGeneration GlmOcrForConditionalGeneration
+GraniteForCausalLM GraniteMoeForCausalLM GraniteMoeHybridForCausalLM GraniteMoeSWAForCausalLM
+GraniteMoeSharedForCausalLM GraniteSWAForCausalLM Grok1ForCausalLM Grok1ModelForCausalLM
+HYV3ForCausalLM HYV4FlashForConditionalGeneration HYV4ForCausalLM HrmTextForCausalLM
+HunYuanDenseV1ForCausalLM HunYuanMoEV1ForCausalLM IQuestLoopCoderForCausalLM IQuestQ1ForCausalLM
+Inkling2ForConditionalGeneration Inkling2LoopForConditionalGeneration
+InklingForConditionalGeneration InternLM2ForCausalLM InternS1ForConditionalGeneration
+InternVLChatModel JetNemotronForCausalLM JetVLMForConditionalGeneration K2HorizonForCausalLM
+KimiK31ForConditionalGeneration KimiK3ForConditionalGeneration KimiK3LinearForCausalLM
+KimiLinearForCausalLM KimiVLForConditionalGeneration LLaDA2MoeModelLM LagunaForCausalLM
+Lfm2ForCausalLM Lfm2MoeForCausalLM Lfm2VlForConditionalGeneration Lfm3AudioForConditionalGeneration
+Lfm3ForCausalLM Lfm3OmniForConditionalGeneration Lfm3VlForConditionalGeneration
+LightOnOCRForConditionalGeneration LlavaForConditionalGeneration LlavaLlamaForCausalLM
+LlavaMistralForCausalLM LlavaQwenForCausalLM LlavaVidForCausalLM
+LocateAnythingForConditionalGeneration Mamba2ForCausalLM MambaForCausalLM MiDashengLMModel
+MiMoForCausalLM MiMoV2ASRForCausalLM MiMoV2FlashForCausalLM MiMoV2ForCausalLM MiniCPM3ForCausalLM
+MiniCPMForCausalLM MiniCPMO MiniCPMSALAForCausalLM Mistral3ForConditionalGeneration
+MixtralForCausalLM MllamaForConditionalGeneration MossVLForConditionalGeneration
+MultiModalityCausalLM MuseGlimmerForCausalLM MuseGlimmerForConditionalGeneration
+MuseSparkForConditionalGeneration NVILAForConditionalGeneration NVILALiteForConditionalGeneration
+NanbeigeForCausalLM Nemotron4ForConditionalGeneration NemotronHForCausalLM
+NemotronHPuzzleForCausalLM NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2
+NemotronH_Omni_Reasoning_V3 OPTForCausalLM Olmo2ForCausalLM OlmoForCausalLM OlmoeForCausalLM
+OrionForCausalLM POINTSV15ChatModel PaddleOCRVLForConditionalGeneration PersimmonForCausalLM
+Phi3SmallForCausalLM Phi4MMForCausalLM PhiForCausalLM PhiMoEForCausalLM
+PixtralForConditionalGeneration QWenLMHeadModel QuantMixtralForCausalLM
+Qwen2AudioForConditionalGeneration Qwen2VLForConditionalGeneration Qwen3ASRForConditionalGeneration
+Qwen3OmniMoeForConditionalGeneration RadioMBartPrefixForCausalLM SDARForCausalLM SDARMoeForCausalLM
+Sarashina2VisionForCausalLM SarvamMLAForCausalLM SolarForCausalLM Spark2_5ForCausalLM
+StableLmForCausalLM Starcoder2ForCausalLM Step3VLForConditionalGeneration Step3p5ForCausalLM
+Step3p7ForConditionalGeneration Step5ForCausalLM Step5ForConditionalGeneration
+StepVLForConditionalGeneration TorchNativeLlamaForCausalLM TorchNativePhi3ForCausalLM
+UnlimitedOCRForCausalLM UnlimitedOCRV2ForCausalLM VoxtralForConditionalGeneration
+WhisperForConditionalGeneration XLMRobertaModel Xing4_0ForCausalLM XllmForCausalLM
+XverseForCausalLM XverseMoeForCausalLM YiVLForCausalLM ZayaForCausalLM
+"""
+UNTAPPED = frozenset(_UNTAPPED.split())
+NEWEST_SGLANG = (1, 0, 1)  # a later one may have taught any of them
 
 
 def served_as(architectures: Sequence[str], model_type: str | None) -> list[str]:

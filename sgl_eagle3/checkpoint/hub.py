@@ -10,9 +10,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from sgl_eagle3.checkpoint.faults import CheckpointError, HubUnreachable
-from sgl_eagle3.checkpoint.hub_cache import cached_snapshot
-from sgl_eagle3.checkpoint.hub_faults import TIMEOUT_SECONDS, explain, retried, status
-from sgl_eagle3.checkpoint.remote_file import RemoteFile
+from sgl_eagle3.checkpoint.hub_requests import (
+    TIMEOUT_SECONDS,
+    RemoteFile,
+    cached_snapshot,
+    explain,
+    retried,
+    status,
+)
 from sgl_eagle3.checkpoint.source import CONFIG
 from sgl_eagle3.checkpoint.weights import INDEXES, weight_files
 from sgl_eagle3.errors import shown

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sgl_eagle3.checkpoint.faults import CheckpointError, NotUnderstood
 from sgl_eagle3.checkpoint.hub import Repository
-from sgl_eagle3.checkpoint.hub_cache import cached_snapshot
+from sgl_eagle3.checkpoint.hub_requests import cached_snapshot
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, Source
 from sgl_eagle3.errors import shown
 

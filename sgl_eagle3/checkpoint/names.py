@@ -1,11 +1,13 @@
 """One set of tensor names for every dialect, and the tensors that a Plan calls for."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
+from typing import TypeVar
 
 from sgl_eagle3.checkpoint.plan import Mla, Plan
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 _WRAPPERS = re.compile(r"^(?:(?:model|module|_orig_mod|draft_model|eagle_module)\.)+")
 _OLD_PREFIXES = {
@@ -26,10 +28,10 @@ def canonical_name(stored_name: str) -> str:
     return _LATER_INPUT_NORM.sub(r"\1.hidden_norm.", name)
 
 
-def canonical_names(stored_names: Iterable[str]) -> dict[str, str]:
-    """Canonical name to stored name. Of a later layer's two norms, `hidden_norm` wins."""
-    ordered = sorted(stored_names, key=lambda name: ("input_layernorm" not in name, name))
-    return {canonical_name(name): name for name in ordered}
+def by_canonical_name(stored: Mapping[str, T]) -> dict[str, T]:
+    """Of a later layer's two norms, `hidden_norm` wins."""
+    ordered = sorted(stored, key=lambda name: ("input_layernorm" not in name, name))
+    return {canonical_name(name): stored[name] for name in ordered}
 
 
 def required_tensors(plan: Plan) -> dict[str, Shape]:

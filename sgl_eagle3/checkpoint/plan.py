@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from sgl_eagle3.checkpoint.layer_ids import IdRule
+from sgl_eagle3.checkpoint.families import IdRule
 
 SWITCHES = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm")
 

@@ -3,12 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sgl_eagle3.checkpoint.config import Config
-from sgl_eagle3.checkpoint.families import FAMILIES, USUAL, Family, served_as
+from sgl_eagle3.checkpoint.config import Config, read_rope
+from sgl_eagle3.checkpoint.families import FAMILIES, UNTAPPED, USUAL, Family, served_as
 from sgl_eagle3.checkpoint.faults import CheckpointError, NotUnderstood
-from sgl_eagle3.checkpoint.rope import read_rope
 from sgl_eagle3.checkpoint.source import CONFIG, Source, read_json
-from sgl_eagle3.checkpoint.untapped import UNTAPPED
 from sgl_eagle3.errors import shown
 
 # Each in SGLang's order of preference.

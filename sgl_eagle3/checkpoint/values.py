@@ -1,18 +1,25 @@
-"""A stored tensor's values, without torch, whose threads would compete with a running server's."""
+"""What a head's stored values tell. No torch, whose threads would compete with a server's."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sgl_eagle3.checkpoint.source import Source
+from sgl_eagle3.checkpoint.config import Config
+from sgl_eagle3.checkpoint.names import by_canonical_name
+from sgl_eagle3.checkpoint.source import CONFIG, Folder, Source, read_json
 from sgl_eagle3.checkpoint.tensors import DTYPES, StoredTensor
-from sgl_eagle3.checkpoint.weights import read_chunks
+from sgl_eagle3.checkpoint.weights import read_chunks, read_index
 
 _VALUES_AT_ONCE = 1 << 20
 
 Bytes = NDArray[np.uint8]
+
+_ID_LENGTH = 12
 
 
 def read_bytes(source: Source, stored: StoredTensor) -> Bytes:
@@ -43,3 +50,30 @@ def _as_float32(data: Bytes, dtype: str) -> Iterator[NDArray[np.float32]]:
         if dtype == "BF16":  # the upper half of a float32
             part = (part.astype(np.uint32) << 16).view(np.float32)
         yield part.astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class HeadIdentity:
+    """Which head this is. All None for weights that no folder is known to hold."""
+
+    id: str | None = None  # a hash of its tensors
+    path: str | None = None
+    provenance: dict[str, Any] | None = None  # as `learn` wrote it
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def identify(folder: Path, read: Mapping[str, memoryview] | None = None) -> HeadIdentity:
+    """`read` holds, by stored name, the tensors that the caller has in memory already."""
+    source, digest = Folder(folder.resolve()), hashlib.sha256()
+    for name, tensor in sorted(by_canonical_name(read_index(source)).items()):
+        digest.update(ascii((name, tensor.shape)).encode())
+        for chunk in (
+            [read[tensor.name]] if read and tensor.name in read else read_chunks(source, tensor)
+        ):
+            digest.update(chunk)
+    # Under --download-dir, SGLang keeps the config apart from the weights.
+    config = read_json(source, CONFIG) if source.has(CONFIG) else Config({}, CONFIG)
+    provenance = config.section("eagle_config").section("provenance").values
+    return HeadIdentity(digest.hexdigest()[:_ID_LENGTH], str(folder.resolve()), provenance or None)

@@ -13,9 +13,8 @@ from sgl_eagle3.checkpoint.faults import (
     damaged,
     too_large,
 )
-from sgl_eagle3.checkpoint.safetensors_file import read_safetensors_index
 from sgl_eagle3.checkpoint.source import Source, advice_on_leftovers, read_json, reading
-from sgl_eagle3.checkpoint.tensors import StoredTensor
+from sgl_eagle3.checkpoint.tensors import StoredTensor, read_safetensors_index
 from sgl_eagle3.checkpoint.torch_file import (
     MAX_READ_BYTES,
     open_archive,
@@ -98,7 +97,7 @@ def find_embedding(target: Source) -> StoredTensor:
 def _listed(source: Source, file: str) -> list[StoredTensor]:
     read = read_safetensors_index if file.endswith(".safetensors") else read_torch_index
     with reading(source, file) as stream:
-        return list(read(stream, file))
+        return read(stream, file)
 
 
 def read_chunks(source: Source, tensor: StoredTensor) -> Iterator[bytes]:
@@ -109,23 +108,17 @@ def read_chunks(source: Source, tensor: StoredTensor) -> Iterator[bytes]:
         )
     with reading(source, tensor.file) as stream:
         if tensor.member is None:
-            yield from _chunks(stream, tensor)
+            stream.seek(tensor.offset)
+            yield from _exactly(stream, tensor.size, tensor)
         else:
             with (
                 open_archive(stream, tensor.file) as archive,
                 open_member(archive, tensor.member) as member,
             ):
-                yield from _chunks(member, tensor)
-
-
-def _chunks(stream: IO[bytes], tensor: StoredTensor) -> Iterator[bytes]:
-    if tensor.member is None:
-        stream.seek(tensor.offset)
-    else:
-        # A zip member seeks by reading, in larger pieces than the archive allows.
-        for _ in _exactly(stream, tensor.offset, tensor):
-            pass
-    yield from _exactly(stream, tensor.size, tensor)
+                # A zip member seeks by reading, in larger pieces than the archive allows.
+                for _ in _exactly(member, tensor.offset, tensor):
+                    pass
+                yield from _exactly(member, tensor.size, tensor)
 
 
 def _exactly(stream: IO[bytes], size: int, tensor: StoredTensor) -> Iterator[bytes]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sgl_eagle3.checkpoint.identity import HeadIdentity
+from sgl_eagle3.checkpoint.values import HeadIdentity
 from sgl_eagle3.errors import shown
 from sgl_eagle3.train.judge import Comparison
 

@@ -14,8 +14,8 @@ import torch
 from sgl_eagle3.check.findings import Refusal, refusal
 from sgl_eagle3.checkpoint.export import write_head
 from sgl_eagle3.checkpoint.head import read_head
-from sgl_eagle3.checkpoint.identity import HeadIdentity
 from sgl_eagle3.checkpoint.source import Folder
+from sgl_eagle3.checkpoint.values import HeadIdentity
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.learn.heads import REJECTED, HeadFolder, Report, look_and_prune, open_head_folder
 from sgl_eagle3.learn.outcome import Outcome

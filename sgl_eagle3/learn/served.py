@@ -11,7 +11,7 @@ import torch
 
 from sgl_eagle3.check.findings import refusal
 from sgl_eagle3.checkpoint import Plan, local_folder
-from sgl_eagle3.checkpoint.identity import HeadIdentity, identify
+from sgl_eagle3.checkpoint.values import HeadIdentity, identify
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.samples import Sample, TokenIds, passes, states_of
 from sgl_eagle3.servers.admin import MOST_TEXTS, AdminClient

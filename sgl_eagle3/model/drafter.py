@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from sgl_eagle3.checkpoint.head import map_tensors
 from sgl_eagle3.checkpoint.tensors import TensorBytes
-from sgl_eagle3.checkpoint.token_map import map_tensors
 from sgl_eagle3.model.attention import UnrolledAttention
 from sgl_eagle3.model.head import ALL, Head
 from sgl_eagle3.model.precision import matmul_dtype, mixed_precision

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.checkpoint.head import HeadSpec
+from sgl_eagle3.checkpoint.head import HeadSpec, planned_ids
 from sgl_eagle3.checkpoint.source import Folder, Source
 from sgl_eagle3.checkpoint.tensors import DTYPES, PLAIN_FLOATS, StoredTensor
-from sgl_eagle3.checkpoint.token_map import planned_ids
 from sgl_eagle3.checkpoint.values import read_bytes
 from sgl_eagle3.checkpoint.weights import find_embedding, find_tensor
 from sgl_eagle3.errors import UserError, shown

@@ -9,11 +9,10 @@ from sgl_eagle3.check import Launch, Plan, check
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.planner import make_plan
 from sgl_eagle3.check.vocabulary import EMBEDDING
+from sgl_eagle3.checkpoint.config import Rope, rope_for_a_head
 from sgl_eagle3.checkpoint.convert import convert
 from sgl_eagle3.checkpoint.dialects import TapIds
-from sgl_eagle3.checkpoint.head import HeadSpec, read_head
-from sgl_eagle3.checkpoint.kinds import Kind
-from sgl_eagle3.checkpoint.rope import Rope, rope_for_a_head
+from sgl_eagle3.checkpoint.head import HeadSpec, Kind, read_head
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
 from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
 from sgl_eagle3.errors import UserError, shown

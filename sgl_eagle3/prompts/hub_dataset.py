@@ -7,8 +7,13 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from sgl_eagle3.checkpoint.hub_cache import cached_snapshot
-from sgl_eagle3.checkpoint.hub_faults import TIMEOUT_SECONDS, is_refusal, retried, unreachable
+from sgl_eagle3.checkpoint.hub_requests import (
+    TIMEOUT_SECONDS,
+    cached_snapshot,
+    is_refusal,
+    retried,
+    unreachable,
+)
 from sgl_eagle3.checkpoint.locate import is_plainly_a_path
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.prompts.formats import MAX_BYTES

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from sgl_eagle3.check import Plan, check
+from sgl_eagle3.checkpoint.config import without_sections
 from sgl_eagle3.checkpoint.locate import open_source
-from sgl_eagle3.checkpoint.rope import without_sections
 from sgl_eagle3.checkpoint.source import CONFIG, read_json
 from sgl_eagle3.checkpoint.target import read_target
 from sgl_eagle3.errors import UserError, shown

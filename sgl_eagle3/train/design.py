@@ -8,9 +8,8 @@ from pathlib import Path
 from sgl_eagle3.check import check
 from sgl_eagle3.check.drafts import CHAIN
 from sgl_eagle3.checkpoint import Plan, Tree
-from sgl_eagle3.checkpoint.config import Config
+from sgl_eagle3.checkpoint.config import Config, rope_for_a_head
 from sgl_eagle3.checkpoint.faults import NotUnderstood
-from sgl_eagle3.checkpoint.rope import rope_for_a_head
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
 from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
 from sgl_eagle3.errors import UserError, shown

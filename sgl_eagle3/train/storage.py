@@ -11,8 +11,7 @@ from typing import IO, Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from sgl_eagle3.checkpoint.safetensors_file import write_safetensors
-from sgl_eagle3.checkpoint.tensors import TensorBytes
+from sgl_eagle3.checkpoint.tensors import TensorBytes, write_safetensors
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.samples import READ_TOKENS, Sample, Teacher, passes, states_of, with_states
 from sgl_eagle3.train.settings import Settings

@@ -20,10 +20,8 @@ from sglang.srt.models.registry import ModelRegistry
 from sgl_eagle3.check import Launch
 from sgl_eagle3.check.drafts import choose_tree
 from sgl_eagle3.check.findings import Findings
-from sgl_eagle3.checkpoint.families import FAMILIES
-from sgl_eagle3.checkpoint.layer_ids import ids_for, taps_of
+from sgl_eagle3.checkpoint.families import FAMILIES, UNTAPPED, ids_for, taps_of
 from sgl_eagle3.checkpoint.target import TargetSpec
-from sgl_eagle3.checkpoint.untapped import UNTAPPED
 from sgl_eagle3_srt.models.aux_hidden_states import enable_aux_hidden_states
 
 pytestmark = pytest.mark.both_versions

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 
 from sgl_eagle3.check.findings import Refusal
-from sgl_eagle3.checkpoint.identity import identify
+from sgl_eagle3.checkpoint.values import identify
 from sgl_eagle3.servers.admin import AdminClient
 from sgl_eagle3.servers.client import Overloaded
 from sgl_eagle3.traffic.segments import read_newest_first

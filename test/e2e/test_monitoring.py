@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from sgl_eagle3.checkpoint.identity import identify
+from sgl_eagle3.checkpoint.values import identify
 from support import eagle, tiny
 from support.eagle import ADMIN, CHAIN, GOVERNOR, LOOKUP, SWITCHING, TREE, flags
 from support.operating import answer, command, metric, report, scrape, until

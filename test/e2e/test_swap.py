@@ -10,7 +10,7 @@ import httpx
 import pytest
 import torch
 
-from sgl_eagle3.checkpoint.identity import identify
+from sgl_eagle3.checkpoint.values import identify
 from support import dialects, eagle, tiny
 from support.eagle import ADMIN, CHAIN, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_drafts_as, flags
 from support.operating import answer, command, metric, report, scrape, unchanged_replies, until

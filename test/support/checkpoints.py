@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sgl_eagle3.check import Finding, Launch, Plan, Report, check
-from sgl_eagle3.checkpoint.head import read_head
+from sgl_eagle3.checkpoint.head import planned_ids, read_head
 from sgl_eagle3.checkpoint.source import Folder
-from sgl_eagle3.checkpoint.token_map import planned_ids
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 ITEM_BYTES = {"BOOL": 1, "U8": 1, "F8_E4M3": 1, "F16": 2, "BF16": 2, "I32": 4, "F32": 4, "I64": 8}

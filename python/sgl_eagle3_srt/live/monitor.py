@@ -10,8 +10,8 @@ from sglang.srt.runtime_context import get_model, get_spec
 
 from sgl_eagle3.check import Finding
 from sgl_eagle3.check.findings import refusal
-from sgl_eagle3.checkpoint.identity import HeadIdentity, identify
 from sgl_eagle3.checkpoint.locate import loaded_folder
+from sgl_eagle3.checkpoint.values import HeadIdentity, identify
 from sgl_eagle3.errors import shown
 from sgl_eagle3.monitoring import trial
 from sgl_eagle3.monitoring.advice import CHECK_THE_MTP_LAYER, MTP

@@ -17,7 +17,7 @@ from sglang.srt.runtime_context import get_server_args
 from torch import Tensor
 
 from sgl_eagle3.check import Plan
-from sgl_eagle3.checkpoint.mla import MLA_ARCHITECTURE
+from sgl_eagle3.checkpoint.export import MLA_ARCHITECTURE
 from sgl_eagle3_srt.base.status import plan_of
 from sgl_eagle3_srt.compat.patching import patched
 from sgl_eagle3_srt.models.planned import PlannedHead, norm_the_residual

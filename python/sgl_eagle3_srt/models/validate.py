@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from sgl_eagle3.check import Plan
-from sgl_eagle3.checkpoint.export import STOCK_ARCHITECTURE
-from sgl_eagle3.checkpoint.mla import MLA_ARCHITECTURE
+from sgl_eagle3.checkpoint.export import MLA_ARCHITECTURE, STOCK_ARCHITECTURE
 
 _DEFAULT_TAP_COUNT = 3
 _BORROWED = ("embed_tokens.weight", "lm_head.weight")

@@ -11,8 +11,8 @@ import pytest
 from sgl_eagle3.check import check
 from sgl_eagle3.checkpoint import canonical_name
 from sgl_eagle3.checkpoint.config import MAX_CONFIG_BYTES
-from sgl_eagle3.checkpoint.safetensors_file import MAX_HEADER_BYTES
 from sgl_eagle3.checkpoint.source import Folder
+from sgl_eagle3.checkpoint.tensors import MAX_HEADER_BYTES
 from sgl_eagle3.checkpoint.torch_file import MAX_PICKLE_BYTES
 from sgl_eagle3.checkpoint.weights import read_chunks, read_index
 from support.checkpoints import (

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sgl_eagle3.checkpoint.inert_pickle import UnknownOpcode, load_inert
-from sgl_eagle3.checkpoint.safetensors_file import read_safetensors_index
+from sgl_eagle3.checkpoint.tensors import read_safetensors_index
+from sgl_eagle3.checkpoint.torch_file import UnknownOpcode, load_inert
 from support.checkpoints import (
     IDS,
     ITEM_BYTES,

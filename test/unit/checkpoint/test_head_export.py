@@ -8,9 +8,9 @@ import pytest
 from sgl_eagle3.check import Plan, Tree, check
 from sgl_eagle3.checkpoint import required_tensors
 from sgl_eagle3.checkpoint.export import sglang_config, stock_gaps, write_head
+from sgl_eagle3.checkpoint.head import map_tensors
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.tensors import TensorBytes
-from sgl_eagle3.checkpoint.token_map import map_tensors
 from sgl_eagle3.checkpoint.weights import read_chunks, read_index
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.errors import UserError

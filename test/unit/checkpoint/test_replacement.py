@@ -9,9 +9,9 @@ import pytest
 from sgl_eagle3.check import Launch, replacement
 from sgl_eagle3.check.findings import Refusal
 from sgl_eagle3.checkpoint import values
-from sgl_eagle3.checkpoint.hub_cache import cached_snapshot
-from sgl_eagle3.checkpoint.identity import identify
+from sgl_eagle3.checkpoint.hub_requests import cached_snapshot
 from sgl_eagle3.checkpoint.tensors import StoredTensor
+from sgl_eagle3.checkpoint.values import identify
 from support import local_hub
 from support.checkpoints import Pair
 from support.local_hub import serving

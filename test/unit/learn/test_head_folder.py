@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from sgl_eagle3.checkpoint.identity import identify
+from sgl_eagle3.checkpoint.values import identify
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.learn.heads import open_head_folder
 from sgl_eagle3.servers.admin import AdminClient

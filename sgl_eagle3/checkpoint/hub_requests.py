@@ -1,13 +1,17 @@
-"""Failed requests to the Hub: which are tried again, and what the user is told.
+"""Requests to the Hub: retries, byte ranges, the cache, and what the user is told of a failure.
 
 Each major version of the client has another HTTP library, so errors are told apart by status.
 """
 
+import functools
+import io
 import logging
 import re
+import ssl
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from sgl_eagle3.checkpoint.faults import CheckpointError, HubUnreachable
 from sgl_eagle3.checkpoint.source import CONFIG
@@ -113,3 +117,98 @@ def unreachable(error: Exception, name: str, what: str, download: str) -> HubUnr
         f"cannot fetch {what} of {name} from {constants.ENDPOINT}\n{shown(root_cause(error))}",
         "check the network, the proxy and HF_ENDPOINT, or give a local path",
     )
+
+
+def cached_snapshot(
+    name: str, revision: str | None = None, cache_dir: str | None = None, kind: str = "model"
+) -> Path | None:
+    """The folder with whichever files of this revision have been downloaded. Asks no network."""
+    from huggingface_hub import constants
+
+    root = Path(cache_dir or constants.HF_HUB_CACHE, "--".join([f"{kind}s", *name.split("/")]))
+    commit = revision or "main"
+    if (ref := root / "refs" / commit).is_file():
+        commit = ref.read_text().strip()
+    snapshot = root / "snapshots" / commit
+    return snapshot if snapshot.is_dir() else None
+
+
+class RemoteFile(io.RawIOBase):
+    """Where ranges fail, `download` is asked for the whole file: SGLang itself needs no ranges."""
+
+    def __init__(self, url: str, size: int, download: Callable[[], Path]) -> None:
+        import httpx
+        from huggingface_hub.utils import build_hf_headers
+
+        # Not the Hub client's session, whose interface differs between its major versions.
+        self._client = httpx.Client(
+            headers=build_hf_headers() | {"Accept-Encoding": "identity"},
+            timeout=TIMEOUT_SECONDS,
+            follow_redirects=True,
+            verify=_trust(),
+        )
+        self._url = url
+        self._size = size
+        self._download = download
+        self._whole: Path | None = None
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._client.close()
+        super().close()
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = (0, self._position, self._size)[whence] + offset
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), self._size - self._position)
+        data = self._read(count) if count > 0 else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _read(self, count: int) -> bytes:
+        import httpx
+
+        if self._whole is None:
+            try:
+                if data := retried(lambda: self._range(count)):
+                    return data
+            except httpx.HTTPError:
+                pass  # the download either gets through, or names the cause
+            self._whole = self._download()
+        with self._whole.open("rb") as file:
+            file.seek(self._position)
+            return file.read(count)
+
+    def _range(self, count: int) -> bytes | None:
+        """None if the server answers with anything but that range."""
+        wanted = f"{self._position}-{self._position + count - 1}"
+        with self._client.stream("GET", self._url, headers={"Range": f"bytes={wanted}"}) as reply:
+            reply.raise_for_status()
+            if not reply.headers.get("Content-Range", "").startswith(f"bytes {wanted}/"):
+                return None
+            data = b""
+            for chunk in reply.iter_bytes(count):
+                data += chunk
+                if len(data) > count:
+                    break
+        return data if len(data) == count else None
+
+
+@functools.cache
+def _trust() -> ssl.SSLContext:
+    """Loading the certificates takes longer than a request."""
+    import httpx
+
+    return httpx.create_ssl_context()
