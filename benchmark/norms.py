@@ -15,9 +15,9 @@ from machine import DEVICE, save
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import TARGET
 from sgl_eagle3.cli.numbers import positive
+from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.model.acceptance import accept_length, rounds
 from sgl_eagle3.model.loading import TargetWeights
-from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import answer_tokens
 from sgl_eagle3.train.corpus import hold_out, read_usable
 from sgl_eagle3.train.design import plan_new_head

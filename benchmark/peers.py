@@ -8,8 +8,8 @@ from pathlib import Path
 import httpx
 import torch
 
-from sgl_eagle3.servers.client import Answer, TokenIds, loopback
-from sgl_eagle3.servers.sampling import Sampling
+from sgl_eagle3.servers.client import Answer, Sampling, TokenIds
+from sgl_eagle3.servers.connection import loopback
 from sgl_eagle3.servers.server import kill_group, reserved_port, spawn_group
 
 WEIGHTS = ("f16", "bf16", "q8_0")  # the last is lossy

@@ -36,8 +36,8 @@ from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.numbers import positive, positives
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.prompts import Conversation, read_prompts
+from sgl_eagle3.servers.client import GREEDY, Sampling
 from sgl_eagle3.servers.fork_server import quickest_spawn
-from sgl_eagle3.servers.sampling import GREEDY, Sampling
 from sgl_eagle3.servers.server import Server, Spawn
 
 ROUNDS = 5

@@ -19,7 +19,7 @@ from sgl_eagle3.bench.contenders import Contender, Lineup, started
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.prompts import builtin_prompts
-from sgl_eagle3.servers.admin import AdminClient
+from sgl_eagle3.servers.connection import AdminClient
 from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.server import wait_until_ready
 from sgl_eagle3.testing import write_miniatures

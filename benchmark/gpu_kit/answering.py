@@ -12,8 +12,7 @@ from gpu_kit.rig import LAUNCH_SECONDS, ON_CUDA, Rig
 from gpu_kit.texts import LONGEST_PROMPT
 from sgl_eagle3.bench.figures import accept_length
 from sgl_eagle3.bench.turns import new_salt
-from sgl_eagle3.servers.client import Client, Completion, TokenIds
-from sgl_eagle3.servers.sampling import GREEDY, Sampling
+from sgl_eagle3.servers.client import GREEDY, Client, Completion, Sampling, TokenIds
 from sgl_eagle3.servers.server import Server, wait_until_ready
 from support import eagle
 

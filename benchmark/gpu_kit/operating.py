@@ -21,8 +21,8 @@ from sgl_eagle3.bench.figures import accept_length
 from sgl_eagle3.cli.main import parse_arguments
 from sgl_eagle3.cli.train import settings_from
 from sgl_eagle3.samples import answer_tokens
-from sgl_eagle3.servers.admin import AdminClient
 from sgl_eagle3.servers.client import Client, TokenIds
+from sgl_eagle3.servers.connection import AdminClient
 from sgl_eagle3.servers.server import wait_until_ready
 from sgl_eagle3.train.corpus import hold_out, read_usable
 from sgl_eagle3.train.run import train

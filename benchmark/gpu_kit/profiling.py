@@ -10,8 +10,7 @@ import httpx
 from gpu_kit.ledger import Facts
 from gpu_kit.rig import ON_CUDA
 from sgl_eagle3.bench.turns import new_salt
-from sgl_eagle3.servers.client import TokenIds
-from sgl_eagle3.servers.sampling import Sampling
+from sgl_eagle3.servers.client import Sampling, TokenIds
 from sgl_eagle3.servers.server import Server
 from support.eagle import ADMIN
 

@@ -18,8 +18,7 @@ from machine import DEVICE, RESULTS
 from gpu_kit.texts import Texts
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
-from sgl_eagle3.servers.launch_log import cause_of_exit
-from sgl_eagle3.servers.server import Server, kill_group, reserved_port, spawn_group
+from sgl_eagle3.servers.server import Server, cause_of_exit, kill_group, reserved_port, spawn_group
 from support import tiny
 from support.eagle import ADMIN
 from support.servers import Launcher

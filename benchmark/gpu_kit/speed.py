@@ -19,8 +19,7 @@ from gpu_kit.texts import LONGEST_PROMPT
 from sgl_eagle3.bench.contenders import PLAIN, parse_shape, shape_flags, speculation
 from sgl_eagle3.bench.figures import summarize
 from sgl_eagle3.bench.turns import Load, Request, alternate, new_salt, sort_by_answer
-from sgl_eagle3.servers.client import Answer, TokenIds
-from sgl_eagle3.servers.sampling import GREEDY, Sampling
+from sgl_eagle3.servers.client import GREEDY, Answer, Sampling, TokenIds
 from sgl_eagle3.servers.server import Server, ServerFailed, wait_until_ready
 from support.eagle import GOVERNOR, LOOKUP
 

@@ -13,7 +13,7 @@ from sgl_eagle3.bench.contenders import OTHER, OURS, STOCK, describe_finding
 from sgl_eagle3.bench.figures import Difference, Figures, HeadDifference, Speed
 from sgl_eagle3.errors import printable
 from sgl_eagle3.intervals import Interval
-from sgl_eagle3.servers.sampling import GREEDY, Sampling
+from sgl_eagle3.servers.client import GREEDY, Sampling
 
 _FEWEST_REPEATS_FOR_MEDIANS = 3
 _SPEED = ("tokens/s", "speedup\n(spread)")

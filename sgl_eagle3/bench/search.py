@@ -24,9 +24,8 @@ from sgl_eagle3.bench.report import Report, StockShapeTrial, TreeTrial
 from sgl_eagle3.bench.turns import Load, Turn, take_turns, waiting_for
 from sgl_eagle3.check import Tree
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.servers.client import Answer, TokenIds
+from sgl_eagle3.servers.client import Answer, Sampling, TokenIds
 from sgl_eagle3.servers.flags import tree_flags
-from sgl_eagle3.servers.sampling import Sampling
 from sgl_eagle3.servers.server import Server, ServerFailed, Spawn, wait_until_ready
 
 _TRIAL_PROMPTS, _LONG_TRIAL_PROMPTS = 6, 2

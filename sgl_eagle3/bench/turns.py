@@ -13,8 +13,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn, track
 from rich.text import Text
 
-from sgl_eagle3.servers.client import Answer, TokenIds
-from sgl_eagle3.servers.sampling import GREEDY, Sampling
+from sgl_eagle3.servers.client import GREEDY, Answer, Sampling, TokenIds
 
 MAX_NEW_TOKENS = 128
 _WARM_UP_TOKENS = 24

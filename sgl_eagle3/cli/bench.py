@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     from sgl_eagle3.bench.context import read_context
     from sgl_eagle3.bench.report import Report, print_report
     from sgl_eagle3.prompts import builtin_prompts, read_prompts
-    from sgl_eagle3.servers.sampling import Sampling
+    from sgl_eagle3.servers.client import Sampling
 
     _check_usage(args)
     if args.plot:
@@ -112,7 +112,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure_running(comparison: "Comparison", args: argparse.Namespace) -> None:
-    from sgl_eagle3.servers.client import Client, key_from_environment
+    from sgl_eagle3.servers.client import Client
+    from sgl_eagle3.servers.connection import key_from_environment
 
     key = key_from_environment()
     with contextlib.ExitStack() as opened:

@@ -6,15 +6,16 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module
-from typing import NoReturn
+from pkgutil import resolve_name
+from typing import Any, NoReturn
 
 from sgl_eagle3 import __version__
 from sgl_eagle3.check.findings import Refusal
 from sgl_eagle3.check.options import options_of, without_secrets
 from sgl_eagle3.errors import UserError, printable
 
-COMMANDS = ("demo", "check", "convert", "probe", "train", "bench", "status", "swap", "learn")
+COMMANDS = {name: f"{name}:" for name in ("demo", "check", "convert", "probe", "train", "bench")}
+COMMANDS |= {"status": "remote:Status", "swap": "remote:Swap", "learn": "remote:Learn"}
 _EXTRA_WITH_MODULE = {"sglang": "serve", "matplotlib": "plot"} | dict.fromkeys(
     ("jinja2", "psutil", "pyarrow", "torch", "transformers"), "train"
 )
@@ -48,9 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
     # Only the overview needs every command's module.
-    parser = _parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS, argv)
+    parser = _parser(argv[:1] if argv and argv[0] in COMMANDS else list(COMMANDS), argv)
     if argv[:1] == ["check"]:  # a pasted line is more than argparse can take apart
-        own, launch = import_module("sgl_eagle3.cli.check").split_arguments(argv[1:])
+        own, launch = _command("check").split_arguments(argv[1:])
         return parser.parse_args(["check", *own], argparse.Namespace(launch=launch))
     args, unknown = parser.parse_known_args(argv)
     if unknown and not args.takes_launch_flags:
@@ -79,15 +80,19 @@ def _parser(names: Sequence[str], argv: Sequence[str]) -> argparse.ArgumentParse
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in names:
-        module = import_module(f"sgl_eagle3.cli.{name}")
-        summary = (module.__doc__ or "").partition("\n")[0]
-        takes_launch_flags = getattr(module, "TAKES_LAUNCH_FLAGS", False)
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = _command(name)
+        summary = (command.__doc__ or "").partition("\n")[0]
+        takes_launch_flags = getattr(command, "TAKES_LAUNCH_FLAGS", False)
+        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if takes_launch_flags:
-            command.epilog = "Flags of sglang.launch_server may follow the positional arguments."
-        module.add_arguments(command)
-        command.set_defaults(run=module.run, takes_launch_flags=takes_launch_flags)
+            own.epilog = "Flags of sglang.launch_server may follow the positional arguments."
+        command.add_arguments(own)
+        own.set_defaults(run=command.run, takes_launch_flags=takes_launch_flags)
     return parser
+
+
+def _command(name: str) -> Any:
+    return resolve_name(f"sgl_eagle3.cli.{COMMANDS[name]}")
 
 
 def _fail(error: UserError) -> int:

@@ -1,15 +1,22 @@
 """Measure a head's acceptance, and find the settings that its config got wrong."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
 
 from sgl_eagle3.cli.numbers import positive, zero_or_from
 from sgl_eagle3.errors import UserError, shown
 
 TAKES_LAUNCH_FLAGS = True
+
+Counter = Callable[[], None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sgl_eagle3.checkpoint.convert import require_new
     from sgl_eagle3.checkpoint.export import stock_gaps
-    from sgl_eagle3.cli.progress import counting
     from sgl_eagle3.devices import default_device
     from sgl_eagle3.probe import summary
     from sgl_eagle3.probe.diagnosis import diagnose
@@ -65,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     engine: Engine = args.engine or ("sglang" if needs_sglang else "transformers")
     device = default_device()
 
-    with counting() as count:
+    with _counting() as count:
         answered = count("The target answers", "prompts")
         how = (engine, args.launch_flags, device)
         with recorded_texts(subject, conversations, *how, args.seed, answered) as texts:
@@ -84,3 +90,20 @@ def run(args: argparse.Namespace) -> int:
         needs = f"; serving it needs this plugin, since it has {'; '.join(gaps)}" if gaps else ""
         print(f"wrote {shown(out)}{needs}", file=sys.stderr)
     return int(found.verdict == "unrelated")
+
+
+@contextlib.contextmanager
+def _counting() -> Iterator[Callable[[str, str], Counter]]:
+    """Counters on standard error, for work whose length is not known ahead."""
+    console = Console(stderr=True)
+    columns = ("  {task.completed:.0f} {task.description}", TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as progress:
+
+        def count(stage: str, unit: str) -> Counter:
+            console.print(f"{stage}.")  # which a log keeps, too
+            for earlier in progress.task_ids:
+                progress.remove_task(earlier)
+            task = progress.add_task(unit, total=None)
+            return lambda: progress.advance(task)
+
+        yield count

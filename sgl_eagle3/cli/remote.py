@@ -1,34 +1,184 @@
-"""What the commands that talk to a running server share."""
+"""The commands that talk to a running server: `status`, `swap` and `learn`."""
 
 import argparse
+import contextlib
 import json
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-from sgl_eagle3.check.findings import Refusal, refusal
-from sgl_eagle3.errors import UserError
-from sgl_eagle3.servers.admin import AdminClient
-from sgl_eagle3.servers.client import key_from_environment
+from sgl_eagle3.check.findings import Finding, Refusal, refusal
+from sgl_eagle3.cli.numbers import positive_amount
+from sgl_eagle3.errors import UserError, printable, shown
+from sgl_eagle3.monitoring.advice import summarize
+from sgl_eagle3.monitoring.screen import describe_head, render_status
+from sgl_eagle3.servers.connection import AdminClient, key_from_environment
+
+_OTHER_ACTIONS = {
+    "rollback": "restore the head that the last swap replaced",
+    "pause": "decode without drafts",
+    "resume": "draft again",
+}
+
+_NICENESS = 10  # the server shares this machine
 
 
-def add_server_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("url", metavar="URL", help="the server, such as http://localhost:30000")
-    default = "$SGL_EAGLE3_API_KEY, or $SGLANG_ADMIN_API_KEY"
-    add("--api-key", metavar="KEY", help=f"its key, or admin key (default: {default})")
-    add("--json", action="store_true", help="print the report as JSON")
+class _ServerCommand:
+    run_on: Callable[[AdminClient, argparse.Namespace], int]
+
+    @classmethod
+    def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
+        add = parser.add_argument
+        add("url", metavar="URL", help="the server, such as http://localhost:30000")
+        default = "$SGL_EAGLE3_API_KEY, or $SGLANG_ADMIN_API_KEY"
+        add("--api-key", metavar="KEY", help=f"its key, or admin key (default: {default})")
+        add("--json", action="store_true", help="print the report as JSON")
+
+    @classmethod
+    def run(cls, args: argparse.Namespace) -> int:
+        try:
+            return cls.run_on(AdminClient(args.url, args.api_key or key_from_environment()), args)
+        except (Refusal, UserError) as error:
+            if args.json:  # a failure is a report too
+                why = error if isinstance(error, Refusal) else refusal(error.message, error.remedy)
+                _print_json({"success": False, "findings": [f.to_json() for f in why.findings]})
+            raise
 
 
-def with_server(args: argparse.Namespace, command: Callable[[AdminClient], int]) -> int:
-    """Under --json, a failure is a report too."""
-    try:
-        return command(AdminClient(args.url, args.api_key or key_from_environment()))
-    except (Refusal, UserError) as error:
-        if args.json:
-            refused = error if isinstance(error, Refusal) else refusal(error.message, error.remedy)
-            print_json({"success": False, "findings": [f.to_json() for f in refused.findings]})
-        raise
-
-
-def print_json(report: dict[str, Any], indent: int | None = 2) -> None:
+def _print_json(report: dict[str, Any], indent: int | None = 2) -> None:
     print(json.dumps(report, indent=indent), flush=True)
+
+
+class Status(_ServerCommand):
+    """Show what a running server's speculation earns, and what to do next."""
+
+    @staticmethod
+    def run_on(server: AdminClient, args: argparse.Namespace) -> int:
+        report = summarize(server.replicas())
+        if args.json:
+            _print_json(report)
+        else:
+            print(render_status(report))
+        return int(report["state"] in ("plain", "failing"))
+
+
+class Swap(_ServerCommand):
+    """Replace a running server's head, restore the one before, or pause drafting."""
+
+    @classmethod
+    def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--revision", help="of a HEAD on the Hub: a branch, a tag or a commit")
+        parser.set_defaults(wrong_usage=parser.error)
+        one_of = parser.add_mutually_exclusive_group(required=True)
+        one_of.add_argument(
+            "head", nargs="?", metavar="HEAD", help="a folder as the server sees it, or a Hub id"
+        )
+        for action, meaning in _OTHER_ACTIONS.items():
+            one_of.add_argument(
+                f"--{action}", dest="action", action="store_const", const=action, help=meaning
+            )
+
+    @staticmethod
+    def run_on(server: AdminClient, args: argparse.Namespace) -> int:
+        if args.revision and args.action:
+            args.wrong_usage("--revision needs a HEAD")
+        reply = server.act(args.action) if args.action else _swap(server, args.head, args.revision)
+        if args.json:
+            _print_json(reply)
+        else:
+            print(_render(reply, args.action))
+        return 0
+
+
+def _swap(server: AdminClient, head: str, revision: str | None) -> dict[str, Any]:
+    try:
+        return server.act("swap", head=head, **({"revision": revision} if revision else {}))
+    except Refusal as refused:
+        is_only_here = os.path.isdir(head) and refused.findings[0].code == "not-found"
+        if not is_only_here or os.path.isabs(head):
+            raise
+        raise refusal(
+            f"the server finds no {shown(head)} from its own working directory",
+            f"give the whole path; here it is {shown(os.path.abspath(head))}",
+        ) from None
+
+
+def _render(reply: dict[str, Any], action: str | None) -> str:
+    if action in ("pause", "resume"):
+        return f"Drafting has {action}d."
+    lines = [Finding(**each).render() + "\n" for each in reply["findings"]]
+    if not reply["pause_seconds"]:
+        return printable(f"Head {describe_head(reply['head'])} is being served already.")
+    lines += [
+        printable(f"Serving head {describe_head(reply['head'])}."),
+        f"Decoding stood still for {1000 * reply['pause_seconds']:.0f} ms.",
+    ]
+    if action is None:
+        lines += ["It is on trial: if it does clearly worse, the one before it is restored."]
+    return "\n".join(lines)
+
+
+class Learn(_ServerCommand):
+    """Fine-tune a running server's head on its recorded traffic, and swap it in if it is better."""
+
+    @classmethod
+    def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
+        add = parser.add_argument
+        add("--out", type=Path, required=True, metavar="DIR", help="where the learned heads go")
+        add(
+            "--minutes",
+            type=positive_amount,
+            default=10,
+            metavar="N",
+            help="end a round within about this long (default: %(default)s)",
+        )
+        add("--watch", action="store_true", help="learn again whenever enough new traffic has come")
+        add(
+            "--device",
+            default="cpu",
+            help="where the head is trained, such as cuda:7 (default: cpu)",
+        )
+        add(
+            "--disk-gib",
+            type=positive_amount,
+            default=16,
+            metavar="N",
+            help="the most hidden states to hold in DIR during a round (default: %(default)s)",
+        )
+
+    @staticmethod
+    def run_on(server: AdminClient, args: argparse.Namespace) -> int:
+        from sgl_eagle3.learn.heads import look_and_prune
+
+        def say(line: str) -> None:
+            print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
+
+        out = args.out.expanduser().absolute()
+        look_and_prune(server, out)  # a wrong address or key shows before torch is imported
+        os.nice(_NICENESS)
+        with _explaining_the_disk(out):
+            from sgl_eagle3.learn.run import Settings, learn_rounds
+
+            settings = Settings(out, 60 * args.minutes, args.device, int(args.disk_gib * 2**30))
+            for outcome in learn_rounds(server, settings, say, args.watch):
+                say(outcome.render())
+                if args.json:
+                    _print_json(outcome.to_json(), indent=None if args.watch else 2)
+        return int(outcome.result == "too-little-data")
+
+
+@contextlib.contextmanager
+def _explaining_the_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(
+            f"cannot use {shown(error.filename or out)}: {error.strerror or shown(error)}",
+            "choose an --out and a TMPDIR that you may write to, with free space and inodes",
+        ) from error

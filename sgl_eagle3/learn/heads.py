@@ -14,7 +14,7 @@ from sgl_eagle3.checkpoint.export import clear_scratch_folders, scratch_folder
 from sgl_eagle3.checkpoint.source import CONFIG
 from sgl_eagle3.checkpoint.values import identify
 from sgl_eagle3.errors import UserError, shown
-from sgl_eagle3.servers.admin import AdminClient, Unreachable
+from sgl_eagle3.servers.connection import AdminClient, Unreachable
 from sgl_eagle3.traffic.segments import segments_in
 
 Report = dict[str, Any]  # of one replica

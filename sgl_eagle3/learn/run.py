@@ -16,6 +16,7 @@ from sgl_eagle3.checkpoint.export import write_head
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.values import HeadIdentity
+from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.learn.heads import REJECTED, HeadFolder, Report, look_and_prune, open_head_folder
 from sgl_eagle3.learn.outcome import Outcome
@@ -30,10 +31,8 @@ from sgl_eagle3.learn.texts import (
 from sgl_eagle3.model import acceptance
 from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.model.loading import TargetWeights, load_drafter
-from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, answer_tokens, passes
-from sgl_eagle3.servers.admin import AdminClient, Unreachable
-from sgl_eagle3.servers.client import Overloaded
+from sgl_eagle3.servers.connection import AdminClient, Overloaded, Unreachable
 from sgl_eagle3.train.fit import Learner, Progress, fit
 from sgl_eagle3.train.judge import FEWEST_CHATS, Comparison
 from sgl_eagle3.train.recipe import Recipe

@@ -14,8 +14,7 @@ from sgl_eagle3.checkpoint import Plan, local_folder
 from sgl_eagle3.checkpoint.values import HeadIdentity, identify
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.samples import Sample, TokenIds, passes, states_of
-from sgl_eagle3.servers.admin import MOST_TEXTS, AdminClient
-from sgl_eagle3.servers.client import Overloaded
+from sgl_eagle3.servers.connection import MOST_TEXTS, AdminClient, Overloaded
 from sgl_eagle3.train.design import plan_fine_tuning
 from sgl_eagle3.train.storage import read_shard, write_shard
 

@@ -1,29 +1,46 @@
-"""Requests to an SGLang server, and the few calls that a measurement needs."""
+"""Has an SGLang server tokenize and answer, and times the answers."""
 
-import contextlib
 import functools
 import json
-import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
-import httpx
-
-from sgl_eagle3.check.findings import Finding, Refusal
-from sgl_eagle3.errors import HIDDEN, UserError, shown
+from sgl_eagle3.errors import UserError
 from sgl_eagle3.prompts import Conversation, as_request
 from sgl_eagle3.prompts.messages import first_question
 from sgl_eagle3.prompts.templated import Separators, TemplateRefusal
-from sgl_eagle3.servers.sampling import GREEDY, Sampling
+from sgl_eagle3.servers.connection import Connection
 
 TokenIds = list[int]
 
-ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
 
-_REQUEST_TIMEOUT_SECONDS = 1800
-_PROBE_TIMEOUT_SECONDS = 5
+@dataclass(frozen=True)
+class Sampling:
+    """Fields carry the names and the meanings of SGLang's sampling parameters."""
+
+    temperature: float = 0
+    top_p: float = 1
+    top_k: int = -1  # no limit
+    ignore_eos: bool = False
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0
+
+    def params(self, max_new_tokens: int) -> dict[str, Any]:
+        return asdict(self) | {"max_new_tokens": max_new_tokens}
+
+    def __str__(self) -> str:
+        if self.is_greedy:
+            return "Greedy"
+        top_p = f", top-p {self.top_p:g}" if self.top_p < 1 else ""
+        top_k = f", top-k {self.top_k}" if self.top_k > 0 else ""
+        return f"Temperature {self.temperature:g}{top_p}{top_k}"
+
+
+GREEDY = Sampling()
 
 
 @dataclass(frozen=True)
@@ -45,127 +62,10 @@ class Answer(Completion):
     seconds: float
 
 
-def loopback(port: int) -> str:
-    return f"http://127.0.0.1:{port}"
-
-
-def key_from_environment() -> str | None:
-    return os.environ.get("SGL_EAGLE3_API_KEY") or os.environ.get(ADMIN_KEY_VARIABLE)
-
-
-class Unauthorized(UserError):
-    pass
-
-
-class Unreachable(UserError):
-    pass
-
-
-class Overloaded(UserError):
-    """The same request may succeed later."""
-
-
-class Connection:
-    """Puts each failure into words, and those never hold the key."""
-
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        # Clients of the OpenAI API keep the address with its /v1.
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        self._key = api_key
-        self._http = httpx.Client(
-            headers={b"Authorization": os.fsencode(f"Bearer {api_key}")} if api_key else None,
-            trust_env=False,  # the key and users' tokens go to no proxy, which would be timed too
-            # A kept connection can expire while another server has its turn.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        )
-
-    def close(self) -> None:
-        self._http.close()
-
-    def request(
-        self, path: str, body: object = None, seconds: float = _REQUEST_TIMEOUT_SECONDS
-    ) -> httpx.Response:
-        """A POST if it has a body, and otherwise a GET."""
-        with self._open(path, body, seconds) as response:
-            response.read()
-            return response
-
-    def explain_silence(self, error: httpx.TransportError) -> UserError:
-        return self._unreachable(error)
-
-    def _unreachable(self, error: Exception) -> UserError:
-        return Unreachable(
-            f"no answer from {shown(self.url)}: {self._quoted(error) or type(error).__name__}",
-            "give the address of a running server, such as http://localhost:30000",
-        )
-
-    def _explain_status(self, path: str, status: int, text: str) -> UserError:
-        cause = f"the server answered {path} with {status}: {self._quoted(text)}"
-        return UserError(cause, "see its log")
-
-    def _quoted(self, text: object) -> str:
-        """A proxy's error page may repeat the request's headers."""
-        return shown(str(text).replace(self._key, HIDDEN) if self._key else text)
-
-    @contextlib.contextmanager
-    def _open(
-        self, path: str, body: object, seconds: float = _REQUEST_TIMEOUT_SECONDS
-    ) -> Iterator[httpx.Response]:
-        method = "GET" if body is None else "POST"
-        timeout = httpx.Timeout(seconds, connect=_PROBE_TIMEOUT_SECONDS)
-        try:
-            with self._http.stream(method, self.url + path, json=body, timeout=timeout) as response:
-                if not response.is_success:
-                    response.read()
-                    raise self._failure(path, response)
-                yield response
-        except httpx.LocalProtocolError:  # its text would quote the key
-            raise UserError("the key cannot be sent in a header", "remove its line break") from None
-        except UnicodeEncodeError as error:
-            near = shown(error.object[max(0, error.start - 40) : error.end])
-            raise UserError(f"cannot send what is not UTF-8: {near}", "use another name") from None
-        except httpx.TransportError as error:
-            raise self.explain_silence(error) from None
-        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            raise self._unreachable(error) from None
-
-    def _failure(self, path: str, response: httpx.Response) -> Exception:
-        status = response.status_code
-        if status == httpx.codes.UNAUTHORIZED:
-            which = "its --admin-api-key, if it has one" if "eagle3" in path else "its key"
-            remedy = f"set SGL_EAGLE3_API_KEY to {which}"
-            return Unauthorized("the server wants a key, or another than was given", remedy)
-        if status == httpx.codes.FORBIDDEN:
-            return Unauthorized(
-                f"the server has no admin key, and so has closed {path}",
-                "launch it with --admin-api-key KEY, and give that key here",
-            )
-        if findings := object_in(response).get("findings"):
-            return Refusal(*(Finding(**each) for each in findings))
-        error = self._explain_status(path, status, response.text)
-        if status in (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.SERVICE_UNAVAILABLE):
-            return Overloaded(error.message, "send less at once, or raise --max-queued-requests")
-        return error
-
-
-def object_in(response: httpx.Response) -> dict[str, Any]:
-    try:
-        values = response.json()
-    except ValueError:
-        return {}
-    return values if isinstance(values, dict) else {}
-
-
 class Client(Connection):
     def __init__(self, name: str, url: str, api_key: str | None = None) -> None:
         super().__init__(url, api_key)
         self.name = name
-
-    def is_ready(self) -> bool:
-        try:
-            return self._http.get(f"{self.url}/ready", timeout=_PROBE_TIMEOUT_SECONDS).is_success
-        except httpx.TransportError:
-            return False
 
     def info(self) -> dict[str, Any]:
         return self.request("/server_info").json()

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -16,11 +17,24 @@ import httpx
 
 from sgl_eagle3.check.options import options_of, without_secrets
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.servers.client import Client, loopback
-from sgl_eagle3.servers.launch_log import cause_of_exit
+from sgl_eagle3.servers.client import Client
+from sgl_eagle3.servers.connection import loopback
 
 LAUNCH_TIMEOUT_SECONDS = 1800
 _POLL_SECONDS = 0.1
+
+# Why a server died, in a log that is mostly other things.
+_CAUSE = re.compile(
+    r"""
+      error\[[\w-]+\]:.*(?:\n\ \ .*)*                # one of our findings, with its details
+    | ^[\w.]*(?:Error|Exception)(?::\ .*)?$          # the last line of a traceback
+    | ^[\w. -]+:\ error:\ .*                         # a flag that argparse refused
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
+_CAUSES_SHOWN = 3
+_TAIL_LINES = 8
+_LINE_LIMIT = 400  # SGLang logs all its arguments on one line
 
 
 class Process(Protocol):
@@ -145,3 +159,10 @@ def reserved_port() -> Iterator[int]:
         placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         placeholder.bind(("127.0.0.1", 0))
         yield placeholder.getsockname()[1]
+
+
+def cause_of_exit(log: str) -> str:
+    """The last few distinct errors, since one often sets off others; failing that, the tail."""
+    causes = list(dict.fromkeys(_CAUSE.findall(log)))[-_CAUSES_SHOWN:]
+    lines = "\n".join(causes).splitlines() or log.splitlines()[-_TAIL_LINES:]
+    return "\n".join(f"  {line[:_LINE_LIMIT]}" for line in lines or ["(its log is empty)"])

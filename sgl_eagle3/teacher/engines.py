@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, cast
 
-from sgl_eagle3.ranks import TrainGroup
+from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.samples import Teacher
-from sgl_eagle3.servers.client import Client, loopback
+from sgl_eagle3.servers.client import Client
+from sgl_eagle3.servers.connection import loopback
 from sgl_eagle3.servers.server import Spawn, spawn_sglang
 from sgl_eagle3.teacher.in_sglang import SglangTeacher, recording_server
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher

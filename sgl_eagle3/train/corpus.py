@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import torch
 
+from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.prompts import Conversation
-from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import GoOn, Sample, Teacher
 from sgl_eagle3.teacher.chat import Chat, Skipped, TemplateRefusal
 from sgl_eagle3.train.chats import PromptId, by_chat, first_turns, in_turn

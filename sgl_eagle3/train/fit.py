@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.model.attention import WHOLE_LENGTH
-from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, Teacher, answer_tokens, passes, with_states
 from sgl_eagle3.train.heap import return_large_blocks
 from sgl_eagle3.train.muon import Muon

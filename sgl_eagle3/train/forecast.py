@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.ranks import TrainGroup
+from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.train import estimate
 from sgl_eagle3.train.estimate import TargetCost, Workload
 from sgl_eagle3.train.recipe import Recipe

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from sgl_eagle3.checkpoint import Plan
+from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.model import Head
 from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.model.loading import TargetWeights
 from sgl_eagle3.model.precision import matmul_dtype, mixed_precision
-from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, states_of
 from sgl_eagle3.train.loss import Objective, fused_loss, teacher_rows
 from sgl_eagle3.train.pointing import pointing_loss, start_copying

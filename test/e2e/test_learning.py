@@ -17,8 +17,7 @@ import torch
 
 from sgl_eagle3.check.findings import Refusal
 from sgl_eagle3.checkpoint.values import identify
-from sgl_eagle3.servers.admin import AdminClient
-from sgl_eagle3.servers.client import Overloaded
+from sgl_eagle3.servers.connection import AdminClient, Overloaded
 from sgl_eagle3.traffic.segments import read_newest_first
 from sgl_eagle3.train.fit import fit
 from sgl_eagle3.train.recipe import Recipe

@@ -13,7 +13,7 @@ from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.learn.served import Deployment
 from sgl_eagle3.probe import diagnosis, run
-from sgl_eagle3.servers.admin import AdminClient
+from sgl_eagle3.servers.connection import AdminClient
 from support import eagle, tiny
 from support.eagle import ADMIN, TREE, flags
 from support.operating import command, report

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sgl_eagle3.check.findings import Refusal
-from sgl_eagle3.servers.admin import AdminClient
+from sgl_eagle3.servers.connection import AdminClient
 from support import dialects, eagle, tiny
 from support.eagle import ADMIN, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, flags
 from support.trainer import HARDWARE, Trainer, tensors_of

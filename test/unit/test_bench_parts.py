@@ -12,7 +12,7 @@ from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.servers.client import Answer
 from sgl_eagle3.servers.flags import server_flags
-from sgl_eagle3.servers.launch_log import cause_of_exit
+from sgl_eagle3.servers.server import cause_of_exit
 
 
 def timed(group, plain_seconds, seconds, *, repeat=0, tokens=12, steps=(1, 3), token=0):

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from sgl_eagle3.check.findings import refusal
 from sgl_eagle3.errors import shown
-from sgl_eagle3.servers.admin import BUSY_HEADER, MOST_TEXTS, MOST_TOKENS
+from sgl_eagle3.servers.connection import BUSY_HEADER, MOST_TEXTS, MOST_TOKENS
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.requests import new_request_id
 from sgl_eagle3_srt.base.status import Status

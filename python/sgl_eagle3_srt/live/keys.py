@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_serving
 from sgl_eagle3.check.findings import Refusal, refusal
 from sgl_eagle3.check.options import redacted
 from sgl_eagle3.errors import HIDDEN
-from sgl_eagle3.servers.client import ADMIN_KEY_VARIABLE
+from sgl_eagle3.servers.connection import ADMIN_KEY_VARIABLE
 
 _SECRET_ARGUMENTS = (
     *("api_key", "admin_api_key", "ssl_keyfile_password"),

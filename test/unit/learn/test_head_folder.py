@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from sgl_eagle3.checkpoint.values import identify
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.learn.heads import open_head_folder
-from sgl_eagle3.servers.admin import AdminClient
+from sgl_eagle3.servers.connection import AdminClient
 from sgl_eagle3.traffic.segments import segment_name
 
 
