@@ -41,9 +41,12 @@ def exact_arguments(
             remedy="none needed",
         )
     if launch.grammar_backend == "outlines":
-        cause = "outlines cannot take back the tokens of a rejected draft"
-        remedy = "to draft for them too, launch with --grammar-backend xgrammar"
-        _without_drafts("grammar", "requests with a grammar", cause, remedy, launch, found)
+        found.repaired(
+            "grammar",
+            "requests with a grammar are decoded without drafts",
+            "outlines cannot take back the tokens of a rejected draft",
+            remedy="to draft for them too, launch with --grammar-backend xgrammar",
+        )
     _check_corrections(launch, found)
     _warn_of_choices(launch, found)
     return changes
@@ -90,8 +93,7 @@ def _unproven(backends: Backends, launch: Launch) -> set[str | None]:
         used: set[str | None] = {name or CPU_ATTENTION for name in phases(_named_backends(on_cpu))}
     else:
         used = set(phases(backends if any(phases(backends)) else _named_backends(launch)))
-    is_corrected = launch.corrects_tree_window and not launch.feature_left_to_sglang
-    return used - ({CPU_ATTENTION, PORTABLE} if is_corrected else {CPU_ATTENTION})
+    return used - ({CPU_ATTENTION, PORTABLE} if launch.corrects_tree_window else {CPU_ATTENTION})
 
 
 def _named_backends(launch: Launch) -> Backends:
@@ -125,7 +127,8 @@ def _samples_by_rejection(
         headline = "turning --speculative-use-rejection-sampling on"
         found.repaired("greedy-verify", headline, cause, remedy="none needed")
         return True
-    _without_drafts("greedy-verify", "sampled requests", cause, "none needed", launch, found)
+    headline = "sampled requests are decoded without drafts"
+    found.repaired("greedy-verify", headline, cause, remedy="none needed")
     return False
 
 
@@ -138,17 +141,6 @@ def _may_reject(plan: Plan, launch: Launch) -> bool:
     return not (is_refused or is_steered or launch.deterministic or launch.relaxed_thresholds)
 
 
-def _without_drafts(
-    code: str, requests: str, cause: str, remedy: str, launch: Launch, found: Findings
-) -> None:
-    """The server sorts such requests out one by one, which takes our worker."""
-    if feature := launch.feature_left_to_sglang:
-        headline = f"with {feature}, drafts would change the replies to {requests}"
-        found.error("not-exact", headline, cause, remedy="serve without speculation")
-    else:
-        found.repaired(code, f"{requests} are decoded without drafts", cause, remedy=remedy)
-
-
 def _check_corrections(launch: Launch, found: Findings) -> None:
     if launch.missing_tiers:
         found.error(
@@ -156,6 +148,13 @@ def _check_corrections(launch: Launch, found: Findings) -> None:
             "on this SGLang, drafts could change the replies",
             f"it has no place for the tiers {', '.join(launch.missing_tiers)}",
             remedy="install a tested SGLang, or a newer sgl-eagle3; SGL_EAGLE3=0 drafts regardless",
+        )
+    if feature := launch.feature_left_to_sglang:
+        found.error(
+            "not-exact",
+            f"with {feature}, drafts could change the replies",
+            "the corrections of replies need our worker, which cannot run there",
+            remedy="serve without speculation; SGL_EAGLE3=0 drafts regardless",
         )
     if launch.has_rust_server:
         found.error(

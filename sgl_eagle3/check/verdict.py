@@ -43,11 +43,13 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
         plan = _judge(target, head, launch, found)
         return Report(tuple(found), plan)
     except NotUnderstood as limit:
-        found.warning(
-            "not-checked", "leaving this launch to SGLang", limit.message, remedy=limit.remedy
-        )
+        exactness = Findings()
         if launch.algorithm == "EAGLE3" and not (found.fatal or launch.is_resolving):
-            exact_arguments(None, launch, _has_window(target, launch), found)
+            exact_arguments(None, launch, _has_window(target, launch), exactness)
+        if not exactness.fatal:
+            headline = "leaving this launch to SGLang"
+            found.warning("not-checked", headline, limit.message, remedy=limit.remedy)
+        found += exactness
     except HubUnreachable as fault:
         if not found.fatal:
             headline = "leaving this launch to SGLang, unchecked, because the Hub is out of reach"

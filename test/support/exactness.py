@@ -18,8 +18,7 @@ _FLAGS = {
     ("--speculative-use-rejection-sampling",): 0.1,
     ("--eagle3-governor", "on"): 0.1,
     **{(flag, 0.5): 0.04 for flag in THRESHOLDS},
-    # These two leave the launch without a Plan.
-    ("--load-format", "dummy"): 0.12,
+    ("--load-format", "dummy"): 0.12,  # no Plan
     ("--enable-multi-layer-eagle",): 0.06,
 }
 _VARIABLES = {(CORRECTION, "1"): 0.3, (SIMULATION, "2.5"): 0.04, ("SGLANG_RUST_SERVER", "1"): 0.02}
@@ -60,7 +59,6 @@ def faults(case, served, version, *, has_our_worker):
     is_seeded = DETERMINISTIC in case.flags or "--rl-on-policy-target" in case.flags
     drafts = served["speculative_adaptive"] or served["speculative_num_steps"] != 0
     in_window = case.target in WINDOWED and drafts and backends
-    is_greedy = case.gpus.startswith("gfx") and not served["speculative_use_rejection_sampling"]
     known = {
         "a tree in a window": in_window and (served["speculative_eagle_topk"] or 1) > 1,
         "flashinfer's mask": in_window and is_old and "flashinfer" in backends,
@@ -68,8 +66,7 @@ def faults(case, served, version, *, has_our_worker):
             in_window and is_old and is_seeded and backends & {"triton", None}
         ),
         "seeds in mixed chunks": is_old and is_seeded and served["enable_mixed_chunk"],
-        "temperature": is_greedy and not has_our_worker,
-        "outlines": served["grammar_backend"] == "outlines" and not has_our_worker,
+        "uncorrected requests": not has_our_worker,
         "uncorrected streams": "SGLANG_RUST_SERVER" in variables,
     }
     return [name for name, is_met in known.items() if is_met]

@@ -52,7 +52,7 @@ def _check(server_args: Any, is_eagle3: bool) -> None:
         log_findings(report.findings)
         if report.verdict == "unusable" and flags.choice(server_args, "on_fault") == "error":
             fallback.stop(server_args, report.findings)
-        if is_eagle3:  # until resolved.py has seen to exactness
+        if is_eagle3:  # resolved.py then makes it plain
             attach(server_args, Status(None, [], fallback.stops_on_fault(server_args)))
         return
     is_unusable = report.verdict == "unusable"

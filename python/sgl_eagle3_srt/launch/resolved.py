@@ -53,8 +53,7 @@ def finish(original: Callable[[Any], None], server_args: Any) -> None:
         status.plan = status.plan and _with_resolved_backends(status.plan, server_args, found)
         status.plan = status.plan and _with_recommended_window(status.plan, server_args, found)
         _steer(status, server_args, found)
-    is_left = Launch.from_server_args(resolving_view(server_args)).feature_left_to_sglang
-    if is_left or not _is_ours(status, server_args):
+    if not _is_ours(status, server_args):
         attach(server_args, None)
 
 

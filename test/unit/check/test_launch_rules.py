@@ -106,9 +106,9 @@ def test_dummy_weights_and_remote_stores_pass_with_a_warning(pair):
         {"decrypted_draft_config_file": "config.json"},
     ],
 )
-def test_no_repair_is_promised_where_the_server_makes_none(pair, flags):
+def test_where_our_worker_cannot_run_nothing_is_drafted(pair, flags):
     report = pair.report(**flags)
-    assert "convert" in only(report, "warning[not-checked]").remedy
+    assert "SGL_EAGLE3=0" in only(report, "error[not-exact]").remedy
     assert report.plan is None
     pair.target["hidden_size"] = 64
     assert "error[fc-width]" in labels(pair.report(**flags))
@@ -233,7 +233,7 @@ def test_every_finding_code_is_documented():
     package = Path(sgl_eagle3.__file__).parent
     source = "".join(path.read_text() for path in package.glob("check*/*.py"))
     codes = re.findall(
-        r'(?:found\.(?:error|repaired|warning)|CheckpointError|Finding|_without_drafts)\(\s*"([a-z-]+)"',
+        r'(?:found\.(?:error|repaired|warning)|CheckpointError|Finding)\(\s*"([a-z-]+)"',
         source,
     )
     page = (Path(__file__).parents[3] / "docs" / "findings.md").read_text()

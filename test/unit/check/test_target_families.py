@@ -179,7 +179,8 @@ def test_a_tree_meets_the_limits_of_the_family(pair, architecture, flags, topk, 
 def test_a_launch_left_to_sglang_keeps_what_was_established(pair, changes, flags, label):
     pair.config |= changes
     report = pair.report(enable_multi_layer_eagle=True, **flags)
-    assert (labels(report), report.plan) == ([label, "warning[not-checked]"], None)
+    last = "warning[not-checked]" if label.startswith("error") else "error[not-exact]"
+    assert (labels(report), report.plan) == ([label, last], None)
     assert "none needed" not in report.findings[0].remedy
 
 
