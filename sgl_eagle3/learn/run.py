@@ -52,7 +52,7 @@ _NEW_SHARE = 0.25  # of the recording; less would teach little
 
 @dataclass(frozen=True)
 class Settings:
-    """What the user asked for. cli/learn.py explains each field."""
+    """What the user asked for. cli/remote.py explains each field."""
 
     out: Path
     seconds: float  # of one round
