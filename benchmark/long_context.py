@@ -20,7 +20,7 @@ from shared_history import SharedHistory
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.model.acceptance import accept_length, rounds
-from sgl_eagle3.model.loading import TargetWeights, load_drafter
+from sgl_eagle3.model.drafter import TargetWeights, load_drafter
 from sgl_eagle3.probe.subject import Subject
 from sgl_eagle3.prompts import Conversation, read_prompts
 from sgl_eagle3.samples import Sample, TokenIds, states_of

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import torch
 from machine import DEVICE, GIB, in_new_process, peak_growth, save
 
-from sgl_eagle3.model.precision import matmul_dtype
+from sgl_eagle3.devices import matmul_dtype
 from sgl_eagle3.train.loss import Objective, fused_loss, teacher_rows
 
 

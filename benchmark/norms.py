@@ -17,12 +17,12 @@ from sgl_eagle3.cli.demo import TARGET
 from sgl_eagle3.cli.numbers import positive
 from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.model.acceptance import accept_length, rounds
-from sgl_eagle3.model.loading import TargetWeights
+from sgl_eagle3.model.drafter import TargetWeights
 from sgl_eagle3.samples import answer_tokens
 from sgl_eagle3.train.corpus import hold_out, read_usable
 from sgl_eagle3.train.design import plan_new_head
 from sgl_eagle3.train.fit import Learner, fit
-from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train.settings import Recipe
 from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
 
 RECIPE = Recipe(epochs=1)

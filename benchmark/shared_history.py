@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM
 
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.target import read_target
-from sgl_eagle3.model.precision import matmul_dtype
+from sgl_eagle3.devices import matmul_dtype
 from sgl_eagle3.model.target import collect_taps, decoder_of
 from sgl_eagle3.samples import Sample, TokenIds
-from sgl_eagle3.teacher.batch_decoding import reserved_cache, use_grouped_attention
+from sgl_eagle3.teacher.in_transformers import reserved_cache, use_grouped_attention
 
 HISTORY, CHUNK = -1, 512
 

@@ -28,7 +28,7 @@ from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.server import wait_until_ready
 from sgl_eagle3.testing import write_miniatures
 from sgl_eagle3.testing.lossless import assert_first_choices, assert_is_models
-from sgl_eagle3.testing.target import prompts
+from sgl_eagle3.testing.models import prompts
 
 CONCURRENCY, POOL, CONTEXT, ROUNDS = 16, 1024, 256, 10
 MOST_GROWTH = 0.02  # of memory, over the second half

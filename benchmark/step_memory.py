@@ -6,13 +6,12 @@ import torch
 from machine import DEVICE, in_new_process, peak_growth, save
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.devices import TrainGroup
-from sgl_eagle3.model.loading import TargetWeights
-from sgl_eagle3.model.precision import matmul_dtype
+from sgl_eagle3.devices import TrainGroup, matmul_dtype
+from sgl_eagle3.model.drafter import TargetWeights
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.train import estimate
 from sgl_eagle3.train.fit import Learner
-from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train.settings import Recipe
 from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
 
 LENGTHS, STEPS = (1024, 2048, 4096, 8192, 16384), 3

@@ -23,7 +23,7 @@ from sgl_eagle3.servers.connection import AdminClient
 from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.server import wait_until_ready
 from sgl_eagle3.testing import write_miniatures
-from sgl_eagle3.testing.target import prompts as tiny_prompts
+from sgl_eagle3.testing.models import prompts as tiny_prompts
 
 KEY = "benchmark"
 SWAPS, IN_FLIGHT, NEW_TOKENS = 50, 4, 24

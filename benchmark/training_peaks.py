@@ -19,7 +19,7 @@ import torch
 from machine import GIB, in_new_process, save
 from transformers import AutoModelForCausalLM, GptOssConfig
 
-from sgl_eagle3.testing.target import byte_tokenizer
+from sgl_eagle3.testing.models import byte_tokenizer
 
 TEXTS, PROMPT_TOKENS, NEW_TOKENS = 10, 1000, 8
 OPTIONS = [

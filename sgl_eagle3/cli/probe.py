@@ -46,11 +46,10 @@ def run(args: argparse.Namespace) -> int:
     from sgl_eagle3.checkpoint.convert import require_new
     from sgl_eagle3.checkpoint.export import stock_gaps
     from sgl_eagle3.devices import default_device
-    from sgl_eagle3.probe import summary
-    from sgl_eagle3.probe.diagnosis import diagnose
-    from sgl_eagle3.probe.long_chat import LongChat
+    from sgl_eagle3.probe.diagnosis import diagnose, render
     from sgl_eagle3.probe.run import long_chat, recorded_texts
     from sgl_eagle3.probe.subject import Subject
+    from sgl_eagle3.probe.texts import LongChat
     from sgl_eagle3.prompts import builtin_prompts, read_prompts
     from sgl_eagle3.servers.flags import local_head, local_target
     from sgl_eagle3.teacher.chat import flags_for_a_server
@@ -84,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
             found = diagnose(subject, scorer, texts, args.steps, tried, reader)
 
     report = dataclasses.asdict(found) | {"target": args.target, "head": args.head}
-    print(json.dumps(report, indent=2) if args.json else summary.render(found, bool(out)))
+    print(json.dumps(report, indent=2) if args.json else render(found, bool(out)))
     if out and found.verdict != "unrelated":
         gaps = stock_gaps(subject.write(found.reading, out))
         needs = f"; serving it needs this plugin, since it has {'; '.join(gaps)}" if gaps else ""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -19,7 +19,6 @@ from sgl_eagle3.checkpoint.values import HeadIdentity
 from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.learn.heads import REJECTED, HeadFolder, Report, look_and_prune, open_head_folder
-from sgl_eagle3.learn.outcome import Outcome
 from sgl_eagle3.learn.served import Deployment, ServedTeacher, size_of
 from sgl_eagle3.learn.texts import (
     FEWEST_PROMPTS,
@@ -29,13 +28,12 @@ from sgl_eagle3.learn.texts import (
     refresh_vocabulary,
 )
 from sgl_eagle3.model import acceptance
-from sgl_eagle3.model.drafter import Drafter
-from sgl_eagle3.model.loading import TargetWeights, load_drafter
+from sgl_eagle3.model.acceptance import FEWEST_CHATS, Comparison
+from sgl_eagle3.model.drafter import Drafter, TargetWeights, load_drafter
 from sgl_eagle3.samples import Sample, answer_tokens, passes
 from sgl_eagle3.servers.connection import AdminClient, Overloaded, Unreachable
 from sgl_eagle3.train.fit import Learner, Progress, fit
-from sgl_eagle3.train.judge import FEWEST_CHATS, Comparison
-from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train.settings import Recipe
 from sgl_eagle3.train.student import Student, channel_sizes
 
 Say = Callable[[str], None]
@@ -48,6 +46,55 @@ _FITTING_SHARE = 0.95
 _POLL_SECONDS = 2
 _IDLE_SECONDS = 5  # without a request, after which a trial is not waited for
 _NEW_SHARE = 0.25  # of the recording; less would teach little
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Literal["swapped", "kept", "too-little-data"]
+    head: HeadIdentity  # that serves now
+    prompts: int  # different ones in the recording
+    more_prompts: int | None = None  # that are needed
+    traffic: Comparison | None = None
+    general: Comparison | None = None
+    trial: str | None = None  # of the new head, as the server last reported it
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "success": self.result != "too-little-data",
+            "result": self.result,
+            "head": self.head.to_json(),
+            "prompts": self.prompts,
+            "more_prompts": self.more_prompts,
+            "traffic": self.traffic and self.traffic.to_json(),
+            "general": self.general and self.general.to_json(),
+            "trial": self.trial,
+        }
+
+    def render(self) -> str:
+        if self.result == "too-little-data":
+            return (
+                f"Too little data: {self.prompts:,} usable requests with different prompts. "
+                f"About {self.more_prompts:,} more are needed, from different chats."
+            )
+        lines = [
+            f"held-out traffic  {self.traffic}",
+            f"general prompts   {self.general or 'not measured: the target has no chat template'}",
+        ]
+        if self.result == "swapped":
+            lines += [f"Swapped in head {self.head.id}, which is in {shown(self.head.path)}."]
+            lines += [
+                "It has passed its trial."
+                if self.trial == "passed"
+                else "The link `current` stays as it is until `learn` sees it pass its trial. "
+                "To restart with it before that, launch with its own folder."
+            ]
+        elif self.trial:
+            lines += [f"The new head was rolled back, so head {self.head.id} serves on."]
+        else:
+            lines += [f"That is no clear gain, so head {self.head.id} serves on."]
+        if self.more_prompts:
+            lines += [f"About {self.more_prompts:,} more requests would settle it."]
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)

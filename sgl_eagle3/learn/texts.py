@@ -8,14 +8,13 @@ import torch
 
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.learn.served import Deployment, ServedTeacher
-from sgl_eagle3.model.drafter import Drafter
-from sgl_eagle3.model.loading import TargetWeights
+from sgl_eagle3.model.acceptance import FEWEST_CHATS
+from sgl_eagle3.model.drafter import Drafter, TargetWeights
 from sgl_eagle3.prompts import builtin_prompts
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
 from sgl_eagle3.traffic.segments import Exchange, read_newest_first
-from sgl_eagle3.train.chats import PromptId, by_chat, first_turns, in_turn, turns_before
-from sgl_eagle3.train.judge import FEWEST_CHATS
+from sgl_eagle3.train.corpus import PromptId, by_chat, first_turns, in_turn, turns_before
 
 FEWEST_PROMPTS = 100
 _HELD_OUT_ONE_IN = 6

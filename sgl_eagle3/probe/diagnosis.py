@@ -1,19 +1,19 @@
 """From a search to what the user is told."""
 
 import bisect
+import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from sgl_eagle3.check.findings import USE_ANOTHER_HEAD
+from sgl_eagle3.errors import shown
 from sgl_eagle3.model.acceptance import Round, accept_length, by_position
-from sgl_eagle3.probe.candidate import Candidate
-from sgl_eagle3.probe.long_chat import LongChat, NoLongChat
-from sgl_eagle3.probe.scoring import Scorer
-from sgl_eagle3.probe.search import LEAST_GAIN, Search
+from sgl_eagle3.probe.scoring import Candidate, Scorer
+from sgl_eagle3.probe.search import LEAST_GAIN, LongContext, Search, find_window, name_of
 from sgl_eagle3.probe.subject import Subject
-from sgl_eagle3.probe.texts import Text
-from sgl_eagle3.probe.window import LongContext, find_window, name_of
+from sgl_eagle3.probe.texts import LongChat, NoLongChat, Text
 
 WEAK = 0.3  # acceptance at the first position
 WINDOW = "recommended_window"
@@ -121,3 +121,58 @@ def _by_context(rounds: Sequence[Round]) -> dict[int, float]:
     for each in sorted(rounds, key=lambda each: each.context):
         ranges[_CONTEXT_EDGES[bisect.bisect(_CONTEXT_EDGES, each.context) - 1]].append(each)
     return {at: accept_length(some) for at, some in ranges.items() if len(some) >= _FEWEST_ROUNDS}
+
+
+def render(diagnosis: Diagnosis, is_written: bool) -> str:
+    return "\n".join([*_figures(diagnosis), "", *_conclusion(diagnosis, is_written)])
+
+
+def _figures(found: Diagnosis) -> Iterator[str]:
+    def row(label: str, declared: float | None, best: float | None) -> str:
+        cells = ("-" if value is None else f"{value:.2f}" for value in (declared, best))
+        return f"{label:<28}" + "".join(f"{cell:>10}" for cell in cells)
+
+    yield f"{found.prompts} greedy answers, drafted by the head alone in chains of {found.steps}"
+    yield f"{'':<28}{'declared':>10}{'at best':>10}"
+    yield row("accept length", found.accept_length["declared"], found.accept_length["best"])
+    declared = found.accept_length_by_context["declared"]
+    for context, length in found.accept_length_by_context["best"].items():
+        yield row(f"  from {context:,} tokens on", declared.get(context), length)
+    rates = dict(enumerate(found.acceptance_by_position["declared"]))
+    for position, rate in enumerate(found.acceptance_by_position["best"]):
+        yield row(f"acceptance at position {position + 1}", rates.get(position), rate)
+    if (long := found.long_context) and long.skipped:
+        yield f"no window was tried on a long chat: {shown(long.skipped)}"
+    elif long:
+        yield f"accept length late in a chat of {long.tokens:,} tokens"
+        for window, length in long.accept_length_by_window.items():
+            yield f"{f'  with window {window}':<38}{length:>10.2f}"
+
+
+def _conclusion(found: Diagnosis, is_written: bool) -> Iterator[str]:
+    if found.verdict == "unrelated":
+        yield "this head does not belong to this target"
+        yield "  under every setting, it drafts as well from scrambled hidden states"
+        yield f"  remedy: {USE_ANOTHER_HEAD}"
+        return
+    if wrong := [change for change in found.changes if change.setting != WINDOW]:
+        yield "the config got these wrong:"
+        yield from map(_describe, wrong)
+    for change in found.changes[len(wrong) :]:
+        yield "another window does better:"
+        yield _describe(change)
+    if not found.changes:
+        yield "no other setting does better"
+    if found.changes and not is_written:
+        yield "  remedy: add --out DIR, and serve the head that it writes"
+    if found.acceptance_by_position["best"][0] < WEAK:
+        yield "even so the head is weak here, as one for a sibling model or other traffic would be"
+        yield "  remedy: fine-tune it with `sgl-eagle3 train --from`"
+
+
+def _describe(change: Change) -> str:
+    best = shown(json.dumps(change.best))
+    if change.gain is None:
+        return f"  {change.setting}: unknown -> {best}"
+    declared = shown(json.dumps(change.declared))
+    return f"  {change.setting}: {declared} -> {best}  (accept length {change.gain:+.2f})"

@@ -13,10 +13,18 @@ import torch
 from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.probe.long_chat import LongChat, NoLongChat, read_long_chat
+from sgl_eagle3.probe.search import SHORTEST_CHAT
 from sgl_eagle3.probe.subject import Subject
-from sgl_eagle3.probe.texts import MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, Text, record, usable_prompts
-from sgl_eagle3.probe.window import SHORTEST_CHAT
+from sgl_eagle3.probe.texts import (
+    MAX_NEW_TOKENS,
+    MAX_PROMPT_TOKENS,
+    LongChat,
+    NoLongChat,
+    Text,
+    read_long_chat,
+    record,
+    usable_prompts,
+)
 from sgl_eagle3.prompts import Conversation
 from sgl_eagle3.servers.server import ServerFailed, Spawn, signals_unwind, spawn_sglang
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal

@@ -1,21 +1,58 @@
-"""How well a head drafts recorded texts, under any candidate."""
+"""How well a head drafts recorded texts, under any candidate for its settings."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sgl_eagle3.checkpoint import Plan
+from sgl_eagle3.checkpoint.plan import Supplier
+from sgl_eagle3.devices import matmul_dtype, mixed_precision
 from sgl_eagle3.model import Head, acceptance
 from sgl_eagle3.model.drafter import Drafter, Step
 from sgl_eagle3.model.head import rotary_embedding
-from sgl_eagle3.model.precision import matmul_dtype, mixed_precision
-from sgl_eagle3.probe.candidate import Candidate
 from sgl_eagle3.probe.texts import Text
 from sgl_eagle3.samples import Sample, passes, states_of
 
+_SWITCHES = ("norm_before_residual", "norm_output")
+
 _LOGITS_AT_ONCE = 1 << 22
 _BLOCK_TOKENS = 32  # neighbours are alike, so only such blocks count as independent
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Those settings of a head that leave no trace in its tensors."""
+
+    taps: tuple[int, ...]  # in the order of fc's inputs; while searching, in any order of layers
+    embedding: Supplier
+    norm_before_residual: bool
+    norm_output: bool
+    rope_theta: float
+    rope_scaling: dict[str, Any] | None = field(hash=False)
+    sliding_window: int | None
+    recommended_window: int | None
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Candidate":
+        values: dict[str, Any] = vars(plan) | {
+            switch: switch in plan.switches for switch in _SWITCHES
+        }
+        return cls(**{each.name: values[each.name] for each in fields(cls)})
+
+    @property
+    def is_servable(self) -> bool:
+        return list(self.taps) == sorted(set(self.taps))
+
+    def but(self, **changes: Any) -> "Candidate":
+        return replace(self, **changes)
+
+    def applied_to(self, plan: Plan) -> Plan:
+        values: dict[str, Any] = vars(self) | {"draft_window": self.recommended_window}
+        switches = set(plan.switches) - set(_SWITCHES) | {s for s in _SWITCHES if values.pop(s)}
+        return replace(plan, **values, switches=tuple(switches))
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,8 @@ from sgl_eagle3.checkpoint.head import HeadSpec, Kind, read_head
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
 from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
 from sgl_eagle3.errors import UserError, shown
-from sgl_eagle3.model.loading import TargetWeights, load_drafter, load_tensor
-from sgl_eagle3.probe.candidate import Candidate
-from sgl_eagle3.probe.scoring import Scorer
+from sgl_eagle3.model.drafter import TargetWeights, load_drafter, load_tensor
+from sgl_eagle3.probe.scoring import Candidate, Scorer
 from sgl_eagle3.probe.search import USUAL_THETAS, Options
 
 _TAPS_UNKNOWN = {"tap-count", "tap-range"}

@@ -1,14 +1,16 @@
-"""The target's answers to a few prompts, with the hidden states at every layer, kept on disk."""
+"""What a head is scored on: a few answers with the states at every layer, and one long chat."""
 
+import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor
 
-from sgl_eagle3.prompts import Conversation
+from sgl_eagle3.prompts import Conversation, builtin_prompts
 from sgl_eagle3.samples import Sample, Teacher, TokenIds, states_of, with_states
 from sgl_eagle3.teacher.chat import Chat, Skipped, TemplateRefusal
 
@@ -17,6 +19,12 @@ logger = logging.getLogger(__name__)
 MAX_NEW_TOKENS = 128
 MAX_PROMPT_TOKENS = 2048
 _BATCH_BYTES = 512 << 20  # of hidden states in memory at once
+
+_FEWEST_TURNS = 4
+_TURNS_SHARE = 0.5  # of the chat, so that even the first turn comes after a long context
+_CHARACTERS_PER_TOKEN = 8  # at most
+
+Turn = tuple[TokenIds, TokenIds]  # the question and its answer
 
 
 @dataclass(frozen=True)
@@ -67,3 +75,80 @@ def record(
                 torch.save(states.unflatten(1, (-1, hidden)).transpose(0, 1).contiguous(), path)
                 layers = torch.load(path, mmap=True, weights_only=True)
                 yield Text(sample.tokens, sample.prompt_length, layers)
+
+
+class NoLongChat(Exception):
+    """The text is the reason. The rest of the probe's report stands."""
+
+
+@dataclass(frozen=True)
+class LongChat:
+    """A document, and then answered prompts as its turns. The target reads it once."""
+
+    sample: Sample  # its prompt is the document
+    answers: list[range]  # for each turn, the drafts of `sample` that guess the turn's answer
+
+
+def read_long_chat(
+    teacher: Teacher,
+    chat: Chat,
+    conversations: Sequence[Conversation],
+    texts: Sequence[Text],
+    length: int,
+) -> LongChat:
+    """The answers are those to the bare prompts: decoding after the document would cost more."""
+    room = int(_TURNS_SHARE * length)
+    turns = _fitting(_turns(chat, conversations, texts), room)
+    if len(turns) < _FEWEST_TURNS:  # the user's prompts are long
+        builtin = builtin_prompts()
+        answered = teacher.answer(list(map(chat.prompt, builtin)), MAX_NEW_TOKENS)
+        turns = _fitting(_turns(chat, builtin, answered), room)
+    if len(turns) < _FEWEST_TURNS:
+        raise NoLongChat(f"fewer than {_FEWEST_TURNS} answered prompts could be made turns of it")
+    document = _document(chat, length - sum(map(_length, turns)))
+    rest: TokenIds = []
+    answers = []
+    for question, answer in turns:
+        start = len(rest) + len(question)
+        answers.append(range(start, start + len(answer) - 1))
+        rest += question + answer
+    tokens = torch.tensor(document + rest)
+    return LongChat(Sample(tokens, teacher.read([tokens[:-1]])[0], len(document)), answers)
+
+
+def _turns(
+    chat: Chat, conversations: Sequence[Conversation], texts: Collection[Text | Sample]
+) -> Iterator[Turn]:
+    answers = {
+        tuple(text.tokens[: text.prompt_length].tolist()): text.tokens[text.prompt_length :]
+        for text in texts
+    }
+    for conversation in conversations:
+        if not answers:
+            return
+        with contextlib.suppress(TemplateRefusal):
+            if (answer := answers.pop(tuple(chat.prompt(conversation)), None)) is not None:
+                # The template closes a turn in its own way.
+                said = [token for token in answer.tolist() if token not in chat.stops]
+                if len(said) > 1:
+                    yield chat.follow_up(conversation), said
+
+
+def _fitting(turns: Iterator[Turn], room: int) -> list[Turn]:
+    """Short questions first, since only answers are scored."""
+    taken = []
+    for turn in sorted(turns, key=lambda turn: len(turn[0])):
+        if _length(turn) <= room:
+            taken.append(turn)
+            room -= _length(turn)
+    return taken
+
+
+def _length(turn: Turn) -> int:
+    return sum(map(len, turn))
+
+
+def _document(chat: Chat, tokens: int) -> TokenIds:
+    """Python's language reference: prose and code that every installation holds."""
+    text = "\n".join(dict.fromkeys(topics.values()))[: _CHARACTERS_PER_TOKEN * tokens]
+    return chat.prompt([{"role": "user", "content": text}])[:tokens]

@@ -15,7 +15,7 @@ from sgl_eagle3.bench.contenders import Contender, started
 from sgl_eagle3.servers.client import Client, Completion
 from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.server import wait_until_ready
-from sgl_eagle3.testing.target import prompts
+from sgl_eagle3.testing.models import prompts
 
 TOLERANCE = 1e-4  # of a log-probability in float32
 

@@ -15,9 +15,8 @@ from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.samples import PASS_TOKENS, READ_TOKENS
 from sgl_eagle3.train import estimate
-from sgl_eagle3.train.forecast import Forecast
-from sgl_eagle3.train.recipe import Recipe
-from sgl_eagle3.train.settings import Settings
+from sgl_eagle3.train.estimate import Forecast
+from sgl_eagle3.train.settings import Recipe, Settings
 
 GIB = 2**30
 

@@ -1,30 +1,100 @@
-"""Chooses the texts to learn from, has the target answer them, and keeps the answers on disk."""
+"""Chooses the texts to learn from and those to hold out, so that no chat is split."""
 
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
-from sgl_eagle3.devices import TrainGroup
+from sgl_eagle3.model.acceptance import FEWEST_CHATS
 from sgl_eagle3.prompts import Conversation
-from sgl_eagle3.samples import GoOn, Sample, Teacher
+from sgl_eagle3.samples import Sample
 from sgl_eagle3.teacher.chat import Chat, Skipped, TemplateRefusal
-from sgl_eagle3.train.chats import PromptId, by_chat, first_turns, in_turn
-from sgl_eagle3.train.judge import FEWEST_CHATS
 from sgl_eagle3.train.settings import Settings
-from sgl_eagle3.train.storage import read_shard, write_shard
+from sgl_eagle3.train.storage import read_shard
 
 _T = TypeVar("_T")
-_SORTED_POOL = 1024  # prompts sorted by length together, so that a batch has little padding
+_MOST_REWRITTEN = 8  # tokens at a prompt's end, such as <think>, that its history goes without
+_MOST_BRANCHES = 8  # beyond which a prompt is an opening that chats share, such as a greeting
 _HELD_OUT_TEXTS, _HELD_OUT_TOKENS = 64, 32_000
 _REPEATS = {
     True: "the same turn as in an earlier row",
     False: "the same as an earlier prompt; later turns count only with --keep-answers",
 }
+
+
+class PromptId(NamedTuple):
+    length: int
+    checksum: int
+
+    @classmethod
+    def of(cls, text: Sample) -> "PromptId":
+        return cls(text.prompt_length, zlib.crc32(_prompt(text).tobytes()))
+
+
+def first_turns(
+    texts: Sequence[Sample], before: Mapping[PromptId, PromptId]
+) -> dict[PromptId, PromptId]:
+    """For each prompt, the first of its chat. `before` leads from a turn to an earlier one."""
+    prompts, links = set(map(PromptId.of, texts)), {}
+    for turn in prompts:
+        while turn not in links and before.get(turn, turn) < turn:
+            links[turn] = before[turn]
+            turn = before[turn]
+    branches = Counter(links.values())
+
+    def first(turn: PromptId) -> PromptId:
+        while turn in links and branches[links[turn]] <= _MOST_BRANCHES:
+            turn = links[turn]
+        return turn
+
+    return {turn: first(turn) for turn in prompts}
+
+
+def by_chat(texts: Sequence[Sample], chats: Mapping[PromptId, PromptId]) -> list[list[Sample]]:
+    """Each chat's texts, one for each prompt."""
+    found: dict[PromptId, dict[PromptId, Sample]] = {}
+    for text in texts:
+        turn = PromptId.of(text)
+        found.setdefault(chats[turn], {})[turn] = text
+    return [list(turns.values()) for turns in found.values()]
+
+
+def in_turn(groups: Iterable[Sequence[_T]]) -> list[_T]:
+    """The first of each, and then the second: however few are taken, they come from many groups."""
+    return [item for row in itertools.zip_longest(*groups) for item in row if item is not None]
+
+
+def turns_before(texts: Sequence[Sample]) -> dict[PromptId, PromptId]:
+    """From tokens alone: a later turn begins with the whole prompt of an earlier one.
+
+    It may lack that one's last tokens, if it ends in them itself: they open an answer.
+    """
+    prompts = {PromptId.of(text): _prompt(text) for text in texts}
+    longest = max((turn.length for turn in prompts), default=0)
+    weights = np.random.default_rng(0).integers(2**63, size=longest)
+    before = {}
+    turns: dict[int, dict[bytes, PromptId]] = {}  # by the hash of what stays, and by their end
+    for turn, tokens in sorted(prompts.items(), key=lambda item: item[0]):
+        starts = np.cumsum((tokens + 1) * weights[: len(tokens)]).tolist()  # of each prefix
+        cuts = range(1, min(_MOST_REWRITTEN + 1, len(tokens)))
+        ends = [b"", *(tokens[-cut - 1 :].tobytes() for cut in cuts)]
+        begun = [turns[start] for start in starts if start in turns]
+        if earlier := [found[end] for found in begun for end in ends if end in found]:
+            before[turn] = max(earlier)
+        for start, end in zip(reversed(starts), ends, strict=False):
+            turns.setdefault(start, {})[end] = turn
+    return before
+
+
+def _prompt(text: Sample) -> np.ndarray:
+    return text.tokens[: text.prompt_length].numpy()
 
 
 def mix(files: Sequence[Sequence[_T]], seed: int) -> list[_T]:
@@ -54,7 +124,7 @@ class UsableTexts:
             for earlier, later in itertools.pairwise(map(PromptId.of, found)):
                 self.turn_before.setdefault(later, earlier)
             for text in found:
-                tokens = text.tokens[: _full_length(text, settings)]
+                tokens = text.tokens[: full_length(text, settings)]
                 key = hash((text.prompt_length, *tokens.tolist()))
                 if text.prompt_length > limit:
                     self._skipped.add(f"longer than --max-prompt-tokens {limit}", turns)
@@ -73,98 +143,8 @@ def unanswered(prompt: list[int]) -> Sample:
     return Sample(torch.tensor(prompt), None, len(prompt))
 
 
-def _full_length(text: Sample, settings: Settings) -> int:
+def full_length(text: Sample, settings: Settings) -> int:
     return text.prompt_length + settings.max_new_tokens
-
-
-@dataclass(frozen=True)
-class _Job:
-    is_answered: bool
-    keeps_states: bool
-
-
-@dataclass(frozen=True)
-class Corpus:
-    """Shards in a folder that all ranks see. No prompt is answered twice."""
-
-    folder: Path
-    settings: Settings
-    ranks: TrainGroup
-    teacher: Callable[[], Teacher]  # starts the target, so all ranks call it together
-    state_bytes: int  # of one token
-    go_on: GoOn
-
-    def grow(self, texts: Iterator[Sample]) -> Iterator[tuple[list[Path], bool]]:
-        """After each round, in which every writer adds one: all shards, and if texts remain."""
-        writers = self.ranks.count if self.settings.engine == "transformers" else 1
-        batches, shards = self._batches(texts), list[Path]()
-        some = list(itertools.islice(batches, writers))
-        while some:
-            new = [self._shard(len(shards) + index) for index in range(len(some))]
-            self._write(new, some, earlier=shards)
-            shards += new
-            some = list(itertools.islice(batches, writers))
-            yield shards, bool(some)
-
-    def answered_by_target(self, samples: list[Sample], shards: int) -> list[Sample]:
-        path = self.folder / f"held-out-{shards}.safetensors"
-        prompts = [unanswered(sample.prompt) for sample in samples]
-        self._write([path], [prompts], earlier=map(self._shard, range(shards)))
-        return read_usable([path])
-
-    def _shard(self, index: int) -> Path:
-        return self.folder / f"features-{index:05}.safetensors"
-
-    def _batches(self, texts: Iterator[Sample]) -> Iterator[list[Sample]]:
-        rng = random.Random(0)
-        while pool := list(itertools.islice(texts, _SORTED_POOL)):
-            batches: list[list[Sample]] = [[]]
-            for text in sorted(pool, key=lambda text: text.prompt_length):
-                slots = (len(batches[-1]) + 1) * _full_length(text, self.settings)
-                if batches[-1] and slots > self.settings.batch_tokens:
-                    batches.append([])
-                batches[-1].append(text)
-            # A run that stops within a pool must not be left with its shortest prompts.
-            yield from rng.sample(batches, len(batches))
-
-    def _write(
-        self, paths: list[Path], batches: list[list[Sample]], earlier: Iterable[Path]
-    ) -> None:
-        """Rank i writes the i-th. Only rank 0 looks first, since NFS remembers a missing file."""
-        rank = self.ranks.rank
-        jobs = self.ranks.broadcast(self._jobs(paths, batches, earlier) if rank == 0 else {})
-        if not jobs:
-            return
-        teacher = self.teacher()
-        if job := jobs.get(rank):
-            texts = read_shard(paths[rank]) if job.is_answered else batches[rank]
-            samples = [text for text in texts if len(text.answer)]
-            samples += self._answer([text for text in texts if not len(text.answer)], teacher)
-            if job.keeps_states and any(sample.states is None for sample in samples):
-                write_shard(paths[rank], samples, keep_states=False)  # in case the reading fails
-            write_shard(paths[rank], samples, job.keeps_states, teacher)
-        self.ranks.wait_for_all()
-
-    def _answer(self, texts: list[Sample], teacher: Teacher) -> list[Sample]:
-        """Held-out prompts come in all lengths, and may need several batches."""
-        samples: list[Sample] = []
-        for batch in self._batches(iter(texts)):
-            prompts = [text.prompt for text in batch]
-            samples += teacher.answer(prompts, self.settings.max_new_tokens, self.go_on)
-            if not self.go_on(0):
-                break
-        return samples
-
-    def _jobs(
-        self, paths: list[Path], batches: list[list[Sample]], earlier: Iterable[Path]
-    ) -> dict[int, _Job]:
-        room = self.settings.disk_gib * 2**30 - sum(path.stat().st_size for path in earlier)
-        jobs = {}
-        for rank, (path, batch) in enumerate(zip(paths, batches, strict=True)):
-            room -= self.state_bytes * sum(_full_length(text, self.settings) for text in batch)
-            if not path.exists() or (room >= 0 and read_shard(path)[0].states is None):
-                jobs[rank] = _Job(is_answered=path.exists(), keeps_states=room >= 0)
-        return jobs
 
 
 def read_usable(shards: Iterable[Path]) -> list[Sample]:

@@ -1,25 +1,27 @@
-"""The training loop. It saves its place, so the same call resumes it."""
+"""The training loop and its optimizer. It saves its place, so the same call resumes it."""
 
 import contextlib
+import ctypes
+import functools
 import itertools
+import platform
 import random
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from sgl_eagle3.devices import TrainGroup
+from sgl_eagle3.devices import TrainGroup, matmul_dtype
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.model.attention import WHOLE_LENGTH
 from sgl_eagle3.samples import Sample, Teacher, answer_tokens, passes, with_states
-from sgl_eagle3.train.heap import return_large_blocks
-from sgl_eagle3.train.muon import Muon
-from sgl_eagle3.train.recipe import batch_tokens
+from sgl_eagle3.train.settings import batch_tokens
 from sgl_eagle3.train.storage import read_checkpoint, write_checkpoint
 from sgl_eagle3.train.student import Student
 from sgl_eagle3.train.timetable import Interruption
@@ -28,6 +30,13 @@ _WARM_UP_UPDATES = 15
 _SAVE_SECONDS = 60
 _SAVING_SHARE = 0.02  # of the time. A wide head's checkpoint has gigabytes, and all ranks wait.
 _REPORTS = 10
+
+_MOMENTUM = 0.9
+_ADAM_RMS = 0.2  # of a typical AdamW update, so that both take the same learning rate
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+
+_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+_LARGE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ class Learner:
         mine = batch[self.ranks.rank :: self.ranks.count]
         parts, total = list(passes(mine)), 0.0
         if self.ranks.device.type == "cpu" and any(len(s.tokens) > WHOLE_LENGTH for s in mine):
-            return_large_blocks()
+            _return_large_blocks()
         for part in parts:
             keeps_local = self.ranks.count > 1 and part is not parts[-1]
             with self._model.no_sync() if keeps_local else contextlib.nullcontext():
@@ -142,3 +151,55 @@ def _batches(samples: Iterator[Sample], tokens: int, at_least: int) -> Iterator[
         if len(batch) >= at_least and answer_tokens(batch) >= tokens:
             yield batch
             batch = []
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum whose singular values are all set near one. It needs fewer tokens than AdamW.
+
+    torch's own always iterates in bfloat16, which most CPUs emulate.
+    """
+
+    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            for matrix in group["params"]:
+                momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
+                momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
+                update = orthogonalized(matrix.grad.lerp(momentum, _MOMENTUM))
+                matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                matrix.sub_(update, alpha=group["lr"] * _ADAM_RMS * max(matrix.shape) ** 0.5)
+
+
+def orthogonalized(x: Tensor) -> Tensor:
+    if x.shape[0] > x.shape[1]:
+        return orthogonalized(x.T).T
+    x = x / x.norm().clamp(min=1e-20)
+    return _by_iteration(x) if matmul_dtype(x.device) == torch.bfloat16 else _by_eigenvectors(x)
+
+
+def _by_iteration(x: Tensor) -> Tensor:
+    x, (linear, cubic, quintic) = x.bfloat16(), _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+    return x
+
+
+def _by_eigenvectors(x: Tensor) -> Tensor:
+    """Much cheaper where products are slow. Like the iteration, it leaves tiny values small."""
+    squares, vectors = torch.linalg.eigh(x @ x.T)
+    gains = squares.clamp(min=_NEWTON_SCHULZ[0] ** (-2 * _ITERATIONS)).rsqrt()
+    return (vectors * gains) @ vectors.T @ x
+
+
+@functools.cache
+def _return_large_blocks() -> None:
+    """A long text's scores come in every size, and leave holes in the heap that glibc keeps.
+
+    Mapping each one anew costs page faults, so a run of short texts does without.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)

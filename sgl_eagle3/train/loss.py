@@ -4,11 +4,15 @@ Cross-entropy against a distribution q is logsumexp(output @ W.T) - output . (q 
 is frozen, so all that the teacher has to say about a token fits in q @ W, one hidden-sized row.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from sgl_eagle3.model.attention import QUERY_BLOCK
+from sgl_eagle3.samples import Sample
 
 SHARP_POWER = 4.0
 
@@ -95,3 +99,37 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.saved_tensors[0] * scale, None, None, None, None
+
+
+def pointing_loss(
+    samples: Sequence[Sample], queries: Tensor, keys: Tensor, window: int | None
+) -> Tensor:
+    """Teaches the first head of each group to find where the text repeats itself.
+
+    A key at position j holds the target's state at token j and the embedding of token j + 1, so one
+    layer can copy what followed last time. From the main loss alone, it is slow to find that out.
+    The queries and keys are those of the first draft step.
+    """
+    queries = queries.unflatten(1, (keys.shape[1], -1))[:, :, 0] * keys.shape[-1] ** -0.5
+    drafts = queries.split([len(sample.answer) - 1 for sample in samples])
+    texts = keys.split([len(sample.tokens) - 2 for sample in samples])
+    tokens = (sample.tokens.to(keys.device) for sample in samples)
+    # A text's last drafts have the most to point at, and keep the scores linear in its length.
+    last = (each[-QUERY_BLOCK:] for each in drafts)
+    parts = zip(tokens, last, texts, strict=True)
+    return torch.stack([_pointing_in_text(*part, window) for part in parts]).sum()
+
+
+def _pointing_in_text(tokens: Tensor, queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    positions = torch.arange(len(keys), device=keys.device)
+    own = positions[-len(queries) :, None]
+    visible = (positions <= own) & (positions > own - (window or len(keys)))
+    gives_next = visible & (tokens[positions + 1] == tokens[own + 2])
+    repeats = gives_next & (tokens[positions] == tokens[own + 1])
+    # With nothing to repeat, the first key is a harmless place to rest.
+    right = torch.where(repeats.any(-1, keepdim=True), repeats, gives_next | (positions == 0))
+    right &= visible
+    right = torch.where(right.any(-1, keepdim=True), right, visible)  # no loss if that is gone too
+    scores = torch.einsum("qhd,khd->hqk", queries, keys).float()
+    everywhere, there = (scores.where(mask, -torch.inf).logsumexp(-1) for mask in (visible, right))
+    return (everywhere - there).mean(0).sum()

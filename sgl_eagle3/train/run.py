@@ -19,8 +19,7 @@ from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.devices import TrainGroup, join_ranks
 from sgl_eagle3.errors import UserError, shown
 from sgl_eagle3.model import acceptance
-from sgl_eagle3.model.drafter import Drafter
-from sgl_eagle3.model.loading import TargetWeights, load_drafter
+from sgl_eagle3.model.drafter import Drafter, TargetWeights, load_drafter
 from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.samples import Sample, Teacher, passes, with_states
 from sgl_eagle3.servers.flags import local_head, local_target
@@ -31,15 +30,13 @@ from sgl_eagle3.teacher.in_sglang import require_recordable
 from sgl_eagle3.train import corpus, design, estimate, migration
 from sgl_eagle3.train.answering import Answering, Answers, too_few
 from sgl_eagle3.train.budget import Budget, free_memory
-from sgl_eagle3.train.chats import in_turn
+from sgl_eagle3.train.corpus import in_turn
 from sgl_eagle3.train.design import usual_window
 from sgl_eagle3.train.fit import Learner, Progress, fit
-from sgl_eagle3.train.heartbeat import Heartbeat, Say
-from sgl_eagle3.train.recipe import Recipe
-from sgl_eagle3.train.settings import Settings
+from sgl_eagle3.train.settings import Recipe, Settings
 from sgl_eagle3.train.storage import RUN_FILE, read_run, write_run
 from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
-from sgl_eagle3.train.timetable import Interruption, Timetable
+from sgl_eagle3.train.timetable import Heartbeat, Interruption, Say, Timetable
 from sgl_eagle3.train.verdict import Verdict
 from sgl_eagle3.train.workspace import (
     digest,

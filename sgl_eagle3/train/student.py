@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.devices import TrainGroup
+from sgl_eagle3.devices import TrainGroup, matmul_dtype, mixed_precision
 from sgl_eagle3.model import Head
-from sgl_eagle3.model.drafter import Drafter
-from sgl_eagle3.model.loading import TargetWeights
-from sgl_eagle3.model.precision import matmul_dtype, mixed_precision
+from sgl_eagle3.model.drafter import Drafter, TargetWeights
 from sgl_eagle3.samples import Sample, states_of
-from sgl_eagle3.train.loss import Objective, fused_loss, teacher_rows
-from sgl_eagle3.train.pointing import pointing_loss, start_copying
-from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train.loss import Objective, fused_loss, pointing_loss, teacher_rows
+from sgl_eagle3.train.settings import Recipe
 
 _ALONE = TrainGroup()
+_COPIED_LOGIT = 8.0
+_RIDGE = 1e-2  # of the mean variance; real embeddings have directions with almost none
 
 
 class _PerChannel(nn.Module):
@@ -129,3 +129,27 @@ def frequent_tokens(samples: Sequence[Sample], vocab_size: int, count: int) -> T
     # Tokenizers number tokens roughly by frequency, which settles ties and pads short data.
     prior = 2 * count / (count + torch.arange(vocab_size))
     return (uses + prior).topk(count).indices.sort().values
+
+
+@torch.no_grad()
+def start_copying(head: Head, embedding: Tensor, lm_head: Tensor) -> None:
+    """Makes attending to a token raise that token's logit.
+
+    Queries and keys then have a gradient towards repeating the text from the first update on.
+    It is solved on the device that holds the two matrices.
+    """
+    plan, attention = head.plan, head.layers[0].self_attn
+    embedded = F.rms_norm(embedding, embedding.shape[1:])
+    embedded, lm_head = embedded - embedded.mean(0), lm_head - lm_head.mean(0)
+    variances, axes = torch.linalg.eigh(embedded.T @ embedded / len(embedded))
+    values = min(plan.kv_heads * plan.head_dim, plan.hidden_size)
+    # The values are the embedding's main axes, whitened; o_proj turns them back into logits.
+    encode = axes[:, -values:] * variances[-values:].clamp(min=_RIDGE).rsqrt()
+    gram = lm_head.T @ lm_head
+    gram.diagonal().add_(_RIDGE * gram.diagonal().mean().clamp(min=1e-12))
+    decode = torch.linalg.solve(gram, lm_head.T @ (embedded @ encode))
+    decode *= _COPIED_LOGIT / values / head.norm.weight[:, None].clamp(min=_RIDGE).to(decode.device)
+    attention.v_proj.weight[:values, : plan.hidden_size] = encode.T
+    decode = F.pad(decode, (0, plan.kv_heads * plan.head_dim - values))
+    by_group = attention.o_proj.weight.view(plan.hidden_size, plan.kv_heads, -1, plan.head_dim)
+    by_group[:, :, 0] = decode.unflatten(1, (plan.kv_heads, -1))

@@ -9,10 +9,16 @@ from sgl_eagle3.check.options import options_of, without_secrets
 from sgl_eagle3.checkpoint import Tree
 from sgl_eagle3.errors import printable, shown
 from sgl_eagle3.intervals import CONFIDENCE
-from sgl_eagle3.model.acceptance import Round, accept_length
+from sgl_eagle3.model.acceptance import (
+    FEWEST_CHATS,
+    Comparison,
+    Round,
+    accept_interval,
+    accept_length,
+    counted,
+)
 from sgl_eagle3.servers.flags import tree_flags
 from sgl_eagle3.train.answering import Limit
-from sgl_eagle3.train.judge import FEWEST_CHATS, Comparison, accept_interval, counted
 from sgl_eagle3.train.settings import Settings
 
 # Two rules of thumb, since only `bench` can tell what drafts cost on the serving hardware.

@@ -11,7 +11,7 @@ from PIL import Image
 
 from sgl_eagle3.checkpoint import required_tensors
 from sgl_eagle3.checkpoint.export import write_head
-from sgl_eagle3.testing.target import HIDDEN, SIZES, VOCAB
+from sgl_eagle3.testing.models import HIDDEN, SIZES, VOCAB
 from support import eagle, tiny
 from support.eagle import EAGER, flags
 

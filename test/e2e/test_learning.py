@@ -20,7 +20,7 @@ from sgl_eagle3.checkpoint.values import identify
 from sgl_eagle3.servers.connection import AdminClient, Overloaded
 from sgl_eagle3.traffic.segments import read_newest_first
 from sgl_eagle3.train.fit import fit
-from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train.settings import Recipe
 from support import eagle, tiny
 from support.eagle import ADMIN, flags
 from support.operating import answer, command, report, unchanged_replies, until

@@ -15,7 +15,7 @@ from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.model import acceptance
-from sgl_eagle3.model.loading import TargetWeights, load_drafter
+from sgl_eagle3.model.drafter import TargetWeights, load_drafter
 from sgl_eagle3.prompts import builtin_prompts
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
-from sgl_eagle3.testing.target import HIDDEN, SIZES, TinyTarget
+from sgl_eagle3.testing.models import HIDDEN, SIZES, TinyTarget
 from support import mla, tiny
 
 # SGLang gives the MTP layer experts, however dense the target's own layers are.

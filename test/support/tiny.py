@@ -7,11 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.testing.head import TinyHead
-from sgl_eagle3.testing.small_config import GEMMA4
-from sgl_eagle3.testing.target import HIDDEN, SIZES, VOCAB, TinyTarget
-from sgl_eagle3.testing.target import byte_tokenizer as byte_tokenizer
-from sgl_eagle3.testing.target import prompts as prompts
+from sgl_eagle3.testing.miniatures import GEMMA4
+from sgl_eagle3.testing.models import HIDDEN, SIZES, VOCAB, TinyHead, TinyTarget
+from sgl_eagle3.testing.models import byte_tokenizer as byte_tokenizer
+from sgl_eagle3.testing.models import prompts as prompts
 
 # At these sizes threads only wait for each other, and on a busy machine they wait for minutes.
 torch.set_num_threads(1)

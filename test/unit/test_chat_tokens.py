@@ -8,7 +8,7 @@ import pytest
 from sgl_eagle3.probe.texts import usable_prompts
 from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
-from sgl_eagle3.testing.target import byte_tokenizer
+from sgl_eagle3.testing.models import byte_tokenizer
 from support import tiny
 from support.agent_chats import CHANNELS, OPEN_THINK, TEXT_ONLY, THINK_TAGS, TOOLS, call, messages
 

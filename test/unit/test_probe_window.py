@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from sgl_eagle3.probe.long_chat import NoLongChat, read_long_chat
-from sgl_eagle3.probe.window import choose_window
+from sgl_eagle3.probe.search import choose_window
+from sgl_eagle3.probe.texts import NoLongChat, read_long_chat
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from sgl_eagle3.learn.texts import recorded_texts, refresh_vocabulary
-from sgl_eagle3.model.acceptance import Round
+from sgl_eagle3.model.acceptance import Comparison, Round
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.traffic import segments
-from sgl_eagle3.train.judge import Comparison
 
 
 def texts_of(folder, pairs, longest=20):

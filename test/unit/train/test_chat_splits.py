@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from sgl_eagle3.samples import Sample
-from sgl_eagle3.train.chats import PromptId, first_turns, turns_before
-from sgl_eagle3.train.corpus import hold_out
+from sgl_eagle3.train.corpus import PromptId, first_turns, hold_out, turns_before
 
 SYSTEM, USER, ASSISTANT, NO_THOUGHTS = [*range(100, 300)], [1, 2], [3, 1, 4], [5, 6, 7, 6]
 

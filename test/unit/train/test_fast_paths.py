@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from sgl_eagle3.model import attention
 from sgl_eagle3.train import loss
-from sgl_eagle3.train.muon import orthogonalized
+from sgl_eagle3.train.fit import orthogonalized
 
 KERNEL_AGAINST_TORCH = """
 import torch

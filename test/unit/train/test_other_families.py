@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from sgl_eagle3.check import Tree, check
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.model.loading import TargetWeights
+from sgl_eagle3.model.drafter import TargetWeights
 from sgl_eagle3.model.target import auto_class
 from sgl_eagle3.train.design import plan_new_head
 from support import tiny

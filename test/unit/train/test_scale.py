@@ -15,11 +15,11 @@ from sgl_eagle3.checkpoint.export import write_folder
 from sgl_eagle3.checkpoint.tensors import TensorBytes
 from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.model.loading import TargetWeights
+from sgl_eagle3.model.drafter import TargetWeights
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
-from sgl_eagle3.train import corpus, fit, heartbeat, settings, storage, student, timetable
-from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train import corpus, fit, settings, storage, student, timetable
+from sgl_eagle3.train.settings import Recipe
 from sgl_eagle3.train.workspace import open_work_folder
 from support import tiny
 
@@ -171,9 +171,9 @@ def test_an_interruption_waits_until_it_is_a_small_share_of_the_time(clock):
 
 
 def test_a_silent_run_says_what_it_is_doing(monkeypatch):
-    monkeypatch.setattr(heartbeat, "_SILENT_SECONDS", 0.001)
+    monkeypatch.setattr(timetable, "_SILENT_SECONDS", 0.001)
     lines, heard = [], threading.Event()
-    output = heartbeat.Heartbeat(
+    output = timetable.Heartbeat(
         lambda line: (lines.append(line), heard.set()), -3600 + time.monotonic()
     )
     with output.beating("loading the target"):

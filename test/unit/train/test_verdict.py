@@ -11,8 +11,8 @@ from sgl_eagle3.cli.train import settings_from
 from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.model.acceptance import walk
 from sgl_eagle3.train import estimate
-from sgl_eagle3.train.forecast import Forecast
-from sgl_eagle3.train.recipe import Recipe
+from sgl_eagle3.train.estimate import Forecast
+from sgl_eagle3.train.settings import Recipe
 from sgl_eagle3.train.verdict import Verdict
 from support import tiny
 

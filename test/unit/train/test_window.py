@@ -6,7 +6,7 @@ import torch
 from sgl_eagle3.check import check
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.train.design import usual_window
-from sgl_eagle3.train.pointing import pointing_loss
+from sgl_eagle3.train.loss import pointing_loss
 
 
 def weights(head):
