@@ -1,6 +1,6 @@
 """Serves a file of prompts, runs `sgl-eagle3 learn`, and compares both heads on its last rows.
 
-Writes results/learning.json and learning.png. What WORK holds already is not done again.
+Writes results/learning.json. What WORK holds already is not done again.
 """
 
 import argparse
@@ -13,8 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from machine import RESULTS, save
-from matplotlib.figure import Figure
+from machine import save
 
 from sgl_eagle3.bench.contenders import Contender, Lineup, started
 from sgl_eagle3.bench.figures import accept_length
@@ -31,34 +30,24 @@ CONFIGURATIONS = {
 KEY = "benchmark"
 NEW_TOKENS, ROUNDS = 128, 5
 IN_FLIGHT = 16  # while the recording is filled; all else goes one request at a time
-SECONDS_BETWEEN_REQUESTS, ROWS_AROUND, WINDOW = 15, 48, 16
+SECONDS_BETWEEN_REQUESTS, ROWS_BEFORE = 15, 48
 
 
-class Traffic:
-    def __init__(self, server, prompts):
-        self.server, self.prompts, self.start = server, iter(prompts), time.monotonic()
-        self.answers = []  # each with the minute at which it ended
-
-    @property
-    def minute(self):
-        return (time.monotonic() - self.start) / 60
-
-    def send(self, count):
-        for prompt in itertools.islice(self.prompts, count):
-            [answer] = self.server.complete([prompt], NEW_TOKENS)
-            self.answers.append((self.minute, answer))
+def send(server, prompts, count):
+    for prompt in itertools.islice(prompts, count):
+        server.complete([prompt], NEW_TOKENS)
 
 
-def learn(traffic, out, minutes):
+def learn(server, prompts, out, minutes):
     """While a few requests keep coming."""
-    words = ["learn", traffic.server.url, "--out", out, "--minutes", minutes, "--api-key", KEY]
+    words = ["learn", server.url, "--out", out, "--minutes", minutes, "--api-key", KEY]
     command = [sys.executable, "-m", "sgl_eagle3", *map(str, words), "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         while True:
             try:
                 return json.loads(process.communicate(timeout=SECONDS_BETWEEN_REQUESTS)[0])
             except subprocess.TimeoutExpired:
-                traffic.send(1)
+                send(server, prompts, 1)
 
 
 def compare(servers, prompts):
@@ -86,22 +75,6 @@ def speed(answers):
     return sum(len(each.token_ids) for each in answers) / sum(each.seconds for each in answers)
 
 
-def plot(answers, began, swapped):
-    figure = Figure(figsize=(9, 3), layout="constrained")
-    axes = figure.subplots()
-    before = [each for each in answers if each[0] <= swapped]
-    for label, part in (("bundled head", before), ("learned head", answers[len(before) :])):
-        windows = [part[at : at + WINDOW] for at in range(len(part) - WINDOW + 1)]
-        lengths = [accept_length([answer for _, answer in window]) for window in windows]
-        axes.plot([window[-1][0] for window in windows], lengths, label=label)
-    axes.axvspan(began, swapped, color="0.92", label="sgl-eagle3 learn")
-    axes.axvline(swapped, color="0.3", linestyle=":", label="swap")
-    axes.set(xlabel="minutes", ylabel=f"accept length, last {WINDOW} requests", ylim=(1, None))
-    axes.legend(frameon=False, loc="lower left", ncols=4)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(RESULTS / "learning.png", dpi=120)
-
-
 def serve_and_learn(args, conversations, spawn):
     record = args.work / "record"
     flags, is_filled = ("--eagle3-record", str(record), "--admin-api-key", KEY), record.exists()
@@ -112,15 +85,13 @@ def serve_and_learn(args, conversations, spawn):
             first = [] if is_filled else prompts[: args.rows]
             list(pool.map(lambda prompt: server.complete([prompt], NEW_TOKENS), first))
         print("the recording is filled", flush=True)
-        traffic = Traffic(server, prompts[args.rows :])
-        traffic.send(ROWS_AROUND)
-        began = traffic.minute
-        report = learn(traffic, args.work / "heads", args.minutes)
-        swapped = traffic.minute
-        traffic.send(ROWS_AROUND)
-    plot(traffic.answers, began, swapped)
+        later = iter(prompts[args.rows :])
+        send(server, later, ROWS_BEFORE)
+        began = time.monotonic()
+        report = learn(server, later, args.work / "heads", args.minutes)
+        minutes = (time.monotonic() - began) / 60
     learned = {key: report[key] for key in ("result", "traffic", "general")}
-    return learned | {"minutes": swapped - began, "data": report["head"]["provenance"]["data"]}
+    return learned | {"minutes": minutes, "data": report["head"]["provenance"]["data"]}
 
 
 def main():

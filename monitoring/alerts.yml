@@ -1,4 +1,4 @@
-# Prometheus alert rules for sgl-eagle3. docs/monitoring.md explains them.
+# Prometheus alert rules for sgl-eagle3. docs/operating.md explains them.
 groups:
   - name: sgl-eagle3
     rules:

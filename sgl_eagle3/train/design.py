@@ -25,7 +25,7 @@ def read_text_target(folder: Path) -> tuple[TargetSpec, Config]:
     try:
         target = read_target(source)
     except NotUnderstood as error:
-        raise UserError(error.message, "train for a target that docs/targets.md lists") from error
+        raise UserError(error.message, "train for a target that docs/reference.md lists") from error
     return target, text_config(read_json(source, CONFIG))
 
 

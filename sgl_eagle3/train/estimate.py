@@ -26,7 +26,7 @@ _MUON_PRODUCTS = 12  # operations in an update, for each weight and unit of widt
 _DECODE_STEP_SECONDS = 0.02  # a batch's steps come one after another, however fast the device
 _TIMED_WEIGHTS, _TIMED_WIDTH, _TIMED_ROWS = 1 << 25, 1024, 64  # more weights than a cache holds
 
-_FEWEST_TOKENS = 30_000  # for a new head; docs/training.md says what they give
+_FEWEST_TOKENS = 30_000  # for a new head; docs/speed.md says what they give
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from sgl_eagle3.cli.demo import TARGET
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.servers import fork_server
 from support import eagle
-from support.eagle import ADMIN
 from support.manual import PAGES, commands
 from support.operating import answer, until
 
@@ -24,6 +23,10 @@ LAUNCH = ["python", "-m", "sglang.launch_server"]
 SERVED, PLAIN = "localhost:30000", "localhost:30001"
 # These install the project, test it or measure it.
 NOT_RUN = ("make ", "pip ", ". .venv/", ".venv/bin/", "PYTHONPATH=", "python benchmark/", "sh ")
+IN_THIS_FOLDER = ("traffic", "heads/current")
+KEY = "from-the-manual"
+# Other tests turn these off.
+DEFAULTS = {"SGL_EAGLE3_LOOKUP": "auto", "SGL_EAGLE3_GOVERNOR": "auto"}
 SMALL_SERVER = ["--max-total-tokens", 4096, *eagle.GRAPHS]
 # The last of a repeated option wins.
 SMALLER = {
@@ -38,17 +41,18 @@ def runnable(page):
 
 
 class Reader:
-    """Follows one page. A launch line replaces the server, and a page without one gets one."""
+    """Follows one page. A launch line runs as it is written, and replaces the server."""
 
-    def __init__(self, launch, head, weak_head):
-        self.launch, self.target, self.weak_head = launch, head.target, weak_head
+    def __init__(self, launch, head, weak_head, monkeypatch):
+        self.launch, self.head, self.export = launch, head, monkeypatch.setenv
         self.servers, self.served = contextlib.ExitStack(), None
+        served_line = LAUNCH + eagle.flags(head.target, head)
         self.stand_ins = {
-            **dict.fromkeys(("TARGET", TARGET, "openai/gpt-oss-120b"), [self.target.folder]),
-            "HEAD": [head.folder],
-            **dict.fromkeys(("OTHER_HEAD", "$(sgl-eagle3 demo --print-head)"), [weak_head.folder]),
-            "...": eagle.flags(self.target, weak_head),
-            "$(cat serve.sh)": [shlex.join(map(str, LAUNCH + eagle.flags(self.target, head)))],
+            **dict.fromkeys(("TARGET", TARGET, "openai/gpt-oss-120b"), head.target.folder),
+            # The weak head leaves `learn` something to gain.
+            **dict.fromkeys(("HEAD", "$(sgl-eagle3 demo --print-head)"), weak_head.folder),
+            "OTHER_HEAD": head.folder,
+            "$(cat serve.sh)": shlex.join(map(str, served_line)),
         }
         launch_file = {"speculative-algorithm": "EAGLE3"}
         launch_file["speculative-draft-model-path"] = str(head.folder)
@@ -56,7 +60,7 @@ class Reader:
         Path("chats.jsonl").write_text("".join(f'"question {n}"\n' for n in range(40)))
 
     def run(self, line):
-        words = [str(part) for word in line for part in self.stand_ins.get(word, [word])]
+        words = [str(self.stand_ins.get(word, word)).replace("$KEY", KEY) for word in line]
         words = [
             SMALLER_VALUES.get(before, word)
             for before, word in zip(["", *words], words, strict=False)
@@ -64,7 +68,9 @@ class Reader:
         if words[:3] == LAUNCH:
             return self.serve(words[3:])
         words = list(map(self.filled_in, words))
-        if words[0] == "curl":
+        if words[0] == "export":
+            self.export(*words[1].split("="))
+        elif words[0] == "curl":
             subprocess.run([*words, "--fail-with-body"], check=True)
         elif words[0] == "torchrun":
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
@@ -80,19 +86,18 @@ class Reader:
 
     def serve(self, flags):
         self.servers.close()
-        more = (*SMALL_SERVER, *ADMIN, "--eagle3-record", Path("traffic").absolute())
-        absolute = [Path(each).absolute() if each.startswith("heads/") else each for each in flags]
-        self.served = self.servers.enter_context(self.launch(*absolute, *more))
+        # Servers are forked from a process in another folder.
+        flags = [Path(each).absolute() if each in IN_THIS_FOLDER else each for each in flags]
+        self.served = self.servers.enter_context(self.launch(*flags, env=DEFAULTS))
         assert eagle.status(self.served)["mode"] == "graph"
 
     def filled_in(self, word):
-        if not self.served and (SERVED in word or PLAIN in word):
-            self.serve(list(map(str, self.stand_ins["..."])))
+        if PLAIN in word:  # the two servers of `bench --url` are the reader's own
+            self.serve(eagle.flags(self.head.target, self.head))
+            return self.servers.enter_context(self.launch(*eagle.flags(self.head.target))).url
         if SERVED in word:
-            word = word.replace(SERVED, self.served.url.removeprefix("http://"))
-        if PLAIN in word:
-            word = self.servers.enter_context(self.launch(*eagle.flags(self.target))).url
-        return word.replace("$KEY", ADMIN[1]).replace("/heads/new", str(*self.stand_ins["HEAD"]))
+            return word.replace(SERVED, self.served.url.removeprefix("http://"))
+        return word
 
     def send_traffic(self):
         prompts = torch.randint(200, (300, 6), generator=torch.Generator().manual_seed(0))
@@ -104,9 +109,8 @@ class Reader:
 def test_every_command_succeeds(page, launch, head, head_of, tmp_path, monkeypatch):
     monkeypatch.setattr(fork_server, "quickest_spawn", lambda: contextlib.nullcontext(launch.fork))
     monkeypatch.setattr("os.nice", lambda _: 0)
-    monkeypatch.setenv("SGL_EAGLE3_API_KEY", ADMIN[1])
     monkeypatch.chdir(tmp_path)
-    reader = Reader(launch, head, head_of("llama", updates=15))
+    reader = Reader(launch, head, head_of("llama", updates=15), monkeypatch)
     with reader.servers:
         for line in runnable(page):
             reader.run(line)

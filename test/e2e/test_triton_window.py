@@ -1,6 +1,6 @@
 """GPT-OSS on SGLang's real triton backend, under Triton's interpreter, against transformers.
 
-The tests named `stock` pin faults of SGLang's (docs/gpt-oss.md). One that fails may mean that
+The tests named `stock` pin faults of SGLang's (docs/serving.md). One that fails may mean that
 its fault has been fixed there.
 """
 
