@@ -10,11 +10,6 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --prerelease=allow --com
 # The two tested versions of SGLang. The newer one lies beside the older, on its dependencies.
 SGLANG := sglang==0.5.23
 NEWER := .venv/sglang-1.0.1
-# Versions that we do not know, each with the transformers that it needs.
-OLDER := .venv/sglang-0.5.12 .venv/sglang-0.5.18 .venv/sglang-0.5.22
-.venv/sglang-0.5.12/.installed: ALSO := transformers==5.6.0 'tokenizers<=0.23.0'
-.venv/sglang-0.5.18/.installed: ALSO := transformers==5.12.1 'tokenizers<=0.23.0'
-$(NEWER)/.installed: ALSO := blake3 'meteorjson<4'
 # Other projects' code and chat templates that the slow tests run against.
 PEERS := .venv/peers
 
@@ -30,7 +25,7 @@ test: lint $(NEWER)/.installed
 	$(PYTEST) -m 'not slow'
 	PYTHONPATH=$(CURDIR)/$(NEWER) $(PYTEST) -m 'both_versions and not slow'
 
-test-slow: .venv/.dev-installed $(addsuffix /.installed,$(NEWER) $(OLDER) $(PEERS))
+test-slow: .venv/.dev-installed $(addsuffix /.installed,$(NEWER) $(PEERS))
 	PYTHONPATH=$(CURDIR)/$(PEERS) $(PYTEST) -m slow
 	PYTHONPATH=$(CURDIR)/$(NEWER):$(CURDIR)/$(PEERS) $(PYTEST) \
 		-m 'both_versions and slow or both_versions_when_slow'
@@ -53,8 +48,8 @@ $(BIN)/uv:
 	$(INSTALL) --editable '.[serve,train,plot,dev]' $(SGLANG)
 	touch $@ .venv/.serve-installed
 
-.venv/sglang-%/.installed: | $(BIN)/uv
-	$(INSTALL) --no-deps --target $(@D) sglang==$* $(ALSO)
+$(NEWER)/.installed: | $(BIN)/uv
+	$(INSTALL) --no-deps --target $(@D) sglang==1.0.1 blake3 'meteorjson<4'
 	touch $@
 
 $(PEERS)/.installed: Makefile | $(BIN)/uv

@@ -17,6 +17,7 @@ from sgl_eagle3.servers.server import Server, wait_until_ready
 from support import eagle
 
 SAMPLED = Sampling(temperature=0.7, top_p=0.9)
+STOCK = {"SGL_EAGLE3": "0"}
 _LENGTHS = (64, 24, 96, 40, 80, 48, 56)  # so that the batch drains unevenly
 _SIDE_BY_SIDE = 6 if ON_CUDA else 2
 _UNLESS_ASKED_FOR = {"SGL_EAGLE3_LOOKUP": "off", "SGL_EAGLE3_GOVERNOR": "off"}
@@ -66,6 +67,8 @@ def stage(
 
 
 def examine(rig: Rig, launch: Launch, server: Server, plain: Server) -> Facts:
+    if launch.env == STOCK:
+        return judge.against_transformers(server, plain, rig.pair(launch.pair).target)
     plan = eagle.status(server)["plan"] or {}
     window = plan.get("draft_window") or plan.get("recommended_window") or LONGEST_PROMPT
     chat, quoting = rig.texts.chat(plain), rig.texts.quoting(plain)

@@ -8,7 +8,7 @@ import torch
 from machine import GIB
 
 from gpu_kit import answering, judge
-from gpu_kit.answering import Launch
+from gpu_kit.answering import STOCK, Launch
 from gpu_kit.ledger import Facts, Stage, problems
 from gpu_kit.rig import FAULTS, ON_CUDA, SABOTEUR, Pair, Rig
 from sgl_eagle3.bench.figures import accept_length
@@ -76,9 +76,8 @@ def launches(rig: Rig) -> Stage:
         "GPT-OSS, corrected tree": Launch(
             "gpt-oss", gpt_oss("triton", "tree"), "triton", corrected
         ),
-        "GPT-OSS, tree on fa3": Launch(
-            "gpt-oss", gpt_oss("fa3", "tree"), "fa3", finding="tree-window"
-        ),
+        # We would serve a chain there, so stock SGLang shows whether that caution is needed.
+        "GPT-OSS, stock's tree on fa3": Launch("gpt-oss", gpt_oss("fa3", "tree"), env=STOCK),
     }
     return answering.stage(rig, "launches", "the launches that stock SGLang dies of", cases)
 

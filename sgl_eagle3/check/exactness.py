@@ -63,7 +63,8 @@ def with_exact_shape(
         "tree-window",
         f"drafting a chain, {chain}, instead of the tree {tree}",
         "with this target's sliding window or sinks, a tree could change the output",
-        remedy=f"to keep the tree, launch {_CORRECTED}",
+        remedy="ask for --speculative-eagle-topk 1, which keeps SGLang's usual backend; "
+        f"or, to keep the tree, launch {_CORRECTED}",
     )
     return chain
 

@@ -42,12 +42,9 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     is_governed = steers("governor", replace(launch, speculative_algorithm="EAGLE3"))
     largest = claims.recommended_largest if is_governed else None
     tree = choose_tree(largest or claims.recommended, target, launch, found)
-    if target.has_window:
-        tree = with_exact_shape(
-            tree, _backends(tree, head, target, launch, Findings()), launch, found
-        )
     backends = _backends(tree, head, target, launch, found)
     if target.has_window:
+        tree = with_exact_shape(tree, backends, launch, found)
         tree = with_exact_masks(tree, backends, launch, found)
     if not (taps and geometry and vocabulary):
         return None

@@ -57,8 +57,8 @@ def test_no_plan_is_inexact_and_only_a_choice_changes_replies(tmp_path):
 @pytest.mark.parametrize(
     ("gpu", "flags", "tree", "backend", "expected"),
     [
-        ("9.0", TREE, CHAIN, "fa3", [LESS]),
-        ("10.0", TREE | {"speculative_adaptive": True}, CHAIN, "trtllm_mha", [LESS]),
+        ("9.0", TREE, CHAIN, "triton", [MOVED, LESS]),
+        ("10.0", TREE | {"speculative_adaptive": True}, CHAIN, "triton", [MOVED, LESS]),
         ("12.0", TREE, CHAIN, "triton", [LESS]),
         ("9.0", TREE | {"attention_backend": "triton"}, CHAIN, "triton", [LESS]),
         ("9.0", TREE | CORRECTED | {"attention_backend": "fa3"}, CHAIN, "fa3", [LESS]),
