@@ -228,11 +228,10 @@ def test_one_ranks_bad_shard_is_refused_on_all(launch, target, head):
 def test_replicas_that_meet_an_update_in_different_steps_go_on(launch, head_of):
     head = head_of("qwen3_moe")
     layout = (*eagle.dp_attention(), "--enable-dp-attention-local-control-broadcast")
-    with launch(*flags(head.target, head), *ADMIN, *layout) as server:
+    staggered = {"TEST_STAGGERED_CONTROL": "1"}
+    with launch(*flags(head.target, head), *ADMIN, *layout, env=staggered) as server:
         trainer = Trainer(server, ranks=2)
-        for _ in range(20):
-            assert_refused(trainer.by_disk(head), "holds a draft head")
-            eagle.greedy(server, tiny.prompts(3), [2])
+        assert_refused(trainer.by_disk(head), "holds a draft head")
         assert trainer.by_disk(head.target)["success"]
         assert_lossless(server, head.target)
 

@@ -321,6 +321,25 @@ def propagate_patch(original, wrapped, _source):
                 setattr(module, key, wrapped)
 
 
+def stagger_control_messages():
+    """So that the replicas meet each in different steps."""
+    from sglang.srt.managers.data_parallel_controller import DataParallelController
+
+    class Staggered(list):
+        def __getitem__(self, index):
+            time.sleep(0.2)
+            return super().__getitem__(index)
+
+    send = DataParallelController.send_control_message
+
+    def slowly(controller, message):
+        workers, controller.workers = controller.workers, Staggered(controller.workers)
+        send(controller, message)
+        controller.workers = workers
+
+    DataParallelController.send_control_message = slowly
+
+
 def install():
     hook_registry._propagate_patch = propagate_patch
     rl_hardware.install()
@@ -329,6 +348,8 @@ def install():
         break_tiers(names.split(","))
     if path := os.environ.get("TEST_TEXTS_STARTED"):
         note_started_texts(path)
+    if os.environ.get("TEST_STAGGERED_CONTROL"):
+        stagger_control_messages()
     if os.environ.get("TEST_FUSED_LOOKUP"):
         fuse_lookup()
     if sizes := os.environ.get("TEST_DRAFT_SIZES"):
