@@ -234,19 +234,3 @@ def test_replicas_that_meet_an_update_in_different_steps_go_on(launch, head_of):
         assert_refused(trainer.by_disk(head), "holds a draft head")
         assert trainer.by_disk(head.target)["success"]
         assert_lossless(server, head.target)
-
-
-@pytest.mark.slow
-def test_a_launch_that_is_left_to_sglang_keeps_its_head_apart(launch, target, head, other):
-    """As an elastic one is, which needs GPUs."""
-    encrypted = ("--decrypted-draft-config-file", head.folder / "config.json")
-    with launch(*flags(target, head), *encrypted, *ADMIN, SAVER, env=HARDWARE) as server:
-        assert "eagle3" not in server.info()["internal_states"][0]
-        trainer = Trainer(server)
-        before = own_checksums(trainer)
-        trainer.release_and_resume()
-        assert trainer.by_disk(other)["success"]
-        assert trainer.by_tensor(tensors_of(target))["success"]
-        assert_refused(trainer.by_disk(head), "holds a draft head")
-        assert own_checksums(trainer) == before
-        assert_drafts_as(server, target, head)

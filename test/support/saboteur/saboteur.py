@@ -324,6 +324,9 @@ def propagate_patch(original, wrapped, _source):
 def stagger_control_messages():
     """So that the replicas meet each in different steps."""
     from sglang.srt.managers.data_parallel_controller import DataParallelController
+    from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
+
+    IdleSleeper.maybe_sleep = lambda _: None  # idle replicas step too, as on a GPU
 
     class Staggered(list):
         def __getitem__(self, index):
