@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def _torchs_reason() -> str:
     try:
         torch.cuda.init()
     except (AssertionError, RuntimeError) as error:
-        return shown(error)
+        return sanitized(error)
     return "torch.cuda.is_available() is false"
 
 

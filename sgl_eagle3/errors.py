@@ -31,7 +31,7 @@ def without_credentials(text: str) -> str:
     return _CREDENTIALS.sub(rf"\1\2{HIDDEN}", text) if "://" in text else text
 
 
-def shown(value: object) -> str:
+def sanitized(value: object) -> str:
     """One short, inert line for a value from a checkpoint, so that it cannot forge a log entry."""
     text = without_credentials(str(value))
     if len(text) > QUOTE_LIMIT:

@@ -4,7 +4,7 @@ import logging
 import multiprocessing
 from importlib.metadata import version
 
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.variables import is_off
 from sgl_eagle3_srt import tiers
 from sgl_eagle3_srt.base.seams import FLAGS
@@ -27,7 +27,7 @@ def install() -> None:
         can_run = each in FLAGS if tier.IS_TOO_OLD else all(map(tier.is_live, each.needs))
         if can_run and (broken := hooks.first_broken(each.seams)):
             seam, error = broken
-            missing[each.name] = f"{seam.target.rpartition('.')[2]}: {shown(error)}"
+            missing[each.name] = f"{seam.target.rpartition('.')[2]}: {sanitized(error)}"
         tier.states[each.name] = can_run and each.name not in missing
     hooks.apply(seam for each in wanted if tier.is_live(each.name) for seam in each.seams)
     corrections = (each.name for each in (SPECULATIVE, *WORKAROUNDS, *STREAMS))

@@ -14,7 +14,7 @@ from sgl_eagle3.check.backend_table import (
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 SHARED, PREFILL, DECODE = (f"{phase}attention_backend" for phase in ("", "prefill_", "decode_"))
 DRAFT = "draft_attention_backend"
@@ -105,7 +105,7 @@ class _Chooser:
             return asked
         choice, _ = self._best()
         remedy = f"launch with --{field.replace('_', '-')} {choice}"
-        return self._change(field, choice, f"{shown(asked)} {why}", remedy)
+        return self._change(field, choice, f"{sanitized(asked)} {why}", remedy)
 
     def _default(self, is_split: bool) -> str | None:
         needs = self._needs
@@ -135,9 +135,9 @@ class _Chooser:
             return asked
         self._found.repaired(
             "backend",
-            f"setting --attention-backend to {shown(decode)}, as for decoding",
-            f"no phase uses {shown(unused)}, but SGLang looks at it, and it {why}",
-            remedy=f"none needed; --attention-backend {shown(decode)} does the same",
+            f"setting --attention-backend to {sanitized(decode)}, as for decoding",
+            f"no phase uses {sanitized(unused)}, but SGLang looks at it, and it {why}",
+            remedy=f"none needed; --attention-backend {sanitized(decode)} does the same",
         )
         self._changed.append(SHARED)
         return decode

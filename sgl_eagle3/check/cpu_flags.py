@@ -5,7 +5,7 @@ from typing import Any
 from sgl_eagle3.check.backend_table import BACKENDS
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 _ATTENTION_FLAGS = (
     *("attention_backend", "prefill_attention_backend", "decode_attention_backend"),
@@ -27,8 +27,8 @@ def repair_cpu_flags(launch: Launch, drafts: bool, found: Findings) -> dict[str,
             changes[field] = None
             found.repaired(
                 "backend",
-                f"using the CPU's own attention, not {flag} {shown(name)}",
-                f"{shown(name)} {why}",
+                f"using the CPU's own attention, not {flag} {sanitized(name)}",
+                f"{sanitized(name)} {why}",
                 remedy="none needed; `sgl-eagle3 check --gpus` judges that flag for your GPUs",
             )
     if drafts and (launch.speculative_eagle_topk or 1) > 1 and (launch.page_size or 1) > 1:

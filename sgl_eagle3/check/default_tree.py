@@ -9,7 +9,7 @@ from sgl_eagle3.check.drafts import as_chain
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint import Plan, Tree
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 # SGLang gives these pages of many tokens, on which it lets them verify no tree.
 _PAGED = ("cutedsl_mla", "flashmla", "hpc_ops", "intel_xpu", "trtllm_mha", "trtllm_mla")
@@ -21,7 +21,7 @@ def with_chain_if_better(plan: Plan, launch: Launch, is_governed: bool, found: F
     if tree is None or tree.topk == 1:
         return plan
     if name := _verifies_only_chains(plan, launch):
-        return replace(plan, tree=as_chain(tree, f"{shown(name)} attention", found))
+        return replace(plan, tree=as_chain(tree, f"{sanitized(name)} attention", found))
     if launch.speculative_eagle_topk is not None:
         return plan
     steps, tokens = launch.speculative_num_steps, launch.speculative_num_draft_tokens

@@ -7,7 +7,7 @@ from sgl_eagle3.check.backends import DRAFT, phases, report_no_backend
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 _FLAG = "--speculative-draft-attention-backend"
 
@@ -20,7 +20,7 @@ def with_draft_backend(plan: Plan, launch: Launch, found: Findings) -> Plan:
 
     def fault(name: str | None, needs: Needs = needs) -> str | None:
         why = name and obstacle(name, needs, devices_of(launch), launch.kernels)
-        return why and f"{shown(name)} {why}"
+        return why and f"{sanitized(name)} {why}"
 
     # Without a flag of its own, each phase of the draft takes the target's backend for that phase.
     prefill, decode = (asked, asked) if asked else phases(plan)

@@ -7,7 +7,7 @@ from sgl_eagle3.check.backends import phases
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import RECOMMENDED_WINDOW, Launch
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 # Those whose drafting with a window the tests run, or at least construct.
 _KNOWN = (CPU_ATTENTION, PORTABLE, *FLASH_ATTENTION, "flashinfer", "trtllm_mha")
@@ -41,7 +41,7 @@ def _obstacle(plan: Plan, launch: Launch) -> str | None:
     # A backend that is not known yet is judged at launch.
     for name in filter(None, (own,) if own else phases(plan)):
         if name not in _KNOWN:
-            return f"{shown(name)} is not known to draft with a window"
+            return f"{sanitized(name)} is not known to draft with a window"
         if name in BACKENDS and launch.before_sglang_1 and not BACKENDS[name].windowed_steps:
             return f"{name} cannot draft with a window before SGLang 1.0.1"
         if name in FLASH_ATTENTION and is_tree:

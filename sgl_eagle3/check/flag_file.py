@@ -8,7 +8,7 @@ from typing import Any
 
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.flag_table import flags_of
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 CONFIG = "--config"
 
@@ -52,7 +52,7 @@ def as_words(settings: dict[Any, Any], version: str, found: Findings) -> Iterato
 def _read(path: Path) -> dict[Any, Any]:
     import yaml
 
-    name = f"{CONFIG} {shown(path)}"
+    name = f"{CONFIG} {sanitized(path)}"
     if path.suffix.lower() not in (".yaml", ".yml"):
         raise FlagError(f"SGLang will not read {name}", "end the file's name in .yaml or .yml")
     try:

@@ -13,7 +13,7 @@ from sgl_eagle3.check.flag_table import VERSIONS, Flag, find_flag
 from sgl_eagle3.check.launch import Launch, environment_fields
 from sgl_eagle3.check.options import Option, options_of
 from sgl_eagle3.check.spelling import nearest, report_unknown_flag, report_unknown_value
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 TARGET, HEAD = "model_path", "speculative_draft_model_path"
 _TYPES = {each.name: each.type for each in fields(Launch)} | {TARGET: str, HEAD: str}
@@ -104,7 +104,7 @@ def _value(flag: Flag, option: Option) -> Any:
     if (flag.field == "dtype" or flag.name.startswith("--eagle3-")) and not flag.allows(text):
         meant = nearest(text, flag.choices)
         remedy = f"did you mean {meant}?" if meant else f"use one of {', '.join(flag.choices)}"
-        raise FlagError(f"{flag.name} cannot be {shown(text)}", remedy)
+        raise FlagError(f"{flag.name} cannot be {sanitized(text)}", remedy)
     return None if text == "none" and text in flag.choices else text
 
 
@@ -112,7 +112,7 @@ def _number(flag: Flag, text: str) -> float:
     try:
         return float(text)
     except ValueError:
-        raise FlagError(f"{flag.name}: '{shown(text)}' is not a number", _AS_SGLANG) from None
+        raise FlagError(f"{flag.name}: '{sanitized(text)}' is not a number", _AS_SGLANG) from None
 
 
 def _count(flag: Flag, text: str) -> int:
@@ -122,5 +122,5 @@ def _count(flag: Flag, text: str) -> int:
         return count
     remedy = "write it as 32768, 32Ki or 25.6k" if flag.field == "context_length" else _AS_SGLANG
     raise FlagError(
-        f"{flag.name}: '{shown(text)}' is not a whole number of {least} or more", remedy
+        f"{flag.name}: '{sanitized(text)}' is not a whole number of {least} or more", remedy
     )

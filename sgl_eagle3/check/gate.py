@@ -10,7 +10,7 @@ from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.check.spelling import report_unknown_value
 from sgl_eagle3.check.steering import FEATURES, steers
 from sgl_eagle3.check.verdict import check as judge
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 _DEFAULT_LAUNCH = Launch()
 # The part of the launch that a finding leaves unjudged.
@@ -56,10 +56,10 @@ def _skipped(report: Report, launch: Launch) -> Iterator[Skipped]:
             yield Skipped(part, facts[0] if facts and part == "head" else headline)
     if report.plan is None:
         if report.verdict != "unusable" and "head" not in parts:
-            algorithm = shown(launch.algorithm)
+            algorithm = sanitized(launch.algorithm)
             yield Skipped("head", f"the algorithm is {algorithm}, and only EAGLE3 is checked")
     elif launch.device not in (None, "cuda", "cpu"):
-        yield Skipped("backends", f"the check knows no backends for {shown(launch.device)}")
+        yield Skipped("backends", f"the check knows no backends for {sanitized(launch.device)}")
     elif launch.device != "cpu" and not launch.gpus:
         yield Skipped("backends", "the GPUs are unknown; name them, as in --gpus H100")
     elif launch.device != "cpu" and not all(phases(report.plan)):

@@ -3,7 +3,7 @@
 import re
 
 from sgl_eagle3.check.spelling import nearest
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 _MODELS = {
     "7.0": "V100",
@@ -43,6 +43,7 @@ def architecture_of(name: str) -> str:
     meant = nearest("".join(words[:1]), _BY_NAME, cutoff=0.7)
     hint = f"; did you mean {meant}?" if meant else "."
     raise ValueError(
-        f"'{shown(name)}' is no GPU that the check knows{hint} Give a name such as H100 or MI300X, "
+        f"'{sanitized(name)}' is no GPU that the check knows{hint} "
+        "Give a name such as H100 or MI300X, "
         "a compute capability such as 9.0, or a ROCm name such as gfx942"
     )

@@ -7,14 +7,14 @@ from sgl_eagle3.check.taps import Taps
 from sgl_eagle3.checkpoint.export import PRODUCER
 from sgl_eagle3.checkpoint.head import HeadSpec
 from sgl_eagle3.checkpoint.target import TargetSpec
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 
 def check_identity(head: HeadSpec, target: TargetSpec, taps: Taps | None, found: Findings) -> None:
     hints = []
     named = head.claims.target_name
     if named and _letters(named.rstrip("/").rpartition("/")[2]) not in _letters(target.name):
-        hints.append(f"its config names {shown(named)}; the target is {shown(target.name)}")
+        hints.append(f"its config names {sanitized(named)}; the target is {sanitized(target.name)}")
     depths = [head.claims.target_layers] if head.claims.target_layers else _depths_implied(taps)
     if depths and target.layers not in depths:
         depth = " or ".join(map(str, depths))

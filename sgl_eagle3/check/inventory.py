@@ -7,7 +7,7 @@ from sgl_eagle3.checkpoint.head import PACKED_SUFFIXES, HeadSpec
 from sgl_eagle3.checkpoint.names import Shape
 from sgl_eagle3.checkpoint.source import ADAPTER_CONFIG
 from sgl_eagle3.checkpoint.tensors import PLAIN_FLOATS
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 MAX_LISTED = 8
 _JUDGED_ELSEWHERE = ("d2t", "t2d", "embed_tokens.weight")
@@ -65,7 +65,7 @@ def check_inventory(head: HeadSpec, plan: Plan, found: Findings) -> tuple[str, .
         found.warning(
             "tensor-unused",
             "skipping tensors that have no place in an EAGLE3 head",
-            *_few([shown(name) for name in strays]),
+            *_few([sanitized(name) for name in strays]),
             remedy=MEASURE,
         )
     return tuple(sorted([*spare.values(), *head.shadowed]))
@@ -84,7 +84,9 @@ def _fault(head: HeadSpec, name: str, shape: Shape) -> str | None:
     if tensor is None:
         return None
     if tensor.shape != shape:
-        return f"{shown(tensor.name)} is {list(tensor.shape)}; the others call for {list(shape)}"
+        return (
+            f"{sanitized(tensor.name)} is {list(tensor.shape)}; the others call for {list(shape)}"
+        )
     return None
 
 
@@ -93,7 +95,7 @@ def _wrong_format(head: HeadSpec, name: str) -> str | None:
     tensor = head.tensors.get(name)
     if tensor is None or name.endswith(("_proj.weight", "lm_head.weight")):
         return None
-    return None if tensor.dtype in PLAIN_FLOATS else f"{shown(tensor.name)} is {tensor.dtype}"
+    return None if tensor.dtype in PLAIN_FLOATS else f"{sanitized(tensor.name)} is {tensor.dtype}"
 
 
 def _belongs(name: str, plan: Plan, required: dict[str, Shape]) -> bool:

@@ -7,7 +7,7 @@ from sgl_eagle3.check.token_map import same_vocabulary
 from sgl_eagle3.checkpoint.faults import NotUnderstood
 from sgl_eagle3.checkpoint.head import HeadSpec, Kind
 from sgl_eagle3.checkpoint.target import TargetSpec
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 _ALGORITHMS = {
     Kind.EAGLE: "EAGLE",
@@ -53,8 +53,8 @@ def _refuse(head: HeadSpec, found: Findings) -> None:
         raise NotUnderstood(f"the draft is {head.kind.value}")
     if head.kind is Kind.UNKNOWN:
         if head.claims.dialect == "unknown" and "eagle3" in str(head.claims.architecture).lower():
-            raise NotUnderstood(f"the head's architecture is {shown(head.claims.architecture)}")
-        names = ", ".join(shown(tensor.name) for tensor in list(head.tensors.values())[:3])
+            raise NotUnderstood(f"the head's architecture is {sanitized(head.claims.architecture)}")
+        names = ", ".join(sanitized(tensor.name) for tensor in list(head.tensors.values())[:3])
         found.error(
             "head-kind",
             f"the draft is {head.kind.value}",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from sgl_eagle3.check.flag_table import find_flag
-from sgl_eagle3.errors import HIDDEN, shown, without_credentials
+from sgl_eagle3.errors import HIDDEN, sanitized, without_credentials
 
 _NAME = re.compile(r"-*[\w.-]*")
 _NEGATIVE_NUMBER = re.compile(r"-\d*\.?\d+")
@@ -27,7 +27,7 @@ class Option:
         name = _NAME.findall(self.name)[0]
         if glued := _GLUED_TO_SECRET.fullmatch(name):
             name = glued[1]
-        return shown(name if name == self.name else name + HIDDEN)
+        return sanitized(name if name == self.name else name + HIDDEN)
 
     @property
     def is_secret(self) -> bool:

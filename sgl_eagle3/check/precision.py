@@ -7,7 +7,7 @@ from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint.head import HeadSpec, Kind
 from sgl_eagle3.checkpoint.target import TargetSpec
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 QUANTIZE_LESS = "use the unquantized head, or quantize only the projections in its decoder layers"
 
@@ -36,7 +36,7 @@ def check_precision(
         found.error(
             "quantization",
             "the head is quantized, but does not say how",
-            f"{shown(quantized.name)} is {quantized.dtype}, and no config names an algorithm",
+            f"{sanitized(quantized.name)} is {quantized.dtype}, and no config names an algorithm",
             remedy="restore the quantization_config in its config.json, or use the original head",
         )
         return Precision(dtype, "unknown", None)
@@ -46,7 +46,8 @@ def check_precision(
     if asked and method not in asked and asked not in method:
         found.repaired(
             "quantization",
-            f"loading the head as {shown(method)}, as it is stored, and not as {shown(asked)}",
+            f"loading the head as {sanitized(method)}, as it is stored, "
+            f"and not as {sanitized(asked)}",
             remedy="none needed",
         )
     return Precision(dtype, method, config)
@@ -59,7 +60,7 @@ def check_fc_format(head: HeadSpec, found: Findings) -> bool:
         found.error(
             "quantization",
             "the head's fc is quantized, and SGLang loads it only as plain floats",
-            f"{shown(fc.name)} is {fc.dtype}",
+            f"{sanitized(fc.name)} is {fc.dtype}",
             remedy=QUANTIZE_LESS,
         )
     return fc is None
@@ -104,7 +105,7 @@ def _for_plain_weights(head: HeadSpec, launch: Launch, found: Findings) -> str |
         found.repaired(
             "quantization",
             "loading the head unquantized, as it is stored",
-            f"SGLang would take {shown(method)} from {origin}",
+            f"SGLang would take {sanitized(method)} from {origin}",
             remedy="none needed",
         )
     return None

@@ -25,7 +25,7 @@ from sgl_eagle3.checkpoint.values import (
     value_digest,
 )
 from sgl_eagle3.checkpoint.weights import find_embedding, weight_files
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 _RESTART = "restart the server with it"
 # These say how the files are read or what the launch chose. All other fields shape the graphs.
@@ -56,7 +56,7 @@ def read_replacement(
     try:
         folder = existing_folder(head)
         if folder and revision:
-            raise refusal(f"{shown(head)} is a folder, and has no revisions", "leave that out")
+            raise refusal(f"{sanitized(head)} is a folder, and has no revisions", "leave that out")
         # Once, since a link such as heads/current may move meanwhile.
         folder = (folder or _download(target, head, revision, launch, served)).resolve()
         before = _versions_of_files(folder)
@@ -65,7 +65,7 @@ def read_replacement(
         raise Refusal(Finding(fault.code, "error", fault.message, fault.remedy)) from None
     if _versions_of_files(folder) != before:
         raise refusal(
-            f"{shown(folder)} changed while it was being read",
+            f"{sanitized(folder)} changed while it was being read",
             "swap again once it is written; better, write each head to a folder of its own",
         )
     return replacement
@@ -137,8 +137,8 @@ def _unused_window(new: Plan, served: Plan) -> Findings:
 def _require_same_graphs(new: Plan, served: Plan) -> None:
     names = (each.name for each in fields(Plan) if not each.name.endswith("attention_backend"))
     differences = [
-        f"{name}: {shown(getattr(new, name))} in the new head, "
-        f"{shown(getattr(served, name))} in the served one"
+        f"{name}: {sanitized(getattr(new, name))} in the new head, "
+        f"{sanitized(getattr(served, name))} in the served one"
         for name in names
         if name not in _FREE_TO_DIFFER and getattr(new, name) != getattr(served, name)
     ]
@@ -150,7 +150,7 @@ def _require_same_graphs(new: Plan, served: Plan) -> None:
 def _read(source: Source, stored: StoredTensor) -> Values:
     data = read_bytes(source, stored)
     if stored.dtype in PLAIN_FLOATS and not is_finite(data, stored.dtype):
-        message = f"{shown(stored.name)} holds NaN or infinity"
+        message = f"{sanitized(stored.name)} holds NaN or infinity"
         raise Refusal(Finding("not-finite", "error", message, EXPORT_AGAIN))
     return Values(stored, data)
 

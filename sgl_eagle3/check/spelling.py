@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.flag_table import VERSIONS, Flag, completions, find_flag, flags_of
 from sgl_eagle3.check.options import Option
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 _OWN_OPTIONS = ("--gpus", "--json", "--sglang-version", "--strict")
 _UNLESS = "unless a plugin or another SGLang has it"
@@ -45,7 +45,7 @@ def report_unknown_value(flag: Flag, value: str, found: Findings) -> None:
         remedy = f"use one of {', '.join(flag.choices)}, {_UNLESS}"
     else:
         remedy = f"use a value that `sglang serve --help` lists, {_UNLESS}"
-    found.warning("unknown-value", f"SGLang has no {flag.name} {shown(value)}", remedy=remedy)
+    found.warning("unknown-value", f"SGLang has no {flag.name} {sanitized(value)}", remedy=remedy)
 
 
 def _meant(name: str, version: str) -> str | None:

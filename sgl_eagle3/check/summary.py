@@ -2,7 +2,7 @@
 
 from sgl_eagle3.check.findings import Report
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.errors import printable, shown
+from sgl_eagle3.errors import printable, sanitized
 
 _VERDICTS = {
     "ok": "ok: this head fits this target",
@@ -44,7 +44,7 @@ def render_plan(plan: Plan) -> str:
         "attention": _attention(plan),
         "memory": _memory(plan),
     }
-    return "\n".join(f"{label:<11}{shown(text)}" for label, text in rows.items() if text)
+    return "\n".join(f"{label:<11}{sanitized(text)}" for label, text in rows.items() if text)
 
 
 def _attention(plan: Plan) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from sgl_eagle3.check.findings import MEASURE, Findings
 from sgl_eagle3.checkpoint.export import PRODUCER
 from sgl_eagle3.checkpoint.head import HeadSpec, Kind
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 _TENSOR_OF_SWITCH = {"norm_before_fc": "input_norm.weight", "fc_norm": "fc_norm.0.weight"}
 _TENSOR_OF_BIAS = {
@@ -24,10 +24,10 @@ def check_architecture(head: HeadSpec, found: Findings) -> None:
         found.repaired(
             "dialect",
             f"the tensors are those of an EAGLE3 head; loading it as {claims.stock_architecture}",
-            f"architectures names {shown(claims.architecture or 'nothing')}",
+            f"architectures names {sanitized(claims.architecture or 'nothing')}",
         )
     elif renamed := [
-        shown(tensor.name)
+        sanitized(tensor.name)
         for name, tensor in head.tensors.items()
         if "hidden_norm" in name and "input_layernorm" in tensor.name
     ]:

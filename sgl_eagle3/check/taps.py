@@ -10,7 +10,7 @@ from sgl_eagle3.checkpoint.export import IDS, PRODUCER
 from sgl_eagle3.checkpoint.families import ids_for, taps_of
 from sgl_eagle3.checkpoint.head import HeadSpec
 from sgl_eagle3.checkpoint.target import TargetSpec
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 DEFAULT_COUNT = 3
 # Their trainers record the layers, so a config without them has lost something.
@@ -159,7 +159,7 @@ def _keep_defaults(
 
 def _listed(head: HeadSpec, listed: TapIds, target: TargetSpec, found: Findings) -> Taps | None:
     taps, rule = _layer_inputs(listed, target), target.family.ids
-    stated = f"{listed.key} is {shown(list(listed.ids))}"
+    stated = f"{listed.key} is {sanitized(list(listed.ids))}"
     if not _are_valid(taps, target):
         repeats = len(set(taps)) < len(taps)
         found.error(
@@ -183,7 +183,7 @@ def _listed(head: HeadSpec, listed: TapIds, target: TargetSpec, found: Findings)
                 "taps-guessed",
                 f"the config lists layers in two places, so the taps {list(taps)} are a guess",
                 f"{stated}, and is used",
-                f"{other.key} is {shown(list(other.ids))}",
+                f"{other.key} is {sanitized(list(other.ids))}",
                 remedy=MEASURE,
             )
     if rule == "first-is-1" and listed.read_by_stock and listed.ids[0] > 2 and not is_ours:

@@ -20,7 +20,7 @@ from sgl_eagle3.checkpoint.faults import CheckpointError, HubUnreachable, NotUnd
 from sgl_eagle3.checkpoint.head import HeadSpec, Kind, read_head
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.target import TargetSpec, UnplannedTarget, read_target
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
         found.warning(
             "check-failed",
             "leaving this launch to SGLang, because the check itself failed",
-            shown(f"{type(error).__name__}: {error}"),
+            sanitized(f"{type(error).__name__}: {error}"),
             remedy="please report this, with the head's config.json",
         )
     return Report(tuple(found))
@@ -78,7 +78,7 @@ def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Pl
         check_layout(launch, found)
     load_format = launch.speculative_draft_load_format or launch.load_format
     if head and load_format not in _READABLE_FORMATS:
-        raise NotUnderstood(f"the draft's load format is {shown(load_format)}")
+        raise NotUnderstood(f"the draft's load format is {sanitized(load_format)}")
     target_spec = _read_target(target, launch)
     if not head:
         found.error(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from sgl_eagle3.checkpoint.faults import CheckpointError, too_large
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 # A quantized target's config can list every expert, and its index lists every tensor.
 MAX_CONFIG_BYTES = 64 << 20
@@ -86,7 +86,7 @@ class Config:
         return config
 
     def invalid(self, key: str, expected: str) -> CheckpointError:
-        found = shown(json.dumps(self.values.get(key)))
+        found = sanitized(json.dumps(self.values.get(key)))
         return CheckpointError(
             "config-invalid",
             f"{self.file} has a value that makes no sense\n{self.prefix}{key} is {found}",

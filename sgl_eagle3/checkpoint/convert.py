@@ -13,7 +13,7 @@ from sgl_eagle3.checkpoint.source import CONFIG
 from sgl_eagle3.checkpoint.target import TargetSpec
 from sgl_eagle3.checkpoint.tensors import TensorBytes
 from sgl_eagle3.checkpoint.weights import read_chunks
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 Engine = Literal["plugin", "sglang", "speculators"]
 
@@ -86,13 +86,15 @@ def require_new(out: Path, *inputs: str) -> None:
     remedy = "give --out a new or empty folder, outside the head's and the target's"
     for folder in map(Path, inputs):
         if folder.is_dir() and out.resolve().is_relative_to(folder.resolve()):
-            raise UserError(f"{shown(out)} lies in {shown(folder)}, which is an input", remedy)
+            raise UserError(
+                f"{sanitized(out)} lies in {sanitized(folder)}, which is an input", remedy
+            )
     try:
         taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
     except OSError as error:
-        raise UserError(f"cannot look into {shown(out)}: {error.strerror}", remedy) from error
+        raise UserError(f"cannot look into {sanitized(out)}: {error.strerror}", remedy) from error
     if taken:
-        raise UserError(f"{shown(out)} already holds something", remedy)
+        raise UserError(f"{sanitized(out)} already holds something", remedy)
 
 
 def _speculators_config(plan: Plan, target: TargetSpec) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from sgl_eagle3.checkpoint.families import ids_for
 from sgl_eagle3.checkpoint.names import required_tensors
 from sgl_eagle3.checkpoint.plan import Plan
 from sgl_eagle3.checkpoint.tensors import TensorBytes, write_safetensors
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 STOCK_ARCHITECTURE = "LlamaForCausalLMEagle3"
 MLA_ARCHITECTURE = "Eagle3DeepseekV2ForCausalLM"
@@ -173,7 +173,7 @@ def write_folder(
                 draft.rename(out)
     except OSError as error:
         raise UserError(
-            f"cannot write the head to {shown(out)}: {error.strerror or shown(error)}",
+            f"cannot write the head to {sanitized(out)}: {error.strerror or sanitized(error)}",
             "choose a folder that you may write to, on a disk with room for the head",
         ) from error
 

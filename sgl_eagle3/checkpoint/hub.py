@@ -20,7 +20,7 @@ from sgl_eagle3.checkpoint.hub_requests import (
 )
 from sgl_eagle3.checkpoint.source import CONFIG
 from sgl_eagle3.checkpoint.weights import INDEXES, weight_files
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 BLOCK_BYTES = 1 << 16
 # What a Hub without byte ranges is asked for: enough for a head, too little for a large model.
@@ -114,9 +114,9 @@ class Repository:
         sizes = (getattr(self._metadata(each), "size", None) or 0 for each in files)
         if sum(sizes) > MAX_WHOLE_BYTES:
             raise HubUnreachable(
-                f"the Hub serves no byte ranges of {shown(self.name)}, "
+                f"the Hub serves no byte ranges of {sanitized(self.name)}, "
                 f"and its weights are over {MAX_WHOLE_BYTES >> 30} GiB",
-                f"run `hf download {shown(self.name)}` first",
+                f"run `hf download {sanitized(self.name)}` first",
             )
         # By the index, SGLang tells an interrupted download from a whole one.
         files = [index for index in INDEXES if index in self._files] + files
@@ -135,7 +135,7 @@ class Repository:
         files = _files_in(self._configs) | _files_in(self._weights) | self._probe(_USUAL_FILES)
         if not _any_weights(files) and not files.intersection(INDEXES):
             raise HubUnreachable(
-                f"the Hub does not list the files of {shown(self.name)}, "
+                f"the Hub does not list the files of {sanitized(self.name)}, "
                 "and its weights have none of the usual names",
                 "try again, try another HF_ENDPOINT, or give a local folder",
             )

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from sgl_eagle3.checkpoint.faults import CheckpointError, HubUnreachable
 from sgl_eagle3.checkpoint.source import CONFIG
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def status(error: BaseException) -> int | None:
 def explain(error: Exception, name: str, revision: str | None, file: str) -> CheckpointError:
     from huggingface_hub import constants, utils
 
-    name, file, cause = shown(name), shown(file), root_cause(error)
+    name, file, cause = sanitized(name), sanitized(file), root_cause(error)
     if not is_refusal(error):
         return unreachable(error, name, file, f"hf download {name}")
     log_in = "run `hf auth login` or set HF_TOKEN"
@@ -92,7 +92,7 @@ def explain(error: Exception, name: str, revision: str | None, file: str) -> Che
         remedy = f"accept its terms at {constants.ENDPOINT}/{name}, then {log_in}"
         return CheckpointError("hub-gated", f"{name} is gated, and you have no access yet", remedy)
     if isinstance(cause, utils.RevisionNotFoundError):
-        message = f"{name} has no revision {shown(revision)}"
+        message = f"{name} has no revision {sanitized(revision)}"
         return CheckpointError("not-found", message, "give a branch, tag or commit that it has")
     if isinstance(cause, utils.EntryNotFoundError):
         remedy = "give the id of a repository that holds a transformers model or an EAGLE3 head"
@@ -114,7 +114,7 @@ def unreachable(error: Exception, name: str, what: str, download: str) -> HubUnr
             f"unset HF_HUB_OFFLINE, or run `{download}` while online",
         )
     return HubUnreachable(
-        f"cannot fetch {what} of {name} from {constants.ENDPOINT}\n{shown(root_cause(error))}",
+        f"cannot fetch {what} of {name} from {constants.ENDPOINT}\n{sanitized(root_cause(error))}",
         "check the network, the proxy and HF_ENDPOINT, or give a local path",
     )
 

@@ -8,7 +8,7 @@ from sgl_eagle3.checkpoint.faults import CheckpointError, NotUnderstood
 from sgl_eagle3.checkpoint.hub import Repository
 from sgl_eagle3.checkpoint.hub_requests import cached_snapshot
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, Source
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 _REPOSITORY_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _USUAL_PATH = re.compile(r"(heads|models|checkpoints|outputs?)/.*|.*/current")
@@ -35,7 +35,7 @@ def loaded_folder(name: str, revision: str | None, cache_dir: str | None) -> Pat
     folder = existing_folder(name) or cached_snapshot(name, revision, cache_dir)
     if folder := folder or cached_snapshot(name, revision):
         return folder
-    raise NotUnderstood(f"{shown(name)} is not in the Hub's cache")
+    raise NotUnderstood(f"{sanitized(name)} is not in the Hub's cache")
 
 
 def existing_folder(name: str) -> Path | None:
@@ -44,15 +44,15 @@ def existing_folder(name: str) -> Path | None:
     if os.path.isdir(path):
         return Path(path)
     if "://" in name or name.endswith(".gguf"):
-        raise NotUnderstood(f"{shown(name)} is neither a folder nor a Hugging Face repository")
+        raise NotUnderstood(f"{sanitized(name)} is neither a folder nor a Hugging Face repository")
     if os.path.exists(path):
-        remedy = f"give the folder that holds it: {shown(Path(path).parent)}"
-        raise CheckpointError("not-found", f"{shown(name)} is a file, not a folder", remedy)
+        remedy = f"give the folder that holds it: {sanitized(Path(path).parent)}"
+        raise CheckpointError("not-found", f"{sanitized(name)} is a file, not a folder", remedy)
     if not _REPOSITORY_ID.fullmatch(name) or is_plainly_a_path(name):
         remedy = "give a folder that holds config.json, or a Hugging Face id such as owner/name"
-        raise CheckpointError("not-found", f"there is no folder {shown(name)}", remedy)
+        raise CheckpointError("not-found", f"there is no folder {sanitized(name)}", remedy)
     if os.environ.get("SGLANG_USE_MODELSCOPE", "").lower() in ("1", "true"):
-        raise NotUnderstood(f"{shown(name)} is on ModelScope (SGLANG_USE_MODELSCOPE is set)")
+        raise NotUnderstood(f"{sanitized(name)} is on ModelScope (SGLANG_USE_MODELSCOPE is set)")
     return None
 
 

@@ -9,7 +9,7 @@ from typing import IO, Protocol
 
 from sgl_eagle3.checkpoint.config import Config, read_config
 from sgl_eagle3.checkpoint.faults import CheckpointError
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 CONFIG = "config.json"
 _LFS_POINTER = b"version https://git-lfs"
@@ -60,8 +60,8 @@ def reading(source: Source, file: str) -> Iterator[IO[bytes]]:
             if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise CheckpointError(
                     "lfs-pointer",
-                    f"{shown(file)} is a Git LFS pointer, not the file itself",
-                    f"run `git lfs pull` in {shown(source.name)}, or give the Hugging Face id",
+                    f"{sanitized(file)} is a Git LFS pointer, not the file itself",
+                    f"run `git lfs pull` in {sanitized(source.name)}, or give the Hugging Face id",
                 )
             stream.seek(0)
             yield stream
@@ -73,11 +73,11 @@ def read_json(source: Source, file: str) -> Config:
     if not source.has(file):
         raise CheckpointError(
             "not-found",
-            f"{shown(source.name)} has no {file}",
+            f"{sanitized(source.name)} has no {file}",
             advice_on_leftovers(source) or f"give the folder that holds the model's {file}",
         )
     with reading(source, file) as stream:
-        return read_config(stream, shown(f"{source.name}/{file}"))
+        return read_config(stream, sanitized(f"{source.name}/{file}"))
 
 
 def advice_on_leftovers(source: Source) -> str | None:
@@ -93,6 +93,6 @@ def advice_on_leftovers(source: Source) -> str | None:
 def _unreadable(path: str, error: OSError) -> CheckpointError:
     return CheckpointError(
         "file-unreadable",
-        f"cannot read {shown(path)}\n{error.strerror or shown(error)}",
+        f"cannot read {sanitized(path)}\n{error.strerror or sanitized(error)}",
         "check that it exists, that you may read it, and that no link to it is broken",
     )

@@ -7,7 +7,7 @@ from sgl_eagle3.checkpoint.config import Config, read_rope
 from sgl_eagle3.checkpoint.families import FAMILIES, UNTAPPED, USUAL, Family, served_as
 from sgl_eagle3.checkpoint.faults import CheckpointError, NotUnderstood
 from sgl_eagle3.checkpoint.source import CONFIG, Source, read_json
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 # Each in SGLang's order of preference.
 _TEXT_SECTIONS = ("thinker_config", "llm_config", "language_config", "text_config")
@@ -73,13 +73,13 @@ def read_target(source: Source, overrides: dict[str, Any] | None = None) -> Targ
     if not source.has(CONFIG) and any(
         file == "params.json" or file.endswith(".gguf") for file in source.files()
     ):
-        message = f"the target {shown(source.name)} is not in the transformers format"
+        message = f"the target {sanitized(source.name)} is not in the transformers format"
         raise UnplannedTarget(message, Outline(source.name))
     config = read_json(source, CONFIG).overridden(overrides or {})
     if "draft_vocab_size" in config.values or "speculators_model_type" in config:
         raise CheckpointError(
             "target-is-a-head",
-            f"the target {shown(source.name)} is itself a draft head",
+            f"the target {sanitized(source.name)} is itself a draft head",
             "give the full model as the target, and this as the head",
         )
     architecture, text = _architecture(config), text_config(config)
@@ -157,7 +157,7 @@ def _unknown(architecture: str | None, config: Config) -> str:
     if architecture in UNTAPPED:
         return f"SGLang captures no hidden states from {architecture}"
     name = architecture or config.text("model_type") or "of no stated type"
-    return f"the target is {shown(name)}, a family that the check does not know"
+    return f"the target is {sanitized(name)}, a family that the check does not know"
 
 
 def _beyond_a_plan(family: Family, outline: Outline, text: Config) -> str:

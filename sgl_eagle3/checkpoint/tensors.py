@@ -19,7 +19,7 @@ from sgl_eagle3.checkpoint.faults import (
     too_large,
 )
 from sgl_eagle3.checkpoint.names import Shape
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 # safetensors' name: (torch's name, bytes per item)
 DTYPES = {
@@ -114,18 +114,18 @@ def read_safetensors_index(stream: IO[bytes], file: str) -> list[StoredTensor]:
     stream.seek(0)
     start = stream.read(_LENGTH.size + 1)
     if len(start) <= _LENGTH.size or start[-1:] != b"{":
-        raise damaged(shown(file), "it does not begin with a safetensors header")
+        raise damaged(sanitized(file), "it does not begin with a safetensors header")
     (length,) = _LENGTH.unpack_from(start)
     body = _LENGTH.size + length
     if body > file_size:
         raise _cut_short(file, file_size, body)
     if length > MAX_HEADER_BYTES:
-        raise too_large(f"the header of {shown(file)}", "bytes", MAX_HEADER_BYTES)
+        raise too_large(f"the header of {sanitized(file)}", "bytes", MAX_HEADER_BYTES)
     stream.seek(_LENGTH.size)
     try:
         header = json.loads(stream.read(length).decode())
     except (ValueError, RecursionError) as error:
-        raise damaged(shown(file), f"its header is not JSON: {shown(error)}") from None
+        raise damaged(sanitized(file), f"its header is not JSON: {sanitized(error)}") from None
     header.pop("__metadata__", None)
     tensors = [_entry(name, entry, file, body) for name, entry in header.items()]
     _check_coverage(tensors, file, body, file_size)
@@ -135,14 +135,14 @@ def read_safetensors_index(stream: IO[bytes], file: str) -> list[StoredTensor]:
 def _entry(name: str, entry: Any, file: str, body: int) -> StoredTensor:
     match entry:
         case {"dtype": str(dtype)} if dtype in _UNREAD_DTYPES:
-            raise NotUnderstood(f"{shown(name)} is stored as {dtype}")
+            raise NotUnderstood(f"{sanitized(name)} is stored as {dtype}")
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [begin, end]} if (
             dtype in DTYPES and is_shape(shape) and is_count(begin) and is_count(end)
         ):
             tensor = StoredTensor(name, dtype, tuple(shape), file, body + begin)
             if tensor.size == end - begin:
                 return tensor
-    raise damaged(shown(file), f"the type, shape and offsets of {shown(name)} do not agree")
+    raise damaged(sanitized(file), f"the type, shape and offsets of {sanitized(name)} do not agree")
 
 
 def _check_coverage(tensors: list[StoredTensor], file: str, body: int, file_size: int) -> None:
@@ -150,18 +150,21 @@ def _check_coverage(tensors: list[StoredTensor], file: str, body: int, file_size
     end = body
     for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size)):
         if tensor.offset != end:
-            raise damaged(shown(file), f"{shown(tensor.name)} does not follow the tensor before it")
+            raise damaged(
+                sanitized(file), f"{sanitized(tensor.name)} does not follow the tensor before it"
+            )
         end += tensor.size
     if end > file_size:
         raise _cut_short(file, file_size, end)
     if end < file_size:
-        raise damaged(shown(file), f"{file_size - end:,} bytes follow its last tensor")
+        raise damaged(sanitized(file), f"{file_size - end:,} bytes follow its last tensor")
 
 
 def _cut_short(file: str, found: int, expected: int) -> CheckpointError:
     return CheckpointError(
         "file-cut-short",
-        f"{shown(file)} is cut short\nit has {found:,} bytes; its header calls for {expected:,}",
+        f"{sanitized(file)} is cut short\n"
+        f"it has {found:,} bytes; its header calls for {expected:,}",
         DOWNLOAD_AGAIN,
     )
 

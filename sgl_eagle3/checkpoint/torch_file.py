@@ -19,7 +19,7 @@ from sgl_eagle3.checkpoint.tensors import (
     is_shape,
     item_bytes,
 )
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 
 MAX_PICKLE_BYTES = 1 << 19
 MAX_READ_BYTES = 4 << 20
@@ -44,16 +44,16 @@ _VALUES = {
 
 def read_torch_index(stream: IO[bytes], file: str) -> list[StoredTensor]:
     if _LEGACY_MAGIC in stream.read(32):
-        raise NotUnderstood(f"{shown(file)} is in the format of torch 1.5 and earlier")
+        raise NotUnderstood(f"{sanitized(file)} is in the format of torch 1.5 and earlier")
     with open_archive(stream, file) as archive:
         sizes = {entry.filename: entry.file_size for entry in archive.infolist()}
         index = next((name for name in sizes if name.endswith("/data.pkl")), None)
         if index is None:
-            raise damaged(shown(file), "it is a zip archive, but torch.save did not write it")
+            raise damaged(sanitized(file), "it is a zip archive, but torch.save did not write it")
         with open_member(archive, index) as member:
             pickled = member.read(MAX_PICKLE_BYTES + 1)
         if len(pickled) > MAX_PICKLE_BYTES:
-            raise too_large(f"the index of {shown(file)}", "bytes", MAX_PICKLE_BYTES)
+            raise too_large(f"the index of {sanitized(file)}", "bytes", MAX_PICKLE_BYTES)
         try:
             state = load_inert(pickled)
         except UnknownOpcode:
@@ -70,8 +70,8 @@ def open_archive(stream: IO[bytes], file: str) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(_SmallReads(stream, file)) as archive:
             yield archive
     except _ZIP_FAULTS as error:
-        cause = f"it is cut short, or torch.save did not write it ({shown(error)})"
-        raise damaged(shown(file), cause) from None
+        cause = f"it is cut short, or torch.save did not write it ({sanitized(error)})"
+        raise damaged(sanitized(file), cause) from None
 
 
 def open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
@@ -98,14 +98,14 @@ def _tensor(name: str, value: Any, file: str, folder: str, sizes: dict[str, int]
         ) if kind in _DTYPES:
             dtype = _DTYPES[kind]
         case _:
-            raise _not_a_state_dict(file, shown(name))
+            raise _not_a_state_dict(file, sanitized(name))
     are_counts = is_count(start) and is_shape(shape) and is_shape(strides)
     if not are_counts or len(shape) != len(strides):
-        raise damaged(shown(file), f"{shown(name)} has no valid shape")
+        raise damaged(sanitized(file), f"{sanitized(name)} has no valid shape")
     member, item = f"{folder}/{key[:100]}", item_bytes(dtype)
     last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if 0 not in shape and (last + 1) * item > sizes.get(member, 0):
-        raise damaged(shown(file), f"the data of {shown(name)} is missing or cut short")
+        raise damaged(sanitized(file), f"the data of {sanitized(name)} is missing or cut short")
     contiguous = all(
         size == 1 or strides[axis] == math.prod(shape[axis + 1 :])
         for axis, size in enumerate(shape)
@@ -116,7 +116,8 @@ def _tensor(name: str, value: Any, file: str, folder: str, sizes: dict[str, int]
 def _not_a_state_dict(file: str, part: str) -> CheckpointError:
     return CheckpointError(
         "file-not-weights",
-        f"{shown(file)} holds more than named tensors\n{part} is something else, and was not run",
+        f"{sanitized(file)} holds more than named tensors\n"
+        f"{part} is something else, and was not run",
         "save the head alone, with `save_pretrained` or `torch.save(model.state_dict(), ...)`",
     )
 
@@ -131,7 +132,7 @@ class _SmallReads(io.BytesIO):
 
     def read(self, size: int | None = -1) -> bytes:
         if size is not None and size > MAX_READ_BYTES:
-            raise too_large(f"the directory of {shown(self._file)}", "bytes", MAX_READ_BYTES)
+            raise too_large(f"the directory of {sanitized(self._file)}", "bytes", MAX_READ_BYTES)
         return self._stream.read(MAX_READ_BYTES if size is None or size < 0 else size)
 
     def seek(self, offset: int, whence: int = 0) -> int:

@@ -21,7 +21,7 @@ from sgl_eagle3.checkpoint.torch_file import (
     open_member,
     read_torch_index,
 )
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 MAX_FILES = 512
 MAX_TENSORS = 20_000
@@ -43,10 +43,10 @@ def weight_files(source: Source) -> list[str]:
         if files := [file for file in fnmatch.filter(present, pattern) if _holds_weights(file)]:
             return sorted(files)
     if fnmatch.filter(present, "*.gguf"):
-        raise NotUnderstood(f"{shown(source.name)} holds its weights as GGUF")
+        raise NotUnderstood(f"{sanitized(source.name)} holds its weights as GGUF")
     raise CheckpointError(
         "weights-missing",
-        f"{shown(source.name)} has no weights\nit holds no *.safetensors, *.bin or *.pt file",
+        f"{sanitized(source.name)} has no weights\nit holds no *.safetensors, *.bin or *.pt file",
         advice_on_leftovers(source)
         or "finish the download, or give the folder that holds the weights",
     )
@@ -68,12 +68,12 @@ def read_index(source: Source) -> dict[str, StoredTensor]:
     """Every tensor, by its stored name."""
     files = weight_files(source)
     if len(files) > MAX_FILES:
-        raise too_large(shown(source.name), "weight files", MAX_FILES)
+        raise too_large(sanitized(source.name), "weight files", MAX_FILES)
     tensors: dict[str, StoredTensor] = {}
     for file in files:
         tensors |= {tensor.name: tensor for tensor in _listed(source, file)}
         if len(tensors) > MAX_TENSORS:
-            raise too_large(shown(source.name), "tensors", MAX_TENSORS)
+            raise too_large(sanitized(source.name), "tensors", MAX_TENSORS)
     return tensors
 
 
@@ -88,7 +88,7 @@ def find_embedding(target: Source) -> StoredTensor:
     embedding = find_tensor(target, "embed_tokens.weight", "word_embeddings.weight")
     if embedding is None:
         raise UserError(
-            f"the target in {shown(target.name)} stores no embed_tokens.weight",
+            f"the target in {sanitized(target.name)} stores no embed_tokens.weight",
             "use a target in the transformers format",
         )
     return embedding
@@ -103,7 +103,7 @@ def _listed(source: Source, file: str) -> list[StoredTensor]:
 def read_chunks(source: Source, tensor: StoredTensor) -> Iterator[bytes]:
     if not tensor.contiguous:
         raise NotUnderstood(
-            f"{shown(tensor.name)} is stored as a strided view",
+            f"{sanitized(tensor.name)} is stored as a strided view",
             "save the head again as safetensors",
         )
     with reading(source, tensor.file) as stream:
@@ -125,7 +125,7 @@ def _exactly(stream: IO[bytes], size: int, tensor: StoredTensor) -> Iterator[byt
     while size:
         chunk = stream.read(min(size, MAX_READ_BYTES))
         if not chunk:
-            raise damaged(shown(tensor.file), f"it ends inside {shown(tensor.name)}")
+            raise damaged(sanitized(tensor.file), f"it ends inside {sanitized(tensor.name)}")
         size -= len(chunk)
         yield chunk
 

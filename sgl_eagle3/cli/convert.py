@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     from sgl_eagle3.checkpoint.head import read_head
     from sgl_eagle3.checkpoint.locate import open_source
     from sgl_eagle3.checkpoint.target import read_target
-    from sgl_eagle3.errors import UserError, shown
+    from sgl_eagle3.errors import UserError, sanitized
 
     report = check(args.target, args.head)
     for finding in report.findings:
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     if args.target_embedding:
         plan = with_target_embedding(plan, target)
     convert(plan, read_head(open_source(args.head)), target, args.out.expanduser(), args.to)
-    print(f"wrote {shown(args.out)}")
+    print(f"wrote {sanitized(args.out)}")
     if args.to == "sglang" and plan.sliding_window:
         # SGLang's count leaves out the token's own key.
         print(f"launch it with --speculative-draft-window-size {plan.sliding_window - 1}")

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from sgl_eagle3.cli.numbers import positive, zero_or_from
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 TAKES_LAUNCH_FLAGS = True
 
@@ -87,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
     if out and found.verdict != "unrelated":
         gaps = stock_gaps(subject.write(found.reading, out))
         needs = f"; serving it needs this plugin, since it has {'; '.join(gaps)}" if gaps else ""
-        print(f"wrote {shown(out)}{needs}", file=sys.stderr)
+        print(f"wrote {sanitized(out)}{needs}", file=sys.stderr)
     return int(found.verdict == "unrelated")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from sgl_eagle3.check.findings import Finding, Refusal, refusal
 from sgl_eagle3.cli.numbers import positive_amount
-from sgl_eagle3.errors import UserError, printable, shown
+from sgl_eagle3.errors import UserError, printable, sanitized
 from sgl_eagle3.monitoring.advice import summarize
 from sgl_eagle3.monitoring.screen import describe_head, render_status
 from sgl_eagle3.servers.connection import AdminClient, key_from_environment
@@ -101,8 +101,8 @@ def _swap(server: AdminClient, head: str, revision: str | None) -> dict[str, Any
         if not is_only_here or os.path.isabs(head):
             raise
         raise refusal(
-            f"the server finds no {shown(head)} from its own working directory",
-            f"give the whole path; here it is {shown(os.path.abspath(head))}",
+            f"the server finds no {sanitized(head)} from its own working directory",
+            f"give the whole path; here it is {sanitized(os.path.abspath(head))}",
         ) from None
 
 
@@ -179,6 +179,6 @@ def _explaining_the_disk(out: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise UserError(
-            f"cannot use {shown(error.filename or out)}: {error.strerror or shown(error)}",
+            f"cannot use {sanitized(error.filename or out)}: {error.strerror or sanitized(error)}",
             "choose an --out and a TMPDIR that you may write to, with free space and inodes",
         ) from error

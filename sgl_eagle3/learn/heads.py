@@ -13,7 +13,7 @@ from typing import Any
 from sgl_eagle3.checkpoint.export import clear_scratch_folders, scratch_folder
 from sgl_eagle3.checkpoint.source import CONFIG
 from sgl_eagle3.checkpoint.values import identify
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.servers.connection import AdminClient, Unreachable
 from sgl_eagle3.traffic.segments import segments_in
 
@@ -100,13 +100,13 @@ def _prune_recording(heads: Path) -> None:
 def open_head_folder(path: Path) -> Iterator[HeadFolder]:
     current = path / CURRENT
     if (path / CONFIG).exists() or (current.exists() and not current.is_symlink()):
-        raise UserError(f"{shown(path)} holds a model", "choose a folder of its own for --out")
+        raise UserError(f"{sanitized(path)} holds a model", "choose a folder of its own for --out")
     path.mkdir(0o700, parents=True, exist_ok=True)
     with (path / ".lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UserError(f"another `learn` is using {shown(path)}", "wait for it") from None
+            raise UserError(f"another `learn` is using {sanitized(path)}", "wait for it") from None
         clear_scratch_folders(path)
         with scratch_folder(path) as scratch:
             yield HeadFolder(path, scratch)

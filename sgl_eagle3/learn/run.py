@@ -17,7 +17,7 @@ from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.values import HeadIdentity
 from sgl_eagle3.devices import TrainGroup
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.learn.heads import REJECTED, HeadFolder, Report, look_and_prune, open_head_folder
 from sgl_eagle3.learn.served import Deployment, ServedTeacher, size_of
 from sgl_eagle3.learn.texts import (
@@ -81,7 +81,7 @@ class Outcome:
             f"general prompts   {self.general or 'not measured: the target has no chat template'}",
         ]
         if self.result == "swapped":
-            lines += [f"Swapped in head {self.head.id}, which is in {shown(self.head.path)}."]
+            lines += [f"Swapped in head {self.head.id}, which is in {sanitized(self.head.path)}."]
             lines += [
                 "It has passed its trial."
                 if self.trial == "passed"
@@ -284,5 +284,5 @@ def _require_device(name: str) -> None:
     try:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = f"cannot train on the device {shown(name)}: {shown(error)}"
+        cause = f"cannot train on the device {sanitized(name)}: {sanitized(error)}"
         raise UserError(cause, "give --device cpu, or a GPU with room, as cuda:N") from None

@@ -12,7 +12,7 @@ import torch
 from sgl_eagle3.check.findings import refusal
 from sgl_eagle3.checkpoint import Plan, local_folder
 from sgl_eagle3.checkpoint.values import HeadIdentity, identify
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.samples import Sample, TokenIds, passes, states_of
 from sgl_eagle3.servers.connection import MOST_TEXTS, AdminClient, Overloaded
 from sgl_eagle3.train.design import plan_fine_tuning
@@ -48,7 +48,8 @@ class Deployment:
         folder, where = Path(str(head.path)), report["target"]
         if not folder.is_dir() or identify(folder).id != head.id:
             raise UserError(
-                f"{shown(folder)} does not hold the head that is being served, {shown(head.id)}",
+                f"{sanitized(folder)} does not hold the head that is being served, "
+                f"{sanitized(head.id)}",
                 f"{_SAME_MACHINE}; if the files have changed, swap them in first",
             )
         target = local_folder(where["path"], where["revision"], where["download_dir"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.learn.served import Deployment, ServedTeacher
 from sgl_eagle3.model.acceptance import FEWEST_CHATS
 from sgl_eagle3.model.drafter import Drafter, TargetWeights
@@ -78,7 +78,7 @@ def _exchanges(served: Deployment) -> Iterator[Exchange]:
         yield from read_newest_first(served.recording, served.recorded_target)
     except OSError as error:
         raise UserError(
-            f"cannot read the recording in {shown(served.recording)}: {error.strerror}",
+            f"cannot read the recording in {sanitized(served.recording)}: {error.strerror}",
             "run `learn` on the server's machine, as its user",
         ) from None
 

@@ -17,7 +17,7 @@ from sgl_eagle3.checkpoint.tensors import DTYPES, PLAIN_FLOATS, StoredTensor, Te
 from sgl_eagle3.checkpoint.values import read_bytes
 from sgl_eagle3.checkpoint.weights import find_embedding, find_tensor
 from sgl_eagle3.devices import matmul_dtype, mixed_precision
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.model.attention import UnrolledAttention
 from sgl_eagle3.model.head import ALL, Head
 from sgl_eagle3.samples import Sample, states_of
@@ -128,7 +128,7 @@ def load_drafter(plan: Plan, stored: HeadSpec, target: TargetWeights) -> Drafter
 def load_tensor(source: Source, stored: StoredTensor) -> Tensor:
     if stored.dtype not in PLAIN_FLOATS:
         raise UserError(
-            f"{shown(stored.name)} of {shown(source.name)} is quantized ({stored.dtype})",
+            f"{sanitized(stored.name)} of {sanitized(source.name)} is quantized ({stored.dtype})",
             "use the unquantized checkpoint",
         )
     data = read_bytes(source, stored)

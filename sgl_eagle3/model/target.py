@@ -16,7 +16,7 @@ from transformers import (
 
 from sgl_eagle3.checkpoint.families import Family
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 
 def auto_class(model_type: str | None, remedy: str = "use --engine sglang") -> Any:
@@ -27,7 +27,7 @@ def auto_class(model_type: str | None, remedy: str = "use --engine sglang") -> A
         if CONFIG_MAPPING[model_type] in MODEL_FOR_CAUSAL_LM_MAPPING:
             return AutoModelForCausalLM
     raise UserError(
-        f"transformers has no model of type {shown(model_type)}, "
+        f"transformers has no model of type {sanitized(model_type)}, "
         "and a checkpoint's own code is never run",
         remedy,
     )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sgl_eagle3.check import Finding
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.monitoring.advice import MTP, Report
 from sgl_eagle3.monitoring.counters import SOURCES
 
@@ -11,7 +11,9 @@ _MOST_POSITIONS = 8
 
 
 def render_status(report: Report) -> str:
-    rows = "\n".join(f"{label:<15}{shown(text)}" for label, text in _facts(report).items() if text)
+    rows = "\n".join(
+        f"{label:<15}{sanitized(text)}" for label, text in _facts(report).items() if text
+    )
     findings = [Finding(**each).render() for each in report["findings"]]
     parts = [report["summary"], rows, _positions(report), *findings, f"Next: {report['advice']}."]
     return "\n\n".join(filter(None, parts))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sgl_eagle3.check.findings import USE_ANOTHER_HEAD
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.model.acceptance import Round, accept_length, by_position
 from sgl_eagle3.probe.scoring import Candidate, Scorer
 from sgl_eagle3.probe.search import LEAST_GAIN, LongContext, Search, find_window, name_of
@@ -142,7 +142,7 @@ def _figures(found: Diagnosis) -> Iterator[str]:
     for position, rate in enumerate(found.acceptance_by_position["best"]):
         yield row(f"acceptance at position {position + 1}", rates.get(position), rate)
     if (long := found.long_context) and long.skipped:
-        yield f"no window was tried on a long chat: {shown(long.skipped)}"
+        yield f"no window was tried on a long chat: {sanitized(long.skipped)}"
     elif long:
         yield f"accept length late in a chat of {long.tokens:,} tokens"
         for window, length in long.accept_length_by_window.items():
@@ -171,8 +171,8 @@ def _conclusion(found: Diagnosis, is_written: bool) -> Iterator[str]:
 
 
 def _describe(change: Change) -> str:
-    best = shown(json.dumps(change.best))
+    best = sanitized(json.dumps(change.best))
     if change.gain is None:
         return f"  {change.setting}: unknown -> {best}"
-    declared = shown(json.dumps(change.declared))
+    declared = sanitized(json.dumps(change.declared))
     return f"  {change.setting}: {declared} -> {best}  (accept length {change.gain:+.2f})"

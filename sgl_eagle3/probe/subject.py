@@ -15,7 +15,7 @@ from sgl_eagle3.checkpoint.dialects import TapIds
 from sgl_eagle3.checkpoint.head import HeadSpec, Kind, read_head
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
 from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.model.drafter import TargetWeights, load_drafter, load_tensor
 from sgl_eagle3.probe.scoring import Candidate, Scorer
 from sgl_eagle3.probe.search import USUAL_THETAS, Options
@@ -39,10 +39,12 @@ class Subject:
         if report.plan or (errors and errors <= _TAPS_UNKNOWN):
             target, head = read_target(Folder(target_folder)), read_head(Folder(head_folder))
             if report.plan and report.plan.quantization:
-                raise UserError(f"{shown(head_folder)} is quantized", "probe the unquantized head")
+                raise UserError(
+                    f"{sanitized(head_folder)} is quantized", "probe the unquantized head"
+                )
             if head.kind is Kind.EAGLE3_MLA:
                 raise UserError(
-                    f"{shown(head_folder)} has latent attention (MLA), which probe cannot run",
+                    f"{sanitized(head_folder)} has latent attention (MLA), which probe cannot run",
                     "measure its accept length in a server, with `sgl-eagle3 bench`",
                 )
             found = Findings()
@@ -51,7 +53,7 @@ class Subject:
             ):
                 return cls(target_folder, target, head, plan, is_servable=bool(report.plan))
             findings = tuple(found)
-        lines = [f"{shown(head_folder)} cannot be measured on this target:"]
+        lines = [f"{sanitized(head_folder)} cannot be measured on this target:"]
         raise UserError(
             "\n".join(lines + [finding.render() for finding in findings]),
             "see the findings above, which no other setting would cure",

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.prompts.conversations import KNOWN_FIELDS, LESSER_FIELDS, PROMPT_FIELDS, is_row
 from sgl_eagle3.prompts.messages import field_name
 from sgl_eagle3.prompts.templated import is_templated, starts_templated
@@ -284,7 +284,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
                     yield Row(line, unloaded | _without_nulls(value))
     except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
         raise UserError(
-            f"cannot read {path} as Parquet: {shown(error)}",
+            f"cannot read {path} as Parquet: {sanitized(error)}",
             "give a whole Parquet file, or export it as JSON Lines",
         ) from error
 

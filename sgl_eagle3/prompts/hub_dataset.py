@@ -15,7 +15,7 @@ from sgl_eagle3.checkpoint.hub_requests import (
     unreachable,
 )
 from sgl_eagle3.checkpoint.locate import is_plainly_a_path
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.prompts.formats import MAX_BYTES
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,8 @@ def dataset_files(source: str | Path) -> list[Path]:
     except Exception as error:  # each major version of the client has other classes
         if is_refusal(error):
             raise UserError(
-                f"{shown(name)} is not a file, and the Hub gives no such dataset: {shown(error)}",
+                f"{sanitized(name)} is not a file, "
+                f"and the Hub gives no such dataset: {sanitized(error)}",
                 "check the name; for a private or gated one, run `hf auth login`",
             ) from error
         if files := _cached(name, part):
@@ -72,7 +73,7 @@ def _cached(name: str, part: str) -> list[Path]:
         return []
     files = _choose(name, sizes, part)
     # Only the Hub knows whether these are all.
-    logger.warning("%s: reading only what is cached: %s", name, shown(", ".join(files)))
+    logger.warning("%s: reading only what is cached: %s", name, sanitized(", ".join(files)))
     return [folder / file for file in files]
 
 
@@ -84,10 +85,10 @@ def _choose(name: str, sizes: dict[str, int], part: str) -> list[str]:
     data = _data_files(sizes)
     narrow = f"choose by a part of their names, as in {name}:PART"
     if data:
-        narrow += f"; it has {', '.join(map(shown, data[:8]))}"
+        narrow += f"; it has {', '.join(map(sanitized, data[:8]))}"
     files = [file for file in data if (part or "train") in file] or ([] if part else data)
     if not files:
-        raise UserError(f"{name} has no data file that matches {shown(part or '*')}", narrow)
+        raise UserError(f"{name} has no data file that matches {sanitized(part or '*')}", narrow)
     suffix = next(suffix for suffix in _SUFFIXES if any(file.endswith(suffix) for file in files))
     files = [file for file in files if file.endswith(suffix)]
     if sum(sizes[file] for file in files) > MAX_BYTES:

@@ -7,7 +7,7 @@ import re
 from importlib import metadata
 from typing import Any
 
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.prompts.messages import Conversation, Json, Message, as_request
 from sgl_eagle3.prompts.templated import TemplateRefusal
 
@@ -65,7 +65,7 @@ class Template:
                 return text
             except Exception as error:  # a template fails with whatever its operators raise
                 errors.append(error)
-        raise TemplateRefusal(shown(errors[0])) from errors[0]
+        raise TemplateRefusal(sanitized(errors[0])) from errors[0]
 
     def _written(self, history: Conversation, message: Message, asked: str) -> str:
         whole = self.render([*history, message], to_answer=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.prompts.messages import Conversation, Message
 
 _CONTROL = re.compile(
@@ -64,8 +64,8 @@ class Separators:
         """The start and end of each. The last is empty if the text waits for an answer."""
         if not self.before_answer or self.before_answer not in text:
             raise TemplateRefusal(
-                f"it starts an answer after '{shown(self.before_answer)}', which this templated "
-                "text lacks; give the chat as messages"
+                f"it starts an answer after '{sanitized(self.before_answer)}', "
+                "which this templated text lacks; give the chat as messages"
             )
         end = 0
         while (found := text.find(self.before_answer, end)) >= 0:

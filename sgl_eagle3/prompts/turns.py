@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.prompts.messages import (
     Conversation,
     Json,
@@ -113,7 +113,7 @@ def _messages(turn: Json, left_out: list[str]) -> Iterator[Message]:
         yield _result("tool" if role in _RESULTS else role, fields, fields.get("output", content))
     else:
         if role not in _ROLES:
-            left_out.append(f"the role '{shown(role)}', unless the chat template knows it")
+            left_out.append(f"the role '{sanitized(role)}', unless the chat template knows it")
         yield from _spoken(role, fields, content, left_out)
 
 
@@ -138,7 +138,7 @@ def _spoken(role: str, fields: Json, content: Any, left_out: list[str]) -> Itera
     if texts or extras or not results:
         message = _saying(role, texts)
         if role != "assistant" and extras:
-            left_out.append(f"reasoning or tool calls in a message of the role '{shown(role)}'")
+            left_out.append(f"reasoning or tool calls in a message of the role '{sanitized(role)}'")
         for extra in extras if role == "assistant" else ():
             _merge(message, extra)
         yield message
@@ -205,7 +205,7 @@ def _texts(content: Any) -> list[str]:
     for part in content:
         if isinstance(part, dict) and part.get("text") is None:
             kind = part.get("type") or next(iter(part), "empty")
-            raise UnusableRow(f"a message has a part other than text ({shown(kind)})")
+            raise UnusableRow(f"a message has a part other than text ({sanitized(kind)})")
     return [checked_text(part["text"] if isinstance(part, dict) else part) for part in content]
 
 

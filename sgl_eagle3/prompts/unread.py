@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.prompts.messages import Json
 
 _MEDIA_NAME = re.compile(r"(?<![a-z])(image|img|picture|photo|audio|video|media|attachment)")
@@ -44,11 +44,11 @@ def unread_fields(fields: Json, read: Collection[str] = ()) -> Iterator[str]:
         if name in read or isinstance(value, int | float):
             continue
         if _MEDIA_NAME.search(name) or _names_media(value):
-            yield f"the media under '{shown(name)}', since only text is read"
+            yield f"the media under '{sanitized(name)}', since only text is read"
         elif _CONSTRAINT_NAME.fullmatch(name) or (name == "text" and isinstance(value, dict)):
-            yield f"the request's '{shown(name)}', so new answers are not held to it"
+            yield f"the request's '{sanitized(name)}', so new answers are not held to it"
         elif _CONTENT_NAME.search(name):
-            yield f"the field '{shown(name)}', which has no place in this kind of row"
+            yield f"the field '{sanitized(name)}', which has no place in this kind of row"
 
 
 def _names_media(value: Any) -> bool:

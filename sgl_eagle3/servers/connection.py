@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 
 from sgl_eagle3.check.findings import Finding, Refusal
-from sgl_eagle3.errors import HIDDEN, UserError, shown
+from sgl_eagle3.errors import HIDDEN, UserError, sanitized
 
 ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
 # For one call of the routes that run the target.
@@ -80,7 +80,7 @@ class Connection:
 
     def _unreachable(self, error: Exception) -> UserError:
         return Unreachable(
-            f"no answer from {shown(self.url)}: {self._quoted(error) or type(error).__name__}",
+            f"no answer from {sanitized(self.url)}: {self._quoted(error) or type(error).__name__}",
             "give the address of a running server, such as http://localhost:30000",
         )
 
@@ -90,7 +90,7 @@ class Connection:
 
     def _quoted(self, text: object) -> str:
         """A proxy's error page may repeat the request's headers."""
-        return shown(str(text).replace(self._key, HIDDEN) if self._key else text)
+        return sanitized(str(text).replace(self._key, HIDDEN) if self._key else text)
 
     @contextlib.contextmanager
     def _open(
@@ -107,7 +107,7 @@ class Connection:
         except httpx.LocalProtocolError:  # its text would quote the key
             raise UserError("the key cannot be sent in a header", "remove its line break") from None
         except UnicodeEncodeError as error:
-            near = shown(error.object[max(0, error.start - 40) : error.end])
+            near = sanitized(error.object[max(0, error.start - 40) : error.end])
             raise UserError(f"cannot send what is not UTF-8: {near}", "use another name") from None
         except httpx.TransportError as error:
             raise self.explain_silence(error) from None

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
-from sgl_eagle3.errors import UserError, first_few, shown
+from sgl_eagle3.errors import UserError, first_few, sanitized
 from sgl_eagle3.prompts import Conversation, Message
 from sgl_eagle3.prompts.messages import first_question
 from sgl_eagle3.prompts.template import Template, lacks_reasoning
@@ -45,7 +45,7 @@ class Skipped:
     def lines(self) -> list[str]:
         reasons = list(self._openings.items())
         lines = [
-            f"skipped {len(openings):,}, such as '{shown(openings[0])}': {reason}"
+            f"skipped {len(openings):,}, such as '{sanitized(openings[0])}': {reason}"
             for reason, openings in reasons[:_REASONS_NAMED]
         ]
         if others := sum(len(openings) for _, openings in reasons[_REASONS_NAMED:]):
@@ -61,7 +61,7 @@ class Chat:
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise UserError(
-                f"cannot load the target's tokenizer: {shown(error)}",
+                f"cannot load the target's tokenizer: {sanitized(error)}",
                 "give a folder or repository that holds tokenizer.json",
             ) from error
         template = _read_template(file) if file else _own_template(tokenizer.chat_template, name)
@@ -123,7 +123,7 @@ class Chat:
     def omissions(self) -> list[str]:
         """So far: a line for each kind of thing that the chats hold and their tokens do not."""
         lines = [
-            f"in {len(chats):,} of the chats, such as '{shown(next(iter(chats.values())))}', "
+            f"in {len(chats):,} of the chats, such as '{sanitized(next(iter(chats.values())))}', "
             f"the chat template leaves out {what}"
             for what, chats in self._omitted.items()
         ]
@@ -159,7 +159,7 @@ class Chat:
         last = history[-1]
         # One word, since a template may escape the rest.
         if last["role"] != "user" and max(re.split(r"\W", last["content"]), key=len) not in asked:
-            self._omit(f"messages of the role '{shown(last['role'])}'", conversation)
+            self._omit(f"messages of the role '{sanitized(last['role'])}'", conversation)
         return asked
 
     def _templated_answers(self, text: str) -> Iterator[Sample]:
@@ -199,12 +199,14 @@ def _chat_options(launch_flags: Sequence[str]) -> list[str | None]:
 def _read_template(file: str) -> str:
     remedy = "give a Jinja file that ends in .jinja"
     if not file.endswith(".jinja"):
-        cause = f"--chat-template {shown(file)} cannot be applied outside SGLang's chat endpoint"
+        cause = (
+            f"--chat-template {sanitized(file)} cannot be applied outside SGLang's chat endpoint"
+        )
         raise UserError(cause, remedy)
     try:
         text = Path(file).expanduser().read_text(encoding="utf-8")
     except (OSError, ValueError) as error:
-        raise UserError(f"cannot read --chat-template: {shown(error)}", remedy) from None
+        raise UserError(f"cannot read --chat-template: {sanitized(error)}", remedy) from None
     return text.strip("\n").replace("\\n", "\n")  # as SGLang does
 
 
@@ -215,8 +217,8 @@ def _own_template(found: str | dict[str, str] | None, name: str | None) -> str:
     if isinstance(found, str):
         return found
     if name and name not in found:
-        cause = f"the target has no chat template named {shown(name)}"
-        raise UserError(cause, f"give --hf-chat-template-name one of {shown(', '.join(found))}")
+        cause = f"the target has no chat template named {sanitized(name)}"
+        raise UserError(cause, f"give --hf-chat-template-name one of {sanitized(', '.join(found))}")
     return found[name or next(iter(found))]
 
 

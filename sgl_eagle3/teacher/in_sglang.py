@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sgl_eagle3.check.flag_table import find_flag
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.samples import READ_TOKENS, SHORTEST_CUT, GoOn, Sample, TokenIds, passes, to_the_end
 from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.flags import SPECULATIVE_PREFIXES, flag_values, target_flags
@@ -53,7 +53,7 @@ def recording_server(
 def require_recordable(launch_flags: Sequence[str]) -> None:
     if flag := next((word for word in launch_flags if word.startswith(_UNRECORDED)), None):
         raise UserError(
-            f"hidden states cannot be recorded with {shown(flag)}",
+            f"hidden states cannot be recorded with {sanitized(flag)}",
             "leave it out, and spread the target with --tp-size",
         )
     if flag_values(launch_flags).keys() & {"--lora-paths", "--enable-lora"}:
@@ -64,7 +64,7 @@ def require_recordable(launch_flags: Sequence[str]) -> None:
     for word in launch_flags:
         if word.startswith(SPECULATIVE_PREFIXES) and "revision" not in word:
             raise UserError(
-                f"{shown(word)} has no effect here, since the target runs without a head",
+                f"{sanitized(word)} has no effect here, since the target runs without a head",
                 "leave it out; --steps sets the number of drafts",
             )
 

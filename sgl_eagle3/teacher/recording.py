@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 VARIABLE = "SGL_EAGLE3_RECORD_STATES"
 REQUEST_PREFIX = "recording-"
@@ -42,7 +42,7 @@ class HiddenStateRecording:
             (recording.folder / _LOCK).stat()
         except (ValueError, LookupError, TypeError, OSError) as error:
             raise UserError(
-                f"{VARIABLE} names no folder that a trainer has made: {shown(error)}",
+                f"{VARIABLE} names no folder that a trainer has made: {sanitized(error)}",
                 "unset it; `sgl-eagle3 train` sets it for its own server",
             ) from None
         return recording
@@ -77,7 +77,8 @@ class HiddenStateRecording:
             path.unlink()
             if not stored:
                 raise UserError(
-                    f"the SGLang server cannot write hidden states to {shown(self.folder.parent)}, "
+                    f"the SGLang server cannot write hidden states to "
+                    f"{sanitized(self.folder.parent)}, "
                     "probably because the disk is full",
                     "make room or set TMPDIR to another folder, and run the command again",
                 )

@@ -11,7 +11,7 @@ from sgl_eagle3.checkpoint.config import Config, without_sections
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.source import CONFIG, read_json
 from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.testing.models import HIDDEN, SIZES, VOCAB, TinyHead, TinyTarget
 
 WINDOW = 8
@@ -52,19 +52,21 @@ def write_miniatures(target: str | Path, head: str | Path, out: str | Path) -> t
     if report.plan is None:
         findings = "\n".join(finding.render() for finding in report.findings)
         raise UserError(
-            f"{shown(head)} has no Plan on this target:\n{findings}",
+            f"{sanitized(head)} has no Plan on this target:\n{findings}",
             "give a pair that passes `sgl-eagle3 check`",
         )
     if report.plan.mla:
         raise UserError(
-            f"{shown(head)} has latent attention (MLA), which has no miniature",
+            f"{sanitized(head)} has latent attention (MLA), which has no miniature",
             "give a head with a Llama layer, or launch the real pair",
         )
     source = open_source(str(target))
     config = small_config(read_json(source, CONFIG), read_target(source))
     folders = Path(out, "target"), Path(out, "head")
     if taken := [folder for folder in folders if folder.exists()]:
-        raise UserError(f"{shown(taken[0])} exists already", "give a new or empty folder as `out`")
+        raise UserError(
+            f"{sanitized(taken[0])} exists already", "give a new or empty folder as `out`"
+        )
     with torch.random.fork_rng(devices=[]):
         tiny = TinyTarget(folders[0], config)
         TinyHead(folders[1], tiny, _small_plan(report.plan))

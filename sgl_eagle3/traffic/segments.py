@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 FORMAT = {"format": "sgl-eagle3-traffic", "version": "1"}
 _NAME = re.compile(r"traffic-(\d+)-\d+\.jsonl")
@@ -52,7 +52,7 @@ def read_newest_first(folder: Path, target: str) -> Iterator[Exchange]:
             header, *rows = list(map(_parsed, path.read_bytes().splitlines())) or [{}]
             if header.get("version", FORMAT["version"]) != FORMAT["version"]:
                 raise UserError(
-                    f"{shown(path)} has version {shown(header['version'])} of its format",
+                    f"{sanitized(path)} has version {sanitized(header['version'])} of its format",
                     "upgrade sgl-eagle3",
                 )
             if header.get("target") == target:

@@ -12,7 +12,7 @@ import torch
 
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.devices import TrainGroup
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.samples import PASS_TOKENS, READ_TOKENS
 from sgl_eagle3.train import estimate
 from sgl_eagle3.train.estimate import Forecast
@@ -41,7 +41,7 @@ class Budget:
         forecast = Forecast.of(
             self.settings, self.plan, self.recipe, self.target, self.workload, streamed, self.ranks
         )
-        temporary = f"{_gib(self._temporary_bytes)} in {shown(tempfile.gettempdir())}, "
+        temporary = f"{_gib(self._temporary_bytes)} in {sanitized(tempfile.gettempdir())}, "
         expected = (
             f"expect up to {_gib(memory)} of memory on each device, "
             f"{temporary * bool(self._temporary_bytes)}"
@@ -63,8 +63,8 @@ class Budget:
         temporary = Path(tempfile.gettempdir())
         if self._temporary_bytes > (spare := shutil.disk_usage(temporary).free):
             raise UserError(
-                f"the target's server needs {_gib(self._temporary_bytes)} in {shown(temporary)}, "
-                f"and there is room for {_gib(spare)}",
+                f"the target's server needs {_gib(self._temporary_bytes)} "
+                f"in {sanitized(temporary)}, and there is room for {_gib(spare)}",
                 "set TMPDIR to a folder with more room",
             )
         used = sum(file.stat().st_size for file in work.glob("*-*"))

@@ -12,7 +12,7 @@ from sgl_eagle3.checkpoint.config import Config, rope_for_a_head
 from sgl_eagle3.checkpoint.faults import NotUnderstood
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
 from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 _SMALLEST_WINDOW = 512  # so that short prompts never meet it
 _MIN_LAYERS = 7  # below this the default taps fall together
@@ -61,16 +61,16 @@ def plan_fine_tuning(folder: Path, head: Path) -> Plan:
     if report.plan is None:
         findings = "\n".join(finding.render() for finding in report.findings)
         raise UserError(
-            f"{shown(head)} cannot be served on this target:\n{findings}",
+            f"{sanitized(head)} cannot be served on this target:\n{findings}",
             "give --from a head that passes `sgl-eagle3 check`",
         )
     if report.plan.mla:
         raise UserError(
-            f"{shown(head)} has latent attention (MLA), which train cannot fit",
+            f"{sanitized(head)} has latent attention (MLA), which train cannot fit",
             "drop --from, to train a Llama head for this target",
         )
     if report.plan.quantization:
-        raise UserError(f"{shown(head)} is quantized", "give --from the unquantized head")
+        raise UserError(f"{sanitized(head)} is quantized", "give --from the unquantized head")
     return replace(report.plan, dtype=_stored_dtype(target))
 
 
@@ -105,7 +105,7 @@ def _checked_taps(taps: Sequence[int] | None, target: TargetSpec) -> tuple[int, 
     if taps is None and layers >= _MIN_LAYERS:
         return target.default_taps
     if not taps or len(set(taps)) != len(taps) or len(taps) < 2 or max(taps) > layers:
-        cause = f"--taps {shown(taps)} do not fit" if taps else "the default taps do not fit"
+        cause = f"--taps {sanitized(taps)} do not fit" if taps else "the default taps do not fit"
         raise UserError(
             f"{cause} a target of {layers} layers",
             f"give --taps two or more different layers from 1 to {layers}",

@@ -17,7 +17,7 @@ from sgl_eagle3.checkpoint.export import stock_gaps, write_head
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.devices import TrainGroup, join_ranks
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.model import acceptance
 from sgl_eagle3.model.drafter import Drafter, TargetWeights, load_drafter
 from sgl_eagle3.prompts import read_prompts
@@ -88,7 +88,7 @@ class _Run:
         self.target, _ = design.read_text_target(self.folder)
         if self.target.quantization and settings.engine == "transformers":
             raise UserError(
-                f"the target is quantized ({shown(self.target.quantization)})",
+                f"the target is quantized ({sanitized(self.target.quantization)})",
                 "add --engine sglang, which runs it as it will be served",
             )
         self.context = parse_launch_flags(flags).context_length or self.target.context_length
@@ -280,9 +280,11 @@ class _Run:
             mapped = plan if plan.token_map == "none" else replace(plan, token_map="d2t")
             write_head(mapped, drafter.tensors(), self.work / "head", private=True)
             if kept := publish_head(self.work / "head", out):
-                self.say(f"the head that was there before is now in {shown(kept)}")
+                self.say(f"the head that was there before is now in {sanitized(kept)}")
             spare = disposable_folder(self.work)
-            self.say(f"the head is in {shown(out)}; serving it does not need {shown(spare)}")
+            self.say(
+                f"the head is in {sanitized(out)}; serving it does not need {sanitized(spare)}"
+            )
         if window := plan.recommended_window:
             self.say(f"it recommends a window of {window:,} tokens, for long prompts")
         if gaps := stock_gaps(plan):

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sgl_eagle3.checkpoint.tensors import TensorBytes, write_safetensors
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.samples import READ_TOKENS, Sample, Teacher, passes, states_of, with_states
 from sgl_eagle3.train.settings import Settings
 
@@ -37,7 +37,8 @@ def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
         partial.replace(path)
     except OSError as error:
         raise UserError(
-            f"cannot write {shown(path)}, probably because the disk is full: {shown(error)}",
+            f"cannot write {sanitized(path)}, probably because the disk is full: "
+            f"{sanitized(error)}",
             "make room or lower --disk-gib, and run the command again: it resumes",
         ) from error
     finally:
@@ -147,12 +148,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def _require_format(path: Path, found: object, expected: dict[str, str]) -> None:
     if found != expected:
         raise UserError(
-            f"{shown(path)} is marked {shown(found)}, and this release reads {expected}",
+            f"{sanitized(path)} is marked {sanitized(found)}, and this release reads {expected}",
             "upgrade sgl-eagle3, or train into another folder",
         )
 
 
 def _damaged(path: Path, error: Exception) -> UserError:
     return UserError(
-        f"{shown(path)} is damaged: {shown(error)}", "delete that file and run the command again"
+        f"{sanitized(path)} is damaged: {sanitized(error)}",
+        "delete that file and run the command again",
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from sgl_eagle3.check.options import options_of, without_secrets
 from sgl_eagle3.checkpoint import Tree
-from sgl_eagle3.errors import printable, shown
+from sgl_eagle3.errors import printable, sanitized
 from sgl_eagle3.intervals import CONFIDENCE
 from sgl_eagle3.model.acceptance import (
     FEWEST_CHATS,
@@ -103,7 +103,7 @@ class Verdict:
     def _next(self) -> str:
         settings, comparison = self.settings, self._comparison
         if comparison and comparison.chats >= FEWEST_CHATS and comparison.is_a_clear_loss:
-            keep = f"keep serving {shown(settings.start_from)}"
+            keep = f"keep serving {sanitized(settings.start_from)}"
             rate = settings.learning_rate
             lower = f"--learning-rate {rate / 3:.1g}" if rate else "a lower --learning-rate"
             return f"{keep}, or run the same command with {lower}"

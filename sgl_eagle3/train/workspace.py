@@ -15,7 +15,7 @@ from sgl_eagle3.checkpoint.export import HEAD_FILES, clear_scratch_folders
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.weights import weight_files
 from sgl_eagle3.devices import TrainGroup
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _RUN_NAME = re.compile(r"[0-9a-f]{12}")
@@ -47,7 +47,7 @@ def open_work_folder(out: Path, inputs: list[Path], ranks: TrainGroup) -> Iterat
     is_input = any(out.resolve() == folder.resolve() for folder in inputs)
     if is_input or ((out / "config.json").exists() and not any(map(_is_a_run, work.glob("*")))):
         raise UserError(
-            f"{shown(out)} already holds a model, which training would overwrite",
+            f"{sanitized(out)} already holds a model, which training would overwrite",
             "choose a new folder for --out",
         )
     mark = work / ranks.broadcast(f"{uuid.uuid4().hex}.mark")
@@ -60,7 +60,7 @@ def open_work_folder(out: Path, inputs: list[Path], ranks: TrainGroup) -> Iterat
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which `kill -9` releases too
                 mark.touch()
         except BlockingIOError:
-            cause = f"another `train` is using {shown(out)}"
+            cause = f"another `train` is using {sanitized(out)}"
             fault = UserError(cause, "wait for it, or choose another folder for --out")
         except OSError as error:
             fault = _unwritable(out, error)
@@ -69,7 +69,7 @@ def open_work_folder(out: Path, inputs: list[Path], ranks: TrainGroup) -> Iterat
         is_shared = all(ranks.all_gather(mark.exists()))
         mark.unlink(missing_ok=True)
         if not is_shared:
-            cause = f"{shown(out)} is a different folder on each node"
+            cause = f"{sanitized(out)} is a different folder on each node"
             raise UserError(cause, "put --out on a shared file system")
         yield work
 
@@ -96,7 +96,7 @@ def _is_a_run(path: Path) -> bool:
 
 
 def _unwritable(folder: Path, error: OSError) -> UserError:
-    cause = f"cannot write to {shown(folder)}: {error.strerror}"
+    cause = f"cannot write to {sanitized(folder)}: {error.strerror}"
     return UserError(cause, "choose a folder that you may write to")
 
 
@@ -120,6 +120,7 @@ def _move_head(source: Path, destination: Path) -> None:
                 shutil.move(source / name, destination / name)
     except OSError as error:
         raise UserError(
-            f"cannot move the head from {shown(source)} to {shown(destination)}: {error.strerror}",
+            f"cannot move the head from {sanitized(source)} to {sanitized(destination)}: "
+            f"{error.strerror}",
             "make room on the disk, and run the same command again",
         ) from error

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.variables import switch
 from sgl_eagle3_srt.compat import tier
 
@@ -86,7 +86,7 @@ def amount(server_args: Any, name: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < (value := float(str(given))) < _LARGEST_AMOUNT:
             return value
-    cause = f"{_flag(name)}, or {_variable(name)}, is {shown(given)}"
+    cause = f"{_flag(name)}, or {_variable(name)}, is {sanitized(given)}"
     raise UserError(cause, f"give a number above 0 and below {_LARGEST_AMOUNT:,}")
 
 
@@ -97,7 +97,9 @@ def choice(server_args: Any, name: str) -> str:
     if given and given not in choices:
         if choices is _SWITCH and (is_on := switch(_variable(name))) is not None:
             return "on" if is_on else "off"
-        raise UserError(f"{_variable(name)} is {shown(given)}", f"set it to {' or '.join(choices)}")
+        raise UserError(
+            f"{_variable(name)} is {sanitized(given)}", f"set it to {' or '.join(choices)}"
+        )
     return given or choices[0]
 
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.watchdog import PATIENCE_SECONDS, StartupWatchdog
 
@@ -124,7 +124,7 @@ class TpGroup:
                 ballot = dist.all_reduce(failures, group=self._group, async_op=True)
                 ballot.wait(_TIMEOUT_AFTER_FAULT if fault else _TIMEOUT)
             except RuntimeError as error:
-                lost = f"rank {self.rank} lost its peers in a vote: {shown(error)}"
+                lost = f"rank {self.rank} lost its peers in a vote: {sanitized(error)}"
                 self.watchdog.abort(f"{fault}; its peers never voted" if fault else lost)
             self.watchdog.votes += 1
         if failures:
@@ -146,7 +146,7 @@ class TpGroup:
         fault = Fault(
             self.rank,
             stage,
-            f"{type(cause).__name__}: {shown(cause)}",
+            f"{type(cause).__name__}: {sanitized(cause)}",
             isinstance(cause, torch.OutOfMemoryError | MemoryError) or _CPU_IS_FULL in str(cause),
         )
         self._settle_device(fault)

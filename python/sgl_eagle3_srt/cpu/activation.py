@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import torch
 
 from sgl_eagle3.devices import check_cpu_is_intended
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.variables import is_off
 from sgl_eagle3_srt.compat.tier import IS_TOO_OLD
 
@@ -45,7 +45,8 @@ def require_cpu(device: str) -> None:
     """The platform is chosen before SGLang reads --device."""
     if device != "cpu":
         raise UserError(
-            f"the launch asks for --device {shown(device)}, but only the CPU platform is active",
+            f"the launch asks for --device {sanitized(device)}, "
+            "but only the CPU platform is active",
             "see that torch can use that device, and that SGLANG_PLATFORM is unset; "
             "or drop the flag to serve on the CPU",
         )

@@ -18,7 +18,7 @@ from sglang.srt.runtime_context import get_parallel
 from sgl_eagle3.check import Launch
 from sgl_eagle3.check.cpu_flags import repair_cpu_flags
 from sgl_eagle3.check.findings import Findings
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3_srt.base.reporting import log_findings
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.cpu.activation import NAME, require_cpu
@@ -98,7 +98,7 @@ def set_aside(server_args: Any, step: Callable[[Any], None]) -> None:
     changes = repair_cpu_flags(launch, args.speculative_algorithm is not None, found)
     if args.moe_runner_backend not in ("auto", "triton"):
         changes["moe_runner_backend"] = "auto"
-        experts = f"--moe-runner-backend {shown(args.moe_runner_backend)}"
+        experts = f"--moe-runner-backend {sanitized(args.moe_runner_backend)}"
         found.repaired("backend", f"using torch's experts, not {experts}", remedy="none needed")
     if changes:
         declare_resolution(server_args, NAME, **changes)

@@ -13,7 +13,7 @@ from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.steering import FEATURES, steers
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.target import read_target
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.reporting import log_findings, logger
 from sgl_eagle3_srt.base.status import Status, attach
@@ -101,6 +101,6 @@ def choose_plain_backends(server_args: Any) -> None:
 def own_fault(consequence: str, error: Exception) -> Finding:
     """A fault of ours must not stop a launch that SGLang alone would serve."""
     logger.debug("the check failed", exc_info=error)
-    cause = shown(f"{type(error).__name__}: {error}")
+    cause = sanitized(f"{type(error).__name__}: {error}")
     message = f"{consequence}, because the check itself failed\n{cause}"
     return Finding("check-failed", "warning", message, "please report this, with your flags")

@@ -17,7 +17,7 @@ from sglang.srt.runtime_context import get_disagg
 from torch import Tensor
 
 from sgl_eagle3.check.findings import refusal
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.servers.connection import BUSY_HEADER, MOST_TEXTS, MOST_TOKENS
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.requests import new_request_id
@@ -82,7 +82,7 @@ class TeacherRoutes:
         try:
             return await anext(manager.generate_request(request))
         except ValueError as error:
-            raise refusal(shown(error), "send shorter texts") from None
+            raise refusal(sanitized(error), "send shorter texts") from None
 
 
 def _in_order(portions: list[dict[str, Any]], requests: list[str], texts: list[list[int]]) -> bytes:

@@ -12,7 +12,7 @@ from sgl_eagle3.check import Finding
 from sgl_eagle3.check.findings import refusal
 from sgl_eagle3.checkpoint.locate import loaded_folder
 from sgl_eagle3.checkpoint.values import HeadIdentity, identify
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.monitoring import trial
 from sgl_eagle3.monitoring.advice import CHECK_THE_MTP_LAYER, MTP
 from sgl_eagle3.monitoring.counters import DraftCounters
@@ -93,7 +93,7 @@ class Monitor:
         except Exception as error:  # no counter is worth a server
             logger.debug("counting failed", exc_info=True)
             self._is_counting = self.status.needs_drafts = False
-            cause = f"{type(error).__name__}: {shown(error)}"
+            cause = f"{type(error).__name__}: {sanitized(error)}"
             message = f"drafts are no longer counted or watched\n{cause}"
             remedy = "please report this, with your flags; serving goes on"
             self.report(Finding("not-counted", "warning", message, remedy))

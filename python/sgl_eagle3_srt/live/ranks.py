@@ -10,7 +10,7 @@ from sglang.srt.managers.io_struct import BaseReq, hook_custom_types
 from sglang.srt.runtime_context import get_parallel
 
 from sgl_eagle3.check.findings import Finding, Refusal, refusal
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3_srt.base.reporting import logger, sendable
 from sgl_eagle3_srt.base.tp_group import gather_in_replica
 from sgl_eagle3_srt.compat import versions
@@ -111,5 +111,5 @@ def _findings_of(error: Exception) -> tuple[Finding, ...]:
     if isinstance(error, UserError):
         return refusal(error.message, error.remedy).findings
     logger.debug("an action failed", exc_info=error)
-    cause = f"rank {get_parallel().tp_rank} failed: {type(error).__name__}: {shown(error)}"
+    cause = f"rank {get_parallel().tp_rank} failed: {type(error).__name__}: {sanitized(error)}"
     return refusal(cause, "try again; --log-level debug shows the traceback").findings

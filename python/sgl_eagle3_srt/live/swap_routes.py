@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from sgl_eagle3.check.findings import Finding, Refusal, refusal
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.monitoring.trial import Score, has_passed, is_clearly_worse
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.live.ranks import Ranks
@@ -52,11 +52,11 @@ class SwapRoutes:
                     await self._ask("require_head", head_id=body.replaces)
                 pauses = await self._ask("commit", ticket=ticket)
             except Refusal as refused:
-                logger.warning("sgl-eagle3: not swapping in %s\n%s", shown(body.head), refused)
+                logger.warning("sgl-eagle3: not swapping in %s\n%s", sanitized(body.head), refused)
                 await self._ask("abort", ticket=ticket)
                 raise
             await self._ask("confirm", ticket=ticket)
-        logger.info("sgl-eagle3: serving head %s, from %s", new["head"]["id"], shown(body.head))
+        logger.info("sgl-eagle3: serving head %s, from %s", new["head"]["id"], sanitized(body.head))
         self._trials.add(trial := asyncio.create_task(self._try_out(ticket)))
         trial.add_done_callback(self._trials.discard)
         return {"success": True, **new, "pause_seconds": max(pauses)}
@@ -74,7 +74,7 @@ class SwapRoutes:
             await asyncio.sleep(_READING_POLL_SECONDS)
         if len({each["head"]["id"] for each in staged}) > 1:
             raise refusal(
-                f"the ranks found different weights in {shown(head)}",
+                f"the ranks found different weights in {sanitized(head)}",
                 "finish writing the head, and put the same files on every node",
             )
         first: dict[str, Any] = staged[0]

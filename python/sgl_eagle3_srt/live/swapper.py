@@ -15,7 +15,7 @@ from sgl_eagle3.check.findings import Finding, refusal
 from sgl_eagle3.check.replacement import Replacement, read_replacement
 from sgl_eagle3.checkpoint.tensors import DTYPES
 from sgl_eagle3.checkpoint.values import HeadIdentity
-from sgl_eagle3.errors import shown
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.monitoring.watch import HeadRecord
 from sgl_eagle3_srt.base.tp_group import gather_in_replica
 from sgl_eagle3_srt.live.monitor import Monitor
@@ -84,7 +84,7 @@ class Swapper:
 
     def require_head(self, head_id: str) -> None:
         if head_id != self._monitor.head.id:
-            raise refusal(f"the served head is no longer {shown(head_id)}", _TRY_AGAIN)
+            raise refusal(f"the served head is no longer {sanitized(head_id)}", _TRY_AGAIN)
 
     def commit(self, ticket: str) -> float:
         """Returns for how many seconds decoding stood still. All ranks refuse alike, or vote."""

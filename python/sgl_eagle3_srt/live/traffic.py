@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sgl_eagle3.check import Finding
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.traffic.recorder import Limits, Recorder
 from sgl_eagle3.traffic.segments import Exchange
 from sgl_eagle3_srt.base import flags
@@ -55,7 +55,7 @@ class Traffic:
     def _report(self, fault: OSError | None) -> None:
         self._status.withdraw(_FAULT)
         if fault:
-            message = f"traffic is not being recorded; serving goes on\n{shown(fault)}"
+            message = f"traffic is not being recorded; serving goes on\n{sanitized(fault)}"
             remedy = "make the folder writable, or make room on its disk; recording then resumes"
             self._status.findings.append(finding := Finding(_FAULT, "warning", message, remedy))
             log_findings([finding])

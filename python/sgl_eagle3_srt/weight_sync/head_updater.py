@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import plan_of
 from sgl_eagle3_srt.base.tp_group import gather_in_step
@@ -137,7 +137,7 @@ class HeadUpdater:
                 _validate_token_map(head.hot_token_id, self._draft.hot_token_id, vocab_size)
         except Exception as error:
             logger.debug("an update of the head failed", exc_info=True)
-            return f"{type(error).__name__}: {shown(error)}"
+            return f"{type(error).__name__}: {sanitized(error)}"
         return None
 
 

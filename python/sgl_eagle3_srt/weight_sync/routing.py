@@ -14,7 +14,7 @@ from sglang.srt.runtime_context import get_context, get_exec, get_server_args, g
 from sgl_eagle3.checkpoint import canonical_name
 from sgl_eagle3.checkpoint.head import holds_a_head
 from sgl_eagle3.checkpoint.locate import open_source
-from sgl_eagle3.errors import UserError, shown
+from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.base.tp_group import gather_in_step
@@ -64,7 +64,7 @@ def back_up_the_head(
 def from_disk(original: Callable[..., Any], manager: Any, request: Any) -> Any:
     if _is_guarded() and any(gather_in_step(_is_a_head(request.model_path))):
         refusal = UserError(
-            f"{shown(request.model_path)} holds a draft head, and this route updates the "
+            f"{sanitized(request.model_path)} holds a draft head, and this route updates the "
             "target\nnothing was changed",
             "give a checkpoint of the target, or replace the head with `sgl-eagle3 swap`",
         )
@@ -94,7 +94,7 @@ def from_tensors(
     if updater.get_model_runner().is_draft_worker:
         return original(updater, named_tensors, *args, **kwargs)
     if _is_guarded() and (name := next(filter(_is_only_in_heads, _names(named_tensors)), None)):
-        message = f"{shown(name)} belongs to a draft head, and this update is for the target"
+        message = f"{sanitized(name)} belongs to a draft head, and this update is for the target"
         remedy = 'send the head\'s tensors in a request of their own, with "selector": "draft"'
         return False, str(UserError(f"{message}\nnothing was changed", remedy))
     _note_update(is_on_disk=False)
@@ -117,7 +117,7 @@ def _is_a_head(path: str) -> bool:
     try:
         return holds_a_head(open_source(path))
     except Exception:  # what we cannot read is SGLang's to judge
-        logger.debug("cannot tell what %s holds", shown(path), exc_info=True)
+        logger.debug("cannot tell what %s holds", sanitized(path), exc_info=True)
         return False
 
 
