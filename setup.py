@@ -14,7 +14,7 @@ setup(
     packages=find_packages(include=["sgl_eagle3", "sgl_eagle3.*"]) + find_packages("python"),
     package_dir={"sgl_eagle3": "sgl_eagle3", "sgl_eagle3_srt": "python/sgl_eagle3_srt"},
     package_data={
-        "sgl_eagle3": ["py.typed", "heads/**/*", "prompts/*.txt", "check/flag_tables/*.txt"],
+        "sgl_eagle3": ["py.typed", "heads/**/*", "prompts/*.txt", "launch/flag_tables/*.txt"],
         "sgl_eagle3_srt": ["py.typed", "**/*.c", "**/*.h"],
     },
     # No torch and no SGLang here: installing the plugin must not move a user's pins.

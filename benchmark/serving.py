@@ -29,12 +29,12 @@ from sgl_eagle3.bench.plot import plot
 from sgl_eagle3.bench.report import Report, print_report
 from sgl_eagle3.bench.schedule import Schedule
 from sgl_eagle3.bench.turns import MAX_NEW_TOKENS, Engine, Load, announce
-from sgl_eagle3.check.options import redacted
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.bench import shapes
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.numbers import positive, positives
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.launch.options import redacted
 from sgl_eagle3.prompts import Conversation, read_prompts
 from sgl_eagle3.servers.client import GREEDY, Sampling
 from sgl_eagle3.servers.fork_server import quickest_spawn

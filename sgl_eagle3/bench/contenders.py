@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Final, Literal
 
 from sgl_eagle3.check import Finding, Launch, Tree, check
-from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.launch.flags import parse_launch_flags
 from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.flags import server_flags, tree_flags, without_shape
 from sgl_eagle3.servers.fork_server import has_accelerator

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.target import read_target
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.launch.flags import parse_launch_flags
 from sgl_eagle3.prompts import Conversation, Message
 from sgl_eagle3.prompts.formats import read_text
 from sgl_eagle3.servers.client import Client

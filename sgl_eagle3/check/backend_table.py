@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.launch.settings import Launch
 
 Vendor = Literal["cuda", "rocm", "cpu"]
 

@@ -1,8 +1,10 @@
-"""The target's attention backends: what SGLang would take, unless a rank cannot run that."""
+"""Rules on the target's attention backends: SGLang's own choice, unless a rank cannot run it."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from sgl_eagle3.check.backend_table import (
+    BACKENDS,
     FLASH_ATTENTION,
     PORTABLE,
     Device,
@@ -11,15 +13,21 @@ from sgl_eagle3.check.backend_table import (
     obstacle,
     upstream_default,
 )
-from sgl_eagle3.check.findings import Findings
-from sgl_eagle3.check.launch import Launch
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.errors import sanitized
+from sgl_eagle3.findings import Findings
+from sgl_eagle3.launch.settings import Launch
 
 SHARED, PREFILL, DECODE = (f"{phase}attention_backend" for phase in ("", "prefill_", "decode_"))
 DRAFT = "draft_attention_backend"
 # With any other, SGLang has reasons of its own for its choice.
 _USUAL_KV_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
+
+# SGLang's backends that are for some accelerator, and are not in the table.
+_ACCELERATED = (
+    *("ascend", "cutedsl", "cutlass", "dsa", "dual_chunk", "fa", "flash", "intel_xpu", "nsa"),
+    *("tokenspeed", "trtllm", "wave"),
+)
 
 
 @dataclass(frozen=True)
@@ -190,3 +198,36 @@ def _match_sink_dtype(backends: Backends, found: Findings) -> Backends:
         )
         return Backends("trtllm_mha", prefill, decode, (SHARED, PREFILL, DECODE))
     return backends
+
+
+def repair_cpu_flags(launch: Launch, drafts: bool, found: Findings) -> dict[str, Any]:
+    """What to change so that a GPU's launch runs on a CPU. None is the platform's backend."""
+    changes: dict[str, Any] = {}
+    for field in (SHARED, PREFILL, DECODE, f"speculative_{DRAFT}"):
+        name, flag = getattr(launch, field), f"--{field.replace('_', '-')}"
+        if name and (why := _obstacle_on_cpu(name, launch, drafts)):
+            changes[field] = None
+            found.repaired(
+                "backend",
+                f"using the CPU's own attention, not {flag} {sanitized(name)}",
+                f"{sanitized(name)} {why}",
+                remedy="none needed; `sgl-eagle3 check --gpus` judges that flag for your GPUs",
+            )
+    if drafts and (launch.speculative_eagle_topk or 1) > 1 and (launch.page_size or 1) > 1:
+        changes["page_size"] = 1
+        found.repaired(
+            "backend",
+            f"using pages of one token, not {launch.page_size}",
+            "the CPU's attention verifies a tree only on those",
+            remedy="none needed",
+        )
+    return changes
+
+
+def _obstacle_on_cpu(name: str, launch: Launch, drafts: bool) -> str | None:
+    backend = BACKENDS.get(name)
+    if name == "triton" and launch.interprets_triton:
+        return None
+    if "cpu" not in backend.vendors if backend else name.startswith(_ACCELERATED):
+        return "does not run on a CPU"
+    return "cannot verify drafts" if backend and drafts and not backend.drafts else None

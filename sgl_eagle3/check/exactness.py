@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from sgl_eagle3.check.backend_table import CPU_ATTENTION, PORTABLE
-from sgl_eagle3.check.backends import DECODE, PREFILL, SHARED, Backends, phases
-from sgl_eagle3.check.cpu_flags import repair_cpu_flags
-from sgl_eagle3.check.drafts import CHAIN, NO_DRAFTS, has_reduced_vocabulary, tree_arguments
-from sgl_eagle3.check.findings import Findings
-from sgl_eagle3.check.launch import RUST_SERVER, SIMULATED_ACCEPTS, TREE_WINDOW, Launch
+from sgl_eagle3.check.backends import Backends, phases, repair_cpu_flags
+from sgl_eagle3.check.tree import CHAIN, NO_DRAFTS, has_reduced_vocabulary, tree_arguments
 from sgl_eagle3.checkpoint import Plan, Tree
+from sgl_eagle3.findings import Findings
+from sgl_eagle3.launch.settings import RUST_SERVER, SIMULATED_ACCEPTS, TREE_WINDOW, Launch
 
 # A server makes these repairs in its arguments, with a Plan or without.
 CODES = ("tree-window", "greedy-verify", "grammar", "mixed-chunk")
@@ -25,10 +24,7 @@ def exact_arguments(
     """The server arguments to change. `has_window` is the target's."""
     tree = asked = plan.tree if plan else _given_tree(launch)
     if has_window:
-        backends = _named_backends(launch)
-        tree = with_exact_masks(
-            with_exact_shape(tree, backends, launch, found), backends, launch, found
-        )
+        tree = with_exact_window(tree, Backends(), launch, found)
     changes = tree_arguments(tree) if tree and tree != asked else {}
     if _samples_by_rejection(plan, tree, launch, found):
         changes["speculative_use_rejection_sampling"] = True
@@ -52,28 +48,24 @@ def exact_arguments(
     return changes
 
 
-def with_exact_shape(
+def with_exact_window(
     tree: Tree | None, backends: Backends, launch: Launch, found: Findings
 ) -> Tree | None:
-    """For a target with a sliding window or sinks: a chain, unless each backend is known right."""
-    if tree is None or tree.topk == 1 or not _unproven(backends, launch):
-        return tree
-    chain = Tree.chain(tree.steps)
-    found.repaired(
-        "tree-window",
-        f"drafting a chain, {chain}, instead of the tree {tree}",
-        "with this target's sliding window or sinks, a tree could change the output",
-        remedy="ask for --speculative-eagle-topk 1, which keeps SGLang's usual backend; "
-        f"or, to keep the tree, launch {_CORRECTED}",
-    )
-    return chain
+    """For a target with a sliding window or sinks: a chain, unless each backend is known right.
 
-
-def with_exact_masks(
-    tree: Tree | None, backends: Backends, launch: Launch, found: Findings
-) -> Tree | None:
-    """For such a target: no drafts, where a kernel reads even a chain's mask wrongly."""
+    No drafts at all, where a kernel reads even a chain's mask wrongly.
+    """
     used = _unproven(backends, launch)
+    if used and tree and tree.topk > 1:
+        chain = Tree.chain(tree.steps)
+        found.repaired(
+            "tree-window",
+            f"drafting a chain, {chain}, instead of the tree {tree}",
+            "with this target's sliding window or sinks, a tree could change the output",
+            remedy="ask for --speculative-eagle-topk 1, which keeps SGLang's usual backend; "
+            f"or, to keep the tree, launch {_CORRECTED}",
+        )
+        tree = chain
     # They step through the mask by the window's length, and not by the sequence's.
     misreads = "flashinfer" in used or launch.deterministic and used & {PORTABLE, None}
     if tree == NO_DRAFTS or not (misreads and launch.before_sglang_1):
@@ -91,14 +83,10 @@ def _unproven(backends: Backends, launch: Launch) -> set[str | None]:
     """The target's backends, but for those that verify any draft rightly. None is one unknown."""
     if launch.device == "cpu":
         on_cpu = replace(launch, **repair_cpu_flags(launch, drafts=True, found=Findings()))
-        used: set[str | None] = {name or CPU_ATTENTION for name in phases(_named_backends(on_cpu))}
+        used: set[str | None] = {name or CPU_ATTENTION for name in phases(on_cpu)}
     else:
-        used = set(phases(backends if any(phases(backends)) else _named_backends(launch)))
+        used = set(phases(backends if any(phases(backends)) else launch))
     return used - ({CPU_ATTENTION, PORTABLE} if launch.corrects_tree_window else {CPU_ATTENTION})
-
-
-def _named_backends(launch: Launch) -> Backends:
-    return Backends(*(getattr(launch, name) for name in (SHARED, PREFILL, DECODE)))
 
 
 def _given_tree(launch: Launch) -> Tree | None:

@@ -3,14 +3,16 @@
 import re
 from dataclasses import asdict, dataclass
 
-from sgl_eagle3.check.findings import Findings
-from sgl_eagle3.check.launch import Launch
-from sgl_eagle3.check.mla import check_mla
 from sgl_eagle3.checkpoint.head import HeadSpec, Kind
 from sgl_eagle3.checkpoint.plan import Mla
+from sgl_eagle3.findings import EXPORT_AGAIN, USE_ANOTHER_HEAD, Findings
+from sgl_eagle3.launch.settings import Launch
 
 # Only a projection makes a layer: a buffer left over from a deeper model does not.
 _LAYER = re.compile(r"layers\.(\d{1,4})\.\w+\.\w+_proj\.")
+
+_ATTENTION = "layers.0.self_attn"
+_PROJECTIONS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ def hidden_size(head: HeadSpec) -> int | None:
 
 def check_sharding(geometry: Geometry, launch: Launch, found: Findings) -> None:
     ranks = launch.draft_tp_size
-    if obstacles := _obstacles(geometry, ranks):
-        fitting = [str(size) for size in range(1, 65) if not _obstacles(geometry, size)]
+    if obstacles := _obstacles_to_sharding(geometry, ranks):
+        fitting = [str(size) for size in range(1, 65) if not _obstacles_to_sharding(geometry, size)]
         found.error(
             "tp-size",
             f"the head cannot be split over {ranks} ranks",
@@ -69,7 +71,7 @@ def check_sharding(geometry: Geometry, launch: Launch, found: Findings) -> None:
         )
 
 
-def _obstacles(geometry: Geometry, ranks: int) -> list[str]:
+def _obstacles_to_sharding(geometry: Geometry, ranks: int) -> list[str]:
     obstacles = []
     if geometry.heads % ranks:
         obstacles.append(f"{ranks} does not divide its {geometry.heads} attention heads")
@@ -87,7 +89,7 @@ def _with_mla(
 ) -> Geometry | None:
     if head.claims.sizes.get("num_hidden_layers") == 1:
         layers = 1  # SGLang serves such a head, and skips any others
-    attention = check_mla(head, layers, found)
+    attention = _latent_attention(head, layers, found)
     if attention is None:
         return None
     heads, mla = attention
@@ -153,3 +155,40 @@ def _rows(head: HeadSpec, module: str) -> int | None:
 
 def _quotient(whole: int, parts: int | None) -> int | None:
     return whole // parts if whole and parts and whole % parts == 0 else None
+
+
+def _latent_attention(head: HeadSpec, layers: int, found: Findings) -> tuple[int, Mla] | None:
+    """The number of attention heads, and the latent sizes. The five projections settle them all."""
+    if limit := _beyond_sglang(head, layers):
+        found.error(
+            "head-kind", "SGLang cannot build this MLA head", limit, remedy=USE_ANOTHER_HEAD
+        )
+        return None
+    shapes = {
+        name: shape for name in _PROJECTIONS if (shape := head.matrix(f"{_ATTENTION}.{name}"))
+    }
+    if missing := [f"{_ATTENTION}.{name}.weight" for name in _PROJECTIONS if name not in shapes]:
+        found.error("tensor-missing", "the head lacks weights", *missing, remedy=EXPORT_AGAIN)
+        return None
+    (q_rank, _), (queries, _), (cached, _), (expanded, kv_rank), (_, values) = shapes.values()
+    # Of each head's query and key, `rope` channels are rotated and the rest are not.
+    rope, unrotated = cached - kv_rank, expanded - values
+    heads, rest = divmod(queries - unrotated, rope) if rope > 0 else (0, 0)
+    if min(heads, unrotated) <= 0 or rest or rope % 2 or unrotated % heads or values % heads:
+        found.error(
+            "geometry",
+            "the head's latent attention cannot be split into heads",
+            *(f"{name} is {list(shape)}" for name, shape in shapes.items()),
+            remedy=EXPORT_AGAIN,
+        )
+        return None
+    interleaved = head.claims.rope_interleave
+    return heads, Mla(q_rank, kv_rank, unrotated // heads, rope, values // heads, interleaved)
+
+
+def _beyond_sglang(head: HeadSpec, layers: int) -> str | None:
+    if layers > 1:
+        return f"it has {layers} layers, and SGLang's has one"
+    if head.matrix(f"{_ATTENTION}.q_proj") and not head.matrix(f"{_ATTENTION}.q_a_proj"):
+        return "it has one q_proj, and SGLang's needs q_a_proj and q_b_proj (a q_lora_rank)"
+    return None

@@ -1,29 +1,35 @@
 """Run every rule, and gather their answers into a Plan."""
 
+import math
 from dataclasses import asdict, replace
 
 from sgl_eagle3.check.backends import Backends, choose_backends
-from sgl_eagle3.check.default_tree import with_chain_if_better
-from sgl_eagle3.check.draft_backend import with_draft_backend
-from sgl_eagle3.check.draft_window import with_draft_window
-from sgl_eagle3.check.drafts import check_verification, choose_tree
-from sgl_eagle3.check.exactness import with_exact_masks, with_exact_shape
-from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.draft_attention import with_draft_backend, with_draft_window
+from sgl_eagle3.check.exactness import with_exact_window
+from sgl_eagle3.check.features import steers
 from sgl_eagle3.check.geometry import check_geometry, check_sharding
-from sgl_eagle3.check.identity import check_identity
-from sgl_eagle3.check.images import check_images
-from sgl_eagle3.check.inventory import check_inventory
-from sgl_eagle3.check.launch import Launch
-from sgl_eagle3.check.memory import estimate_memory
-from sgl_eagle3.check.positions import check_positions
-from sgl_eagle3.check.precision import check_fc_format, check_precision
-from sgl_eagle3.check.steering import steers
-from sgl_eagle3.check.switches import check_architecture, check_biases, check_switches
+from sgl_eagle3.check.head_config import (
+    check_architecture,
+    check_biases,
+    check_positions,
+    check_switches,
+)
+from sgl_eagle3.check.kind import check_identity, check_images
 from sgl_eagle3.check.taps import check_taps
+from sgl_eagle3.check.tensors import check_fc_format, check_inventory, check_precision
+from sgl_eagle3.check.tree import check_verification, choose_tree, with_chain_if_better
 from sgl_eagle3.check.vocabulary import check_vocabulary
-from sgl_eagle3.checkpoint import Plan, Tree
+from sgl_eagle3.checkpoint import Memory, Plan, Tree, required_tensors
 from sgl_eagle3.checkpoint.head import HeadSpec, Kind
 from sgl_eagle3.checkpoint.target import TargetSpec
+from sgl_eagle3.findings import Findings
+from sgl_eagle3.launch.settings import Launch
+
+DEFAULT_REQUESTS = 48  # SGLang's cap when it speculates
+_SHARDED = ("q_proj", "_b_proj", "o_proj.weight", "mlp.", "embed_tokens", "lm_head")
+_SHARDED_BY_KV_HEAD = ("k_proj", "v_proj")
+_FOUR_BITS = ("awq", "gptq", "fp4")
+_LOGIT_BYTES = 4
 
 
 def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Findings) -> Plan | None:
@@ -44,8 +50,7 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     tree = choose_tree(largest or claims.recommended, target, launch, found)
     backends = _backends(tree, head, target, launch, found)
     if target.has_window:
-        tree = with_exact_shape(tree, backends, launch, found)
-        tree = with_exact_masks(tree, backends, launch, found)
+        tree = with_exact_window(tree, backends, launch, found)
     if not (taps and geometry and vocabulary):
         return None
     plan = Plan(
@@ -99,3 +104,33 @@ def _backends(
         topk=topk,
         found=found,
     )
+
+
+def estimate_memory(plan: Plan, launch: Launch) -> Memory:
+    """What the draft adds to each rank."""
+    item = 4 if plan.dtype == "float32" else 2
+    ranks = launch.draft_tp_size
+    kv_ranks = min(ranks, plan.kv_heads)
+    sharded = (*_SHARDED, "fc.") if plan.mla else _SHARDED
+    weights = 0.0
+    for name, shape in required_tensors(plan).items():
+        parts = ranks if any(part in name for part in sharded) else 1
+        parts = kv_ranks if any(part in name for part in _SHARDED_BY_KV_HEAD) else parts
+        weights += math.prod(shape) * _item_bytes(name, plan, item) / parts
+    kv_item = 1 if launch.kv_cache_dtype.startswith("fp8") else item
+    cached = plan.mla.cached_width if plan.mla else 2 * (plan.kv_heads // kv_ranks) * plan.head_dim
+    kv_per_token = plan.layers * cached * kv_item
+    requests = launch.max_running_requests or DEFAULT_REQUESTS
+    tokens = requests * (plan.tree.draft_tokens if plan.tree else 8)
+    per_token = plan.input_width * item + plan.draft_vocab_size * _LOGIT_BYTES
+    return Memory(
+        int(weights), kv_per_token, requests * plan.hidden_size * item + tokens * per_token
+    )
+
+
+def _item_bytes(name: str, plan: Plan, item: int) -> float:
+    if name == "d2t":
+        return 8
+    if plan.quantization and name.endswith("_proj.weight"):
+        return 0.5 if any(method in plan.quantization for method in _FOUR_BITS) else 1
+    return item

@@ -5,9 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from sgl_eagle3.check.findings import EXPORT_AGAIN, Finding, Findings, Refusal, refusal
-from sgl_eagle3.check.launch import Launch
-from sgl_eagle3.check.verdict import check
+from sgl_eagle3.check.verdict import judge
 from sgl_eagle3.check.vocabulary import EMBEDDING
 from sgl_eagle3.checkpoint import Plan, local_folder, required_tensors
 from sgl_eagle3.checkpoint.faults import CheckpointError
@@ -26,6 +24,8 @@ from sgl_eagle3.checkpoint.values import (
 )
 from sgl_eagle3.checkpoint.weights import find_embedding, weight_files
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.findings import EXPORT_AGAIN, Finding, Findings, Refusal, refusal
+from sgl_eagle3.launch.settings import Launch
 
 _RESTART = "restart the server with it"
 # These say how the files are read or what the launch chose. All other fields shape the graphs.
@@ -96,7 +96,7 @@ def _versions_of_files(folder: Path) -> list[tuple[Path, int, int, int]]:
 def _check(
     target: str, head: str, revision: str | None, launch: Launch, served: Plan
 ) -> tuple[Plan, tuple[Finding, ...]]:
-    report = check(target, head, replace(launch, speculative_draft_model_revision=revision))
+    report = judge(target, head, replace(launch, speculative_draft_model_revision=revision))
     if report.plan is None:
         unchecked = refusal("only a head that was checked in full is swapped in", _RESTART).findings
         raise Refusal(*report.findings, *(() if report.verdict == "unusable" else unchecked))

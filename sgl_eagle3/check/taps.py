@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from sgl_eagle3.check.findings import MEASURE, USE_ANOTHER_HEAD, Findings
 from sgl_eagle3.check.geometry import hidden_size
 from sgl_eagle3.checkpoint.dialects import TapIds
 from sgl_eagle3.checkpoint.export import IDS, PRODUCER
@@ -11,6 +10,7 @@ from sgl_eagle3.checkpoint.families import ids_for, taps_of
 from sgl_eagle3.checkpoint.head import HeadSpec
 from sgl_eagle3.checkpoint.target import TargetSpec
 from sgl_eagle3.errors import sanitized
+from sgl_eagle3.findings import MEASURE, USE_ANOTHER_HEAD, Findings
 
 DEFAULT_COUNT = 3
 # Their trainers record the layers, so a config without them has lost something.

@@ -2,18 +2,16 @@
 
 import contextlib
 import logging
+from dataclasses import replace
 from typing import Any
 
 from sgl_eagle3.check.exactness import exact_arguments
-from sgl_eagle3.check.findings import USE_ANOTHER_HEAD, Findings, Report
+from sgl_eagle3.check.features import EAGLE_FAMILY, FEATURES, check_layout, check_refusals, steers
+from sgl_eagle3.check.head_config import overrides_for_the_head
 from sgl_eagle3.check.kind import check_kind
-from sgl_eagle3.check.launch import Launch
-from sgl_eagle3.check.outline import check_in_outline
-from sgl_eagle3.check.overrides import overrides_for_the_head
 from sgl_eagle3.check.planner import make_plan
-from sgl_eagle3.check.refusals import check_layout, check_refusals
-from sgl_eagle3.check.steering import EAGLE_FAMILY
-from sgl_eagle3.check.unrepaired import withdraw_repairs
+from sgl_eagle3.check.report import Report, with_findings
+from sgl_eagle3.check.unplanned import check_in_outline, withdraw_repairs
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.checkpoint.config import parse_config
 from sgl_eagle3.checkpoint.faults import CheckpointError, HubUnreachable, NotUnderstood
@@ -21,11 +19,15 @@ from sgl_eagle3.checkpoint.head import HeadSpec, Kind, read_head
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.target import TargetSpec, UnplannedTarget, read_target
 from sgl_eagle3.errors import sanitized
+from sgl_eagle3.findings import USE_ANOTHER_HEAD, Findings
+from sgl_eagle3.launch.flags import misspelt_choices
+from sgl_eagle3.launch.settings import Launch
+
+_DEFAULT_LAUNCH = Launch()
 
 logger = logging.getLogger(__name__)
 
 _READABLE_FORMATS = ("auto", "safetensors", "fastsafetensors", "pt")
-_DEFAULT_LAUNCH = Launch()
 
 
 def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Report:
@@ -33,6 +35,15 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
 
     Reads configs, tensor indexes and the token map. Loads no weights and runs no stored code.
     """
+    report = judge(target, head, launch)
+    found = Findings(report.findings)
+    for feature in () if found.fatal else FEATURES:
+        steers(feature, launch, found)
+    return with_findings(replace(report, findings=tuple(found)), misspelt_choices(launch), launch)
+
+
+def judge(target: str, head: str | None, launch: Launch) -> Report:
+    """`check`, without the findings on misspelt flags, lookup and the governor."""
     is_targets_own = not head or head == target  # multi-token prediction
     if launch.algorithm not in EAGLE_FAMILY or (is_targets_own and launch.algorithm != "EAGLE3"):
         return Report()
@@ -40,7 +51,7 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
         return Report()
     found = Findings()
     try:
-        plan = _judge(target, head, launch, found)
+        plan = _read_and_plan(target, head, launch, found)
         return Report(tuple(found), plan)
     except NotUnderstood as limit:
         exactness = Findings()
@@ -73,7 +84,7 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
     return Report(tuple(found))
 
 
-def _judge(target: str, head: str | None, launch: Launch, found: Findings) -> Plan | None:
+def _read_and_plan(target: str, head: str | None, launch: Launch, found: Findings) -> Plan | None:
     if launch.algorithm == "EAGLE3":
         check_layout(launch, found)
     load_format = launch.speculative_draft_load_format or launch.load_format

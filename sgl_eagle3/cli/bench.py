@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from sgl_eagle3.check.options import redacted
 from sgl_eagle3.cli.numbers import amount, positive, positive_amount, positives, share
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.launch.options import redacted
 
 if TYPE_CHECKING:
     from sgl_eagle3.bench.comparison import Comparison
@@ -127,8 +127,8 @@ def _launch_and_measure(comparison: "Comparison", args: argparse.Namespace) -> N
     from sgl_eagle3.bench.schedule import Schedule
     from sgl_eagle3.bench.search import search
     from sgl_eagle3.bench.turns import announce
-    from sgl_eagle3.check.flags import parse_launch_flags
     from sgl_eagle3.checkpoint import local_folder
+    from sgl_eagle3.launch.flags import parse_launch_flags
     from sgl_eagle3.servers.flags import local_head, local_target
     from sgl_eagle3.servers.fork_server import quickest_spawn
 

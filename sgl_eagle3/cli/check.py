@@ -1,20 +1,29 @@
 """Check a head against its target and a launch, without loading any weights."""
 
 import argparse
+import contextlib
 import json
+import os
 import sys
 from collections.abc import Sequence
 
-from sgl_eagle3.check.command_line import CONTAINERS, flags_start
-from sgl_eagle3.check.flag_file import FlagError
-from sgl_eagle3.check.flag_table import VERSIONS
-from sgl_eagle3.check.gpu_names import architecture_of
-from sgl_eagle3.check.launch_line import check_line
-from sgl_eagle3.check.summary import render_report
+from sgl_eagle3.check.report import Report, render_report, with_findings
+from sgl_eagle3.check.verdict import check
+from sgl_eagle3.launch.command_line import (
+    CONTAINERS,
+    flags_start,
+    launch_to_check,
+    read_command_line,
+    vet_unknowns,
+)
+from sgl_eagle3.launch.gpu_names import architecture_of
+from sgl_eagle3.launch.options import VERSIONS, FlagError
+from sgl_eagle3.launch.shell import unknowns
 
 _OWN_SWITCHES = ("--json", "--strict", "-h", "--help")
 _OWN_VALUED = ("--gpus", "--sglang-version")
 _WITH_THEIR_OWN_GPUS = (*CONTAINERS, "srun")
+_OF_THE_HUB = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "SGLANG_USE_MODELSCOPE")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +64,7 @@ def split_arguments(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        report, ignored = check_line(args.launch, args.gpus, args.sglang_version)
+        report, ignored = _check_line(args.launch, args.gpus, args.sglang_version)
     except FlagError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -77,3 +86,24 @@ def _gpus(text: str) -> tuple[str, ...]:
         return tuple(map(architecture_of, text.split(",")))
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _check_line(
+    words: Sequence[str], gpus: tuple[str, ...], version: str | None
+) -> tuple[Report, list[str]]:
+    """The report, and the flags that do not bear on it. Sets the line's variables for the Hub."""
+    line = read_command_line(words)
+    for name in _OF_THE_HUB:
+        if name in line.environment and not unknowns([line.environment[name]]):
+            os.environ[name] = line.environment[name]
+    vet_unknowns(line)
+    folder = line.environment.get("PWD", "")
+    if not os.path.isdir(folder):
+        folder = os.curdir
+        if any(os.path.exists(word) and not os.path.isabs(word) for word in line.flags):
+            line.unread.append("the folder of `cd`, in which relative paths begin,")
+    elif not os.path.samefile(folder, os.curdir):
+        line.models = [os.path.abspath(m) if os.path.exists(m) else m for m in line.models]
+    with contextlib.chdir(folder):
+        target, head, launch, found, ignored = launch_to_check(line, gpus, version)
+        return with_findings(check(target, head, launch), found, launch), ignored

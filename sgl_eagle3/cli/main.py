@@ -10,9 +10,9 @@ from pkgutil import resolve_name
 from typing import Any, NoReturn
 
 from sgl_eagle3 import __version__
-from sgl_eagle3.check.findings import Refusal
-from sgl_eagle3.check.options import options_of, without_secrets
 from sgl_eagle3.errors import UserError, printable
+from sgl_eagle3.findings import Refusal
+from sgl_eagle3.launch.options import options_of, without_secrets
 
 COMMANDS = {name: f"{name}:" for name in ("demo", "check", "convert", "probe", "train", "bench")}
 COMMANDS |= {"status": "remote:Status", "swap": "remote:Swap", "learn": "remote:Learn"}

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle3.check.findings import Finding, Refusal, refusal
 from sgl_eagle3.cli.numbers import positive_amount
 from sgl_eagle3.errors import UserError, printable, sanitized
+from sgl_eagle3.findings import Finding, Refusal, refusal
 from sgl_eagle3.monitoring.advice import summarize
 from sgl_eagle3.monitoring.screen import describe_head, render_status
 from sgl_eagle3.servers.connection import AdminClient, key_from_environment

@@ -11,13 +11,13 @@ from typing import Any, Literal
 
 import torch
 
-from sgl_eagle3.check.findings import Refusal, refusal
 from sgl_eagle3.checkpoint.export import write_head
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.values import HeadIdentity
 from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.findings import Refusal, refusal
 from sgl_eagle3.learn.heads import REJECTED, HeadFolder, Report, look_and_prune, open_head_folder
 from sgl_eagle3.learn.served import Deployment, ServedTeacher, size_of
 from sgl_eagle3.learn.texts import (

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import safetensors.torch
 import torch
 
-from sgl_eagle3.check.findings import refusal
 from sgl_eagle3.checkpoint import Plan, local_folder
 from sgl_eagle3.checkpoint.values import HeadIdentity, identify
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.findings import refusal
 from sgl_eagle3.samples import Sample, TokenIds, passes, states_of
 from sgl_eagle3.servers.connection import MOST_TEXTS, AdminClient, Overloaded
 from sgl_eagle3.train.design import plan_fine_tuning

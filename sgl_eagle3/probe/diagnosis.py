@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from sgl_eagle3.check.findings import USE_ANOTHER_HEAD
 from sgl_eagle3.errors import sanitized
+from sgl_eagle3.findings import USE_ANOTHER_HEAD
 from sgl_eagle3.model.acceptance import Round, accept_length, by_position
 from sgl_eagle3.probe.scoring import Candidate, Scorer
 from sgl_eagle3.probe.search import LEAST_GAIN, LongContext, Search, find_window, name_of

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.launch.flags import parse_launch_flags
 from sgl_eagle3.probe.search import SHORTEST_CHAT
 from sgl_eagle3.probe.subject import Subject
 from sgl_eagle3.probe.texts import (

@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 from sgl_eagle3.check import Launch, Plan, check
-from sgl_eagle3.check.findings import Findings
 from sgl_eagle3.check.planner import make_plan
 from sgl_eagle3.check.vocabulary import EMBEDDING
 from sgl_eagle3.checkpoint.config import Rope, rope_for_a_head
@@ -16,6 +15,7 @@ from sgl_eagle3.checkpoint.head import HeadSpec, Kind, read_head
 from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
 from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.findings import Findings
 from sgl_eagle3.model.drafter import TargetWeights, load_drafter, load_tensor
 from sgl_eagle3.probe.scoring import Candidate, Scorer
 from sgl_eagle3.probe.search import USUAL_THETAS, Options

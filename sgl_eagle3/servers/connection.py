@@ -7,8 +7,8 @@ from typing import Any
 
 import httpx
 
-from sgl_eagle3.check.findings import Finding, Refusal
 from sgl_eagle3.errors import HIDDEN, UserError, sanitized
+from sgl_eagle3.findings import Finding, Refusal
 
 ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
 # For one call of the routes that run the target.

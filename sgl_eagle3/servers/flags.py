@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sgl_eagle3.check import Tree
-from sgl_eagle3.check.findings import Findings
-from sgl_eagle3.check.flag_file import as_words, take_config
-from sgl_eagle3.check.flag_table import VERSIONS, find_flag
-from sgl_eagle3.check.flags import parse_launch_flags
-from sgl_eagle3.check.options import options_of
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.findings import Findings
+from sgl_eagle3.launch.flags import as_words, parse_launch_flags, take_config
+from sgl_eagle3.launch.options import VERSIONS, find_flag, options_of
 
 SPECULATIVE_PREFIXES = ("--spec", "--eagle3-", "--enable-multi-layer-eagle")
 _SHAPE_FLAGS = (

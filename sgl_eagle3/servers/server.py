@@ -15,8 +15,8 @@ from typing import Protocol
 
 import httpx
 
-from sgl_eagle3.check.options import options_of, without_secrets
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.launch.options import options_of, without_secrets
 from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.connection import loopback
 

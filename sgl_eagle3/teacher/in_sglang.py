@@ -12,8 +12,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from sgl_eagle3.check.flag_table import find_flag
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.launch.options import find_flag
 from sgl_eagle3.samples import READ_TOKENS, SHORTEST_CUT, GoOn, Sample, TokenIds, passes, to_the_end
 from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.flags import SPECULATIVE_PREFIXES, flag_values, target_flags

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sgl_eagle3.check import check
-from sgl_eagle3.check.drafts import CHAIN
+from sgl_eagle3.check.tree import CHAIN
 from sgl_eagle3.checkpoint import Plan, Tree
 from sgl_eagle3.checkpoint.config import Config, rope_for_a_head
 from sgl_eagle3.checkpoint.faults import NotUnderstood

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import torch
 
-from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.checkpoint import Tree
 from sgl_eagle3.checkpoint.export import stock_gaps, write_head
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.devices import TrainGroup, join_ranks
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.launch.flags import parse_launch_flags
 from sgl_eagle3.model import acceptance
 from sgl_eagle3.model.drafter import Drafter, TargetWeights, load_drafter
 from sgl_eagle3.prompts import read_prompts

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from sgl_eagle3.check.options import options_of, without_secrets
 from sgl_eagle3.checkpoint import Tree
 from sgl_eagle3.errors import printable, sanitized
 from sgl_eagle3.intervals import CONFIDENCE
+from sgl_eagle3.launch.options import options_of, without_secrets
 from sgl_eagle3.model.acceptance import (
     FEWEST_CHATS,
     Comparison,

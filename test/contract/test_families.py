@@ -18,10 +18,10 @@ from sglang.srt.model_executor.model_runner_components.attention_backend_setup i
 from sglang.srt.models.registry import ModelRegistry
 
 from sgl_eagle3.check import Launch
-from sgl_eagle3.check.drafts import choose_tree
-from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.tree import choose_tree
 from sgl_eagle3.checkpoint.families import FAMILIES, UNTAPPED, ids_for, taps_of
 from sgl_eagle3.checkpoint.target import TargetSpec
+from sgl_eagle3.findings import Findings
 from sgl_eagle3_srt.models.aux_hidden_states import enable_aux_hidden_states
 
 pytestmark = pytest.mark.both_versions

@@ -7,9 +7,8 @@ import pytest
 import yaml
 
 from sgl_eagle3.check import Launch
-from sgl_eagle3.check.flag_file import FlagError
-from sgl_eagle3.check.flag_table import TABLES, flags_of
-from sgl_eagle3.check.flags import HEAD, TARGET, read_flags
+from sgl_eagle3.launch.flags import HEAD, TARGET, read_flags
+from sgl_eagle3.launch.options import TABLES, FlagError, flags_of
 from sgl_eagle3_srt.cpu.activation import NAME
 from support.flag_tables import installed_version, real_parser, table_text
 

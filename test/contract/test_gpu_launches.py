@@ -8,7 +8,7 @@ import pytest
 from sgl_eagle3.check import Launch, Tree
 from sgl_eagle3.check.backend_table import BACKENDS, Device, Needs, obstacle, upstream_default
 from sgl_eagle3.check.backends import changed_arguments
-from sgl_eagle3.check.launch import USUAL_KERNELS
+from sgl_eagle3.launch.settings import USUAL_KERNELS
 from support import real_backends, sglang_gates
 from support.gpu_launches import (
     BOTH_ON,

@@ -15,8 +15,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from sgl_eagle3.check.findings import Refusal
 from sgl_eagle3.checkpoint.values import identify
+from sgl_eagle3.findings import Refusal
 from sgl_eagle3.servers.connection import AdminClient, Overloaded
 from sgl_eagle3.traffic.segments import read_newest_first
 from sgl_eagle3.train.fit import fit

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from sgl_eagle3.check import check
-from sgl_eagle3.check.launch import RECOMMENDED_WINDOW
 from sgl_eagle3.checkpoint import local_folder
 from sgl_eagle3.cli.demo import HEAD, TARGET
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.launch.settings import RECOMMENDED_WINDOW
 from sgl_eagle3.learn.served import Deployment
 from sgl_eagle3.probe import diagnosis, run
 from sgl_eagle3.servers.connection import AdminClient

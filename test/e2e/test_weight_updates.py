@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sgl_eagle3.check.findings import Refusal
+from sgl_eagle3.findings import Refusal
 from sgl_eagle3.servers.connection import AdminClient
 from support import dialects, eagle, tiny
 from support.eagle import ADMIN, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, flags

@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from sgl_eagle3.check.flag_table import ALGORITHM, BACKEND_FLAGS, TABLES
+from sgl_eagle3.launch.options import ALGORITHM, BACKEND_FLAGS, TABLES
 from sgl_eagle3_srt.base.flags import add_flags
 from sgl_eagle3_srt.cpu.activation import NAME
 

@@ -6,10 +6,10 @@ import json
 import random
 from dataclasses import dataclass
 
-from sgl_eagle3.check.flags import HEAD as HEAD_PATH
-from sgl_eagle3.check.flags import TARGET as TARGET_PATH
-from sgl_eagle3.check.flags import read_flags
 from sgl_eagle3.cli.demo import HEAD
+from sgl_eagle3.launch.flags import HEAD as HEAD_PATH
+from sgl_eagle3.launch.flags import TARGET as TARGET_PATH
+from sgl_eagle3.launch.flags import read_flags
 from support.checkpoints import TARGET, Pair, Tensor
 
 SHARED, DRAFT = "--attention-backend", "--speculative-draft-attention-backend"

@@ -8,8 +8,8 @@ from sgl_eagle3.bench.figures import head_difference, summarize
 from sgl_eagle3.bench.search import climb
 from sgl_eagle3.bench.turns import Load, Turn, loops
 from sgl_eagle3.check import Tree
-from sgl_eagle3.check.flags import parse_launch_flags
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.launch.flags import parse_launch_flags
 from sgl_eagle3.servers.client import Answer
 from sgl_eagle3.servers.flags import server_flags
 from sgl_eagle3.servers.server import cause_of_exit

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sgl_eagle3.check.launch import TREE_WINDOW, tree_window_switch
+from sgl_eagle3.launch.settings import TREE_WINDOW, tree_window_switch
 from sgl_eagle3_srt.cpu.kernels.graph import Graph
 from sgl_eagle3_srt.workarounds.tree_window import windowed_masks
 

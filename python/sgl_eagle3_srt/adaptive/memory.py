@@ -16,7 +16,7 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative import eagle_worker_v2 as stock
 
-from sgl_eagle3.check.memory import DEFAULT_REQUESTS
+from sgl_eagle3.check.planner import DEFAULT_REQUESTS
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.weights import stored_bytes
 from sgl_eagle3.drafting import ngram

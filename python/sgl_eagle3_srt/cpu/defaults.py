@@ -16,9 +16,9 @@ from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_parallel
 
 from sgl_eagle3.check import Launch
-from sgl_eagle3.check.cpu_flags import repair_cpu_flags
-from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.backends import repair_cpu_flags
 from sgl_eagle3.errors import sanitized
+from sgl_eagle3.findings import Findings
 from sgl_eagle3_srt.base.reporting import log_findings
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.cpu.activation import NAME, require_cpu

@@ -7,7 +7,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from sgl_eagle3.check import Launch
-from sgl_eagle3.check.launch import STEERING, USUAL_KERNELS, tree_window_switch
+from sgl_eagle3.launch.settings import STEERING, USUAL_KERNELS, tree_window_switch
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.compat.tier import SGLANG_VERSION, for_exact_replies, is_live
 from sgl_eagle3_srt.launch.gpus import local_gpus

@@ -9,11 +9,11 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sgl_eagle3 import __version__
 from sgl_eagle3.check import Finding, check
 from sgl_eagle3.check.backends import changed_arguments, choose_backends
-from sgl_eagle3.check.findings import Findings
-from sgl_eagle3.check.steering import FEATURES, steers
+from sgl_eagle3.check.features import FEATURES, steers
 from sgl_eagle3.checkpoint.locate import open_source
 from sgl_eagle3.checkpoint.target import read_target
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.findings import Findings
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.reporting import log_findings, logger
 from sgl_eagle3_srt.base.status import Status, attach

@@ -6,9 +6,9 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import resolving_view
 
 from sgl_eagle3.check import Finding, Launch
-from sgl_eagle3.check.findings import Refusal
-from sgl_eagle3.check.refusals import refused_by_sglang
+from sgl_eagle3.check.features import refused_by_sglang
 from sgl_eagle3.errors import UserError, printable, without_credentials
+from sgl_eagle3.findings import Refusal
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.reporting import NO_FALLBACK_ALONE, SERVING_PLAIN, log_findings, logger
 from sgl_eagle3_srt.base.status import Status, attach, no_speculation, status_of

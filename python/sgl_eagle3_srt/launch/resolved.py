@@ -9,17 +9,15 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 
 from sgl_eagle3.check import Launch, Plan, Tree
 from sgl_eagle3.check.backends import DECODE, DRAFT, PREFILL, SHARED
-from sgl_eagle3.check.default_tree import with_chain_if_better
-from sgl_eagle3.check.draft_backend import with_draft_backend
-from sgl_eagle3.check.draft_window import with_draft_window
-from sgl_eagle3.check.drafts import tree_arguments
+from sgl_eagle3.check.draft_attention import with_draft_backend, with_draft_window
 from sgl_eagle3.check.exactness import exact_arguments
-from sgl_eagle3.check.findings import Findings, Refusal
-from sgl_eagle3.check.launch import RECOMMENDED_WINDOW
-from sgl_eagle3.check.steering import steers
+from sgl_eagle3.check.features import steers
+from sgl_eagle3.check.tree import tree_arguments, with_chain_if_better
 from sgl_eagle3.checkpoint.config import Config
 from sgl_eagle3.checkpoint.source import CONFIG
 from sgl_eagle3.checkpoint.target import has_window
+from sgl_eagle3.findings import Findings, Refusal
+from sgl_eagle3.launch.settings import RECOMMENDED_WINDOW
 from sgl_eagle3.variables import is_off
 from sgl_eagle3_srt.base.reporting import log_findings
 from sgl_eagle3_srt.base.status import Status, attach, status_of

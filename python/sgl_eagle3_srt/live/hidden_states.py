@@ -16,8 +16,8 @@ from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_disagg
 from torch import Tensor
 
-from sgl_eagle3.check.findings import refusal
 from sgl_eagle3.errors import sanitized
+from sgl_eagle3.findings import refusal
 from sgl_eagle3.servers.connection import BUSY_HEADER, MOST_TEXTS, MOST_TOKENS
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.requests import new_request_id

@@ -12,9 +12,9 @@ from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from sglang.srt.runtime_context import get_serving
 
-from sgl_eagle3.check.findings import Refusal, refusal
-from sgl_eagle3.check.options import redacted
 from sgl_eagle3.errors import HIDDEN
+from sgl_eagle3.findings import Refusal, refusal
+from sgl_eagle3.launch.options import redacted
 from sgl_eagle3.servers.connection import ADMIN_KEY_VARIABLE
 
 _SECRET_ARGUMENTS = (

@@ -9,10 +9,10 @@ from typing import Any
 from sglang.srt.runtime_context import get_model, get_spec
 
 from sgl_eagle3.check import Finding
-from sgl_eagle3.check.findings import refusal
 from sgl_eagle3.checkpoint.locate import loaded_folder
 from sgl_eagle3.checkpoint.values import HeadIdentity, identify
 from sgl_eagle3.errors import sanitized
+from sgl_eagle3.findings import refusal
 from sgl_eagle3.monitoring import trial
 from sgl_eagle3.monitoring.advice import CHECK_THE_MTP_LAYER, MTP
 from sgl_eagle3.monitoring.counters import DraftCounters

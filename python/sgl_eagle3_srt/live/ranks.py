@@ -9,8 +9,8 @@ from sglang.srt.managers.communicator import FanOutCommunicator
 from sglang.srt.managers.io_struct import BaseReq, hook_custom_types
 from sglang.srt.runtime_context import get_parallel
 
-from sgl_eagle3.check.findings import Finding, Refusal, refusal
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.findings import Finding, Refusal, refusal
 from sgl_eagle3_srt.base.reporting import logger, sendable
 from sgl_eagle3_srt.base.tp_group import gather_in_replica
 from sgl_eagle3_srt.compat import versions

@@ -13,8 +13,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sgl_eagle3.check.findings import Finding, Refusal, refusal
 from sgl_eagle3.errors import sanitized
+from sgl_eagle3.findings import Finding, Refusal, refusal
 from sgl_eagle3.monitoring.trial import Score, has_passed, is_clearly_worse
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.live.ranks import Ranks

@@ -11,11 +11,11 @@ import torch
 from sglang.srt.runtime_context import get_device, get_disagg, get_model
 from torch import Tensor
 
-from sgl_eagle3.check.findings import Finding, refusal
 from sgl_eagle3.check.replacement import Replacement, read_replacement
 from sgl_eagle3.checkpoint.tensors import DTYPES
 from sgl_eagle3.checkpoint.values import HeadIdentity
 from sgl_eagle3.errors import sanitized
+from sgl_eagle3.findings import Finding, refusal
 from sgl_eagle3.monitoring.watch import HeadRecord
 from sgl_eagle3_srt.base.tp_group import gather_in_replica
 from sgl_eagle3_srt.live.monitor import Monitor

@@ -14,7 +14,7 @@ from sglang.srt.runtime_context import get_context, get_disagg, get_parallel
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sgl_eagle3.check import Finding
-from sgl_eagle3.check.backends import PORTABLE
+from sgl_eagle3.check.backend_table import PORTABLE
 from sgl_eagle3_srt.base.reporting import NO_FALLBACK_ALONE, SERVING_PLAIN, log_findings, logger
 from sgl_eagle3_srt.base.status import Status, no_speculation
 from sgl_eagle3_srt.base.tp_group import RankFailure, TpGroup

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgl_eagle3.check.launch import tree_window_switch
+from sgl_eagle3.launch.settings import tree_window_switch
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.patching import patched

@@ -7,7 +7,7 @@ import pytest
 from sgl_eagle3.check import Launch
 from sgl_eagle3.check.backend_table import BACKENDS, Device, Needs, obstacle
 from sgl_eagle3.check.backends import changed_arguments, choose_backends, phases
-from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.findings import Findings
 
 REPAIRED, NEWER = "repaired[backend]", (1, 0, 1)
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from sgl_eagle3.check import Launch
-from sgl_eagle3.check.flags import parse_launch_flags
-from sgl_eagle3.check.launch import TREE_WINDOW
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.launch.flags import parse_launch_flags
+from sgl_eagle3.launch.settings import TREE_WINDOW
 
 
 def test_pasted_flags_are_read_and_the_others_ignored():

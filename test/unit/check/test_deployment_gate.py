@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 from sgl_eagle3.check import Launch, check
-from sgl_eagle3.check.options import redacted
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.launch.options import redacted
 
 KEY = "sk-hunter2"
 LINE = "sglang serve {target} --speculative-draft-model-path {head}"

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from sgl_eagle3.check.flags import parse_launch_flags
-from sgl_eagle3.check.launch import RECOMMENDED_WINDOW
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.launch.flags import parse_launch_flags
+from sgl_eagle3.launch.settings import RECOMMENDED_WINDOW
 from support.checkpoints import Pair
 
 CHAIN, TREE = {"speculative_eagle_topk": 1}, {"speculative_eagle_topk": 4}

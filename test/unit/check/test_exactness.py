@@ -6,9 +6,9 @@ from dataclasses import asdict
 import pytest
 
 from sgl_eagle3.check import Tree, check
-from sgl_eagle3.check.drafts import tree_arguments
 from sgl_eagle3.check.exactness import exact_arguments
-from sgl_eagle3.check.findings import Findings
+from sgl_eagle3.check.tree import tree_arguments
+from sgl_eagle3.findings import Findings
 from support import exactness
 from support.checkpoints import Pair, labels, only
 

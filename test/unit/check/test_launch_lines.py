@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sgl_eagle3.check import Launch
-from sgl_eagle3.check.command_line import read_command_line
-from sgl_eagle3.check.flag_file import FlagError
-from sgl_eagle3.check.flags import parse_launch_flags, read_flags
-from sgl_eagle3.check.gpu_names import architecture_of
-from sgl_eagle3.check.shell import find_launch, unknowns
 from sgl_eagle3.cli.check import split_arguments
+from sgl_eagle3.launch.command_line import read_command_line
+from sgl_eagle3.launch.flags import parse_launch_flags, read_flags
+from sgl_eagle3.launch.gpu_names import architecture_of
+from sgl_eagle3.launch.options import FlagError
+from sgl_eagle3.launch.shell import find_launch, unknowns
 
 FLAGS = ["--model-path", "org/model", "--tp", "2"]
 AS_WORDS = [

@@ -231,11 +231,13 @@ def test_text_from_a_checkpoint_cannot_steer_a_terminal_or_forge_a_line(pair):
 
 def test_every_finding_code_is_documented():
     package = Path(sgl_eagle3.__file__).parent
-    source = "".join(path.read_text() for path in package.glob("check*/*.py"))
+    paths = [*package.glob("check*/*.py"), *package.glob("launch/*.py")]
+    source = "".join(path.read_text() for path in paths)
     codes = re.findall(
         r'(?:found\.(?:error|repaired|warning)|CheckpointError|Finding)\(\s*"([a-z-]+)"',
         source,
     )
-    page = (Path(__file__).parents[3] / "docs" / "findings.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "reference.md").read_text()
+    first_cells = "".join(re.findall(r"(?m)^\| (.*?) \|", page))
     assert len(set(codes)) > 30
-    assert {code for code in codes if f"| `{code}` |" not in page} == set()
+    assert {code for code in codes if f"`{code}`" not in first_cells} == set()

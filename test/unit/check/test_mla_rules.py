@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from sgl_eagle3.check import check
-from sgl_eagle3.check.summary import render_plan
+from sgl_eagle3.check.report import render_plan
 from sgl_eagle3.checkpoint.plan import Mla
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.errors import UserError

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from sgl_eagle3.check import Launch, check
-from sgl_eagle3.check.steering import steers
+from sgl_eagle3.check.features import steers
 from sgl_eagle3.cli.main import main
 
 GOVERNOR = "--eagle3-governor on"

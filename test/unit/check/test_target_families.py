@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from sgl_eagle3.check import Launch, Tree, check
-from sgl_eagle3.check.launch import environment_fields
 from sgl_eagle3.checkpoint.export import sglang_config, stock_gaps
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.launch.settings import environment_fields
 from support.checkpoints import IDS, Pair, Tensor, labels, only
 
 SIZES = ("hidden_size", "num_hidden_layers", "vocab_size", "max_position_embeddings")

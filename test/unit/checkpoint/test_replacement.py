@@ -7,11 +7,11 @@ import psutil
 import pytest
 
 from sgl_eagle3.check import Launch, replacement
-from sgl_eagle3.check.findings import Refusal
 from sgl_eagle3.checkpoint import values
 from sgl_eagle3.checkpoint.hub_requests import cached_snapshot
 from sgl_eagle3.checkpoint.tensors import StoredTensor
 from sgl_eagle3.checkpoint.values import identify
+from sgl_eagle3.findings import Refusal
 from support import local_hub
 from support.checkpoints import Pair
 from support.local_hub import serving
@@ -49,7 +49,7 @@ def after_the_first(name, monkeypatch, change):
     monkeypatch.setattr(replacement, name, and_change)
 
 
-@pytest.mark.parametrize("moment", ["check", "read_bytes", "identify"])
+@pytest.mark.parametrize("moment", ["judge", "read_bytes", "identify"])
 @pytest.mark.parametrize("how", ["renamed", "overwritten", "there and back"])
 def test_a_head_that_changes_while_it_is_read_is_refused(pair, other, monkeypatch, moment, how):
     served, new = pair.head / WEIGHTS, other / WEIGHTS
@@ -88,7 +88,7 @@ def test_a_revision_is_resolved_once(pair, other, monkeypatch):
         monkeypatch.setattr(
             local_hub, "_digest", lambda data: commit if commit.encode() in data else digest(data)
         )
-        after_the_first("check", monkeypatch, move_the_branch)
+        after_the_first("judge", monkeypatch, move_the_branch)
         identity = read(pair, "owner/head", "new").identity
         assert identity.id == identify(other).id and identity.path.endswith(commit)
         with pytest.raises(Refusal, match="no revision v9"):

@@ -2,8 +2,8 @@
 
 import re
 
-from sgl_eagle3.check.spelling import nearest
 from sgl_eagle3.errors import sanitized
+from sgl_eagle3.launch.flags import nearest
 
 _MODELS = {
     "7.0": "V100",

@@ -5,10 +5,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
+from typing import Any, NamedTuple
 
-from sgl_eagle3.check.flag_file import FlagError
-from sgl_eagle3.check.options import is_flag
-from sgl_eagle3.check.shell import PROGRAM, find_launch, not_read, unknown, unknowns
+from sgl_eagle3.findings import Findings
+from sgl_eagle3.launch.flags import CONFIG, HEAD, TARGET, read_flags
+from sgl_eagle3.launch.options import VERSIONS, FlagError, find_flag, is_flag, options_of
+from sgl_eagle3.launch.settings import VARIABLES, Launch
+from sgl_eagle3.launch.shell import PROGRAM, find_launch, not_read, unknown, unknowns
+from sgl_eagle3.variables import switch
 
 CONTAINERS = ("docker", "nerdctl", "podman")
 _WITH_THEIR_OWN_ENVIRONMENT = ("sudo", "su", "ssh", "kubectl", "apptainer", "singularity", "tmux")
@@ -18,6 +22,8 @@ _PYTHON = re.compile(r"(.*/)?python[\d.]*")
 _ASSIGNMENT = re.compile(r"(?:--env=|-e=?)?([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _OF_SERVE_ONLY = {"--model-type": 1, "--dry-run": 0}  # and how many values each takes
 _MOST_SHELLS = 4  # within each other
+
+_PLUGIN = "SGL_EAGLE3"
 
 
 @dataclass
@@ -130,3 +136,68 @@ def _flags_of_serve(words: Sequence[str]) -> list[str]:
         else:
             flags.append(word)
     return ["--model-path", *flags] if flags and not is_flag(flags[0]) else flags
+
+
+def vet_unknowns(line: CommandLine) -> None:
+    """No report rests on an unknown. One that is only an ignored flag's value leaves a warning."""
+    for name in (_PLUGIN, *VARIABLES):
+        if what := unknowns([line.environment.get(name, "")]):
+            raise not_read(f"{what[0]}, which decides {name},")
+    needed = {*Launch.__dataclass_fields__, *(TARGET, HEAD)[len(line.models) :]}
+    for option in options_of(line.flags):
+        if what := unknowns([option.name, *option.values]):
+            flag = find_flag(option.name) if option.name else None
+            is_plain = flag and flag.takes(len(option.values)) and not flag.choices
+            if not (flag and is_plain) or flag.field in needed or flag.name == CONFIG:
+                raise not_read(what[0])
+            line.unread += what
+    if what := unknowns(line.models):
+        raise not_read(what[0])
+
+
+class LaunchToCheck(NamedTuple):
+    target: str
+    head: str | None
+    launch: Launch
+    findings: Findings  # on the line itself
+    ignored: list[str]  # the flags that do not bear on a draft
+
+
+def launch_to_check(line: CommandLine, gpus: tuple[str, ...], version: str | None) -> LaunchToCheck:
+    """Relative paths, such as that of --config, begin in the present folder."""
+    reading = read_flags(line.flags, [version] if version else VERSIONS)
+    values, found = reading.values, reading.findings
+    models = dict(zip((TARGET, HEAD), line.models, strict=False))
+    target, head = (models.get(name, values.get(name)) for name in (TARGET, HEAD))
+    algorithm = values.get("speculative_algorithm")
+    if not target or not (head or algorithm or line.is_whole):
+        missing = "head" if target else "target"
+        causes = [f"{each.message.splitlines()[0]}; {each.remedy}" for each in found]
+        raise FlagError(
+            "\n  ".join([f"no {missing} is given", *causes]),
+            "give TARGET and HEAD before the launch flags, or a line that names both",
+        )
+
+    given: dict[str, Any] = {"gpus": gpus}
+    if version:
+        given["sglang_version"] = tuple(map(int, version.split(".")))
+    if not algorithm and not head:
+        given["speculative_algorithm"] = "NONE"
+    elif not algorithm and line.is_whole:
+        found.warning(
+            "no-algorithm",
+            "this line names no algorithm, so SGLang would serve it without the head",
+            "the rest of this report is for EAGLE3",
+            remedy="add --speculative-algorithm EAGLE3",
+        )
+    for what in dict.fromkeys(line.unread):
+        remedy = "write it out, or set the variable for the check too"
+        found.warning("unknown-value", f"{what} is not read", remedy=remedy)
+    if switch(_PLUGIN, line.environment) is False:
+        found.warning(
+            "plugin-off",
+            "this launch has the plugin off, so the server would make no repairs",
+            remedy=f"leave out {_PLUGIN}",
+        )
+    launch = reading.launch(line.environment, **given)
+    return LaunchToCheck(target, head, launch, found, reading.ignored)

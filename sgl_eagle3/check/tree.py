@@ -1,16 +1,23 @@
-"""Rules on the drafting itself: the shape of a round, and how it is verified."""
+"""Rules on the shape of a draft, a tree or a chain, and on how it is verified."""
 
+from dataclasses import replace
 from typing import Any
 
 from sgl_eagle3.check.backend_table import BACKENDS, Device, devices_of
-from sgl_eagle3.check.findings import Findings
-from sgl_eagle3.check.launch import Launch
+from sgl_eagle3.check.backends import phases
+from sgl_eagle3.check.draft_attention import with_draft_window
 from sgl_eagle3.checkpoint import Plan, Tree
 from sgl_eagle3.checkpoint.target import TargetSpec
+from sgl_eagle3.errors import sanitized
+from sgl_eagle3.findings import Findings
+from sgl_eagle3.launch.settings import Launch
 
 CHAIN = Tree(3, 1, 4)
 LLAMA_TREE = Tree(5, 4, 8)
 NO_DRAFTS = Tree(0, 1, 1)
+
+# SGLang gives these pages of many tokens, on which it lets them verify no tree.
+_PAGED = ("cutedsl_mla", "flashmla", "hpc_ops", "intel_xpu", "trtllm_mha", "trtllm_mla")
 
 
 def choose_tree(
@@ -162,3 +169,48 @@ def _only_chains(target: TargetSpec, launch: Launch) -> str | None:
         ),
     }
     return next((name for name, is_given in obstacles.items() if is_given), None)
+
+
+def with_chain_if_better(plan: Plan, launch: Launch, is_governed: bool, found: Findings) -> Plan:
+    """Where the backend needs a chain, or does better with one. The backends stay as they are."""
+    tree = plan.tree
+    if tree is None or tree.topk == 1:
+        return plan
+    if name := _verifies_only_chains(plan, launch):
+        return replace(plan, tree=as_chain(tree, f"{sanitized(name)} attention", found))
+    if launch.speculative_eagle_topk is not None:
+        return plan
+    steps, tokens = launch.speculative_num_steps, launch.speculative_num_draft_tokens
+    chain = Tree.chain(tokens - 1 if tokens and not steps else tree.steps)
+    chained = replace(plan, tree=chain)
+    if is_governed and "fa3" in phases(plan):
+        reason = "fa3 verifies a length of its own for each request only in a chain"
+    elif _window(chained, launch) != _window(plan, launch):
+        reason = "a tree would cost the head its recommended window"
+    elif not is_governed and plan.recommended and plan.recommended.topk == 1:
+        reason = "the tree is for the governor, which is off"
+    else:
+        return plan
+    if steps or tokens or not plan.recommended:  # else neither the user nor SGLang expects a tree
+        found.repaired(
+            "tree",
+            f"drafting a chain, {chain}, instead of the tree {tree}",
+            reason,
+            remedy="none needed; --speculative-eagle-topk keeps a tree",
+        )
+    return chained
+
+
+def _verifies_only_chains(plan: Plan, launch: Launch) -> str | None:
+    """Among the backends that the check does not choose. A server knows SGLang's choice too."""
+    if not launch.on_gpu:
+        return None
+    for name in filter(None, phases(plan) if any(phases(plan)) else phases(launch)):
+        takes_pages = name in BACKENDS and BACKENDS[name].paged_trees
+        if name in _PAGED or (launch.page_size or 1) > 1 and not takes_pages:
+            return name
+    return None
+
+
+def _window(plan: Plan, launch: Launch) -> int | None:
+    return with_draft_window(plan, launch, Findings()).draft_window

@@ -1,13 +1,11 @@
-"""Findings, and the report that holds them."""
+"""What the check, a server or a command has found: a code, the facts and a remedy."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.errors import printable
 
 Level = Literal["error", "repaired", "warning"]
-Verdict = Literal["ok", "repaired", "unusable"]
 
 USE_ANOTHER_HEAD = "use a head trained for this target, or make one with `sgl-eagle3 train`"
 EXPORT_AGAIN = "export the head again with all its weights, from one training run"
@@ -63,38 +61,3 @@ class Findings(list[Finding]):
     @property
     def fatal(self) -> bool:
         return any(finding.level == "error" for finding in self)
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """Something that the verdict does not cover."""
-
-    part: str  # head, backends or flags
-    reason: str
-
-
-@dataclass(frozen=True)
-class Report:
-    """`plan` is None when the head is unusable, or when the launch is left to SGLang."""
-
-    findings: tuple[Finding, ...] = ()
-    plan: Plan | None = None
-    skipped: tuple[Skipped, ...] = field(default=(), compare=False)  # follows from the launch
-
-    @property
-    def verdict(self) -> Verdict:
-        levels = {finding.level for finding in self.findings}
-        return "unusable" if "error" in levels else "repaired" if "repaired" in levels else "ok"
-
-    @property
-    def passes_strictly(self) -> bool:
-        """Everything was checked, and at most repairs were needed."""
-        return not self.skipped and all(each.level == "repaired" for each in self.findings)
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "verdict": self.verdict,
-            "findings": [finding.to_json() for finding in self.findings],
-            "plan": self.plan.to_json() if self.plan else None,
-            "skipped": [asdict(each) for each in self.skipped],
-        }

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from sgl_eagle3.check.flag_file import FlagError
+from sgl_eagle3.launch.options import FlagError
 
 PROGRAM = re.compile(r"sglang\w*[./]launch_server|sglang[\s\\]+serve")
 _MARK, _BREAK, _QUOTE = "\0", "\1", "\2"  # around an unknown; between words; keeps "" a word

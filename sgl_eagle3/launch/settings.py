@@ -1,4 +1,4 @@
-"""The launch flags that bear on a draft."""
+"""`Launch`: the flags, variables and hardware of a launch that bear on a draft."""
 
 import contextlib
 import os
