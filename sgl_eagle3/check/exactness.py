@@ -13,8 +13,6 @@ from sgl_eagle3.checkpoint import Plan, Tree
 from sgl_eagle3.findings import Findings
 from sgl_eagle3.launch.settings import RUST_SERVER, SIMULATED_ACCEPTS, TREE_WINDOW, Launch
 
-# A server makes these repairs in its arguments, with a Plan or without.
-CODES = ("tree-window", "greedy-verify", "grammar", "mixed-chunk")
 _CORRECTED = f"with {TREE_WINDOW}=1 and --attention-backend {PORTABLE}"
 
 

@@ -98,15 +98,11 @@ def _automatic(declared: str | None, fallback: str = "float16") -> str:
     return declared if declared is not None and declared in _HALVES else fallback
 
 
-def needs_a_checkpoint(method: str) -> bool:
-    return any(name in method for name in _NEED_A_CHECKPOINT)
-
-
 def _for_plain_weights(head: HeadSpec, launch: Launch, found: Findings) -> str | None:
     asked = launch.speculative_draft_model_quantization
     if asked == "unquant":
         return None
-    if asked and not needs_a_checkpoint(asked):
+    if asked and not any(name in asked for name in _NEED_A_CHECKPOINT):
         return asked
     stated = head.quantization_config["quant_method"] if head.quantization_config else None
     method = asked or stated or launch.quantization

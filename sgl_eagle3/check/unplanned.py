@@ -3,31 +3,22 @@
 import os
 from dataclasses import replace
 
-from sgl_eagle3.check.exactness import CODES
 from sgl_eagle3.check.geometry import check_geometry, check_sharding, hidden_size
 from sgl_eagle3.check.head_config import check_architecture
 from sgl_eagle3.check.kind import check_kind
 from sgl_eagle3.check.taps import check_width, tap_counts
-from sgl_eagle3.check.tensors import needs_a_checkpoint
 from sgl_eagle3.check.vocabulary import check_vocabulary
 from sgl_eagle3.checkpoint.families import NEWEST_SGLANG
 from sgl_eagle3.checkpoint.faults import NotUnderstood
 from sgl_eagle3.checkpoint.head import HeadSpec, Kind
 from sgl_eagle3.checkpoint.target import Outline, TargetSpec, UnplannedTarget
 from sgl_eagle3.findings import CONVERT, Finding, Findings, Level
-from sgl_eagle3.launch.settings import LONGER_CONTEXT, Launch
+from sgl_eagle3.launch.settings import Launch
 
-_ALWAYS_FATAL = ("backend", "dtype", "fc-width", "geometry", "tap-final", "tree")
-_OF_THE_FLAGS = ("algorithm", "backend", "backend-sinks", "tree")
+# A launch is given up on at the vocabulary or before, so no later rule's repair gets here.
+_ALWAYS_FATAL = ("backend", "fc-width", "geometry", "tap-final")
+_OF_THE_FLAGS = ("algorithm", "backend")
 _SERVE_A_COPY = "serve the copy that `sgl-eagle3 convert TARGET HEAD --out DIR` writes"
-_REMEDIES = {
-    "context": f"set {LONGER_CONTEXT}=1, or lower --context-length",
-    "dtype": "launch with the target's dtype in --dtype",
-    "quantization": "give the head's own format, or unquant, in "
-    "--speculative-draft-model-quantization",
-    "tree": "give --speculative-num-steps, --speculative-eagle-topk and "
-    "--speculative-num-draft-tokens those values",
-}
 
 
 def check_in_outline(
@@ -80,35 +71,27 @@ def _check_gives_taps(head: HeadSpec, outline: Outline, launch: Launch, found: F
         )
 
 
-def withdraw_repairs(head: HeadSpec, launch: Launch, found: Findings, can_convert: bool) -> None:
+def withdraw_repairs(head: HeadSpec, found: Findings, can_convert: bool) -> None:
     """Each becomes an error if SGLang alone cannot survive the fault, and else a warning."""
     correct = _SERVE_A_COPY if can_convert else "correct the head's config.json"
-    found[:] = [each for each in found if each.code not in CODES]  # judged anew
     for at, finding in enumerate(found):
         if finding.level == "repaired":
-            fatal = _stops_sglang(finding, head, launch)
+            fatal = _stops_sglang(finding, head)
             effect = "SGLang will fail without" if fatal else "this launch goes without"
             message = f"{effect} a repair that cannot be made here\n{finding.message}"
             level: Level = "error" if fatal else "warning"
             found[at] = Finding(finding.code, level, message, _remedy(finding, correct))
 
 
-def _stops_sglang(finding: Finding, head: HeadSpec, launch: Launch) -> bool:
-    if launch.decrypted_draft_config_file and finding.code not in _OF_THE_FLAGS:
-        return False  # SGLang reads another config than the one that was judged
-    asked = launch.speculative_draft_model_quantization or launch.quantization or ""
+def _stops_sglang(finding: Finding, head: HeadSpec) -> bool:
     depends = {
-        "context": not launch.allows_longer_context,
         "dialect": not head.claims.stock_builds_it,
         "draft-vocabulary": "draft_vocab_size" in head.claims.sizes,
-        "quantization": needs_a_checkpoint(asked),
     }
     return depends.get(finding.code, finding.code in _ALWAYS_FATAL)
 
 
 def _remedy(finding: Finding, correct: str) -> str:
-    if finding.code in _REMEDIES:
-        return _REMEDIES[finding.code]
     if finding.code in _OF_THE_FLAGS or finding.remedy not in (CONVERT, "none needed"):
-        return finding.remedy.replace("none needed; ", "").replace("does the same", "makes it")
+        return finding.remedy.removeprefix("none needed; ")
     return correct

@@ -109,7 +109,7 @@ def _read_and_plan(target: str, head: str | None, launch: Launch, found: Finding
     except (NotUnderstood, HubUnreachable) as limit:
         if found.fatal and isinstance(limit, NotUnderstood):
             return None  # refused, so nothing is left to SGLang
-        withdraw_repairs(head_spec, launch, found, can_convert=isinstance(target_spec, TargetSpec))
+        withdraw_repairs(head_spec, found, can_convert=isinstance(target_spec, TargetSpec))
         raise
 
 
@@ -148,9 +148,6 @@ def _plan(
         check_layout(launch, found)
     plan = make_plan(head, target, launch, found)
     check_refusals(target, launch, found)
-    if feature := launch.feature_left_to_sglang:
-        remedy = "none needed if SGLang serves it; else serve what `sgl-eagle3 convert` writes"
-        raise NotUnderstood(f"with {feature}, the server makes no repairs", remedy)
     if not (found.fatal or launch.is_resolving):
         exact_arguments(plan, launch, False, found)  # the Plan's tree already suits a window
     return None if found.fatal else plan

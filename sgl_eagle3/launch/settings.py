@@ -13,13 +13,12 @@ TREE_WINDOW = "SGL_EAGLE3_TREE_WINDOW"
 RECOMMENDED_WINDOW = "SGL_EAGLE3_RECOMMENDED_WINDOW"
 STEERING = {"eagle3_lookup": "SGL_EAGLE3_LOOKUP", "eagle3_governor": "SGL_EAGLE3_GOVERNOR"}
 SIMULATED_ACCEPTS = "SGLANG_SIMULATE_ACC_LEN"
-LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 RUST_SERVER = "SGLANG_RUST_SERVER"
 _INTERPRET = "TRITON_INTERPRET"
 # All that `environment_fields` reads.
 VARIABLES = (
     *(TREE_WINDOW, RECOMMENDED_WINDOW, *STEERING.values()),
-    *(SIMULATED_ACCEPTS, LONGER_CONTEXT, RUST_SERVER, _INTERPRET),
+    *(SIMULATED_ACCEPTS, RUST_SERVER, _INTERPRET),
 )
 _TRUE_TO_SGLANG = ("1", "true", "yes", "y")
 
@@ -29,7 +28,6 @@ def environment_fields(environment: Mapping[str, str], device: str | None) -> di
     found: dict[str, Any] = {
         "corrects_tree_window": tree_window_switch(device, environment),
         "takes_recommended_window": switch(RECOMMENDED_WINDOW, environment) is not False,
-        "allows_longer_context": environment.get(LONGER_CONTEXT, "").lower() in _TRUE_TO_SGLANG,
         "has_rust_server": environment.get(RUST_SERVER, "").lower() in _TRUE_TO_SGLANG,
         "interprets_triton": environment.get(_INTERPRET) == "1",
     }
@@ -139,7 +137,6 @@ class Launch:
     kernels: frozenset[str] = USUAL_KERNELS  # those that are installed, by import name
     corrects_tree_window: bool = False  # whether tree verification places the window by depth
     takes_recommended_window: bool = True
-    allows_longer_context: bool = False
     interprets_triton: bool = False
     has_rust_server: bool = False
     simulated_accept_length: float = 0  # off unless it is above 0

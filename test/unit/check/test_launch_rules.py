@@ -110,6 +110,8 @@ def test_where_our_worker_cannot_run_nothing_is_drafted(pair, flags):
     report = pair.report(**flags)
     assert "SGL_EAGLE3=0" in only(report, "error[not-exact]").remedy
     assert report.plan is None
+    pair.config["max_position_embeddings"] = 64  # SGLang alone would fail on it, but never sees it
+    assert labels(pair.report(**flags)) == ["repaired[context]", "error[not-exact]"]
     pair.target["hidden_size"] = 64
     assert "error[fc-width]" in labels(pair.report(**flags))
 

@@ -8,7 +8,6 @@ import pytest
 from sgl_eagle3.check import Launch, Tree, check
 from sgl_eagle3.checkpoint.export import sglang_config, stock_gaps
 from sgl_eagle3.cli.main import main
-from sgl_eagle3.launch.settings import environment_fields
 from support.checkpoints import IDS, Pair, Tensor, labels, only
 
 SIZES = ("hidden_size", "num_hidden_layers", "vocab_size", "max_position_embeddings")
@@ -165,29 +164,18 @@ def test_a_tree_meets_the_limits_of_the_family(pair, architecture, flags, topk, 
     ("changes", "flags", "label"),
     [
         ({"architectures": ["LlamaForCausalLM"]}, {}, "error[dialect]"),
-        ({"torch_dtype": "float16"}, {}, "error[dtype]"),
-        ({"max_position_embeddings": 64}, {}, "error[context]"),
         ({"target_hidden_size": 64}, {}, "error[fc-width]"),
-        ({}, {"speculative_num_steps": 2}, "error[tree]"),
-        ({}, {"quantization": "awq"}, "error[quantization]"),
-        ({}, {"quantization": "fp8"}, "warning[quantization]"),
-        ({"norm_before_residual": True}, {}, "warning[switch]"),
-        ({"target_model_name_or_path": "another"}, {}, "warning[other-target]"),
-        ({"torch_dtype": "float16"}, {"decrypted_draft_config_file": "a"}, "warning[dtype]"),
+        ({"intermediate_size": 8}, {}, "error[geometry]"),
+        ({"draft_vocab_size": 8}, {}, "error[draft-vocabulary]"),
+        ({"tie_word_embeddings": True}, {}, "warning[lm-head]"),
+        ({}, {"speculative_algorithm": "EAGLE"}, "warning[algorithm]"),
     ],
 )
 def test_a_launch_left_to_sglang_keeps_what_was_established(pair, changes, flags, label):
     pair.config |= changes
-    report = pair.report(enable_multi_layer_eagle=True, **flags)
-    last = "warning[not-checked]" if label.startswith("error") else "error[not-exact]"
-    assert (labels(report), report.plan) == ([label, last], None)
+    report = on(pair, "NovelForCausalLM").report(**flags)
+    assert (labels(report), report.plan) == ([label, "warning[not-checked]"], None)
     assert "none needed" not in report.findings[0].remedy
-
-
-def test_a_short_head_is_no_error_where_sglang_may_extend_it(pair):
-    pair.config["max_position_embeddings"] = 64
-    variables = environment_fields({"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}, None)
-    assert labels(pair.report(enable_multi_layer_eagle=True, **variables))[0] == "warning[context]"
 
 
 @pytest.mark.parametrize(
