@@ -16,8 +16,7 @@ from sgl_eagle3.findings import CONVERT, Finding, Findings, Level
 from sgl_eagle3.launch.settings import Launch
 
 # A launch is given up on at the vocabulary or before, so no later rule's repair gets here.
-_ALWAYS_FATAL = ("backend", "fc-width", "geometry", "tap-final")
-_OF_THE_FLAGS = ("algorithm", "backend")
+_ALWAYS_FATAL = ("fc-width", "geometry", "tap-final")
 _SERVE_A_COPY = "serve the copy that `sgl-eagle3 convert TARGET HEAD --out DIR` writes"
 
 
@@ -75,7 +74,8 @@ def withdraw_repairs(head: HeadSpec, found: Findings, can_convert: bool) -> None
     """Each becomes an error if SGLang alone cannot survive the fault, and else a warning."""
     correct = _SERVE_A_COPY if can_convert else "correct the head's config.json"
     for at, finding in enumerate(found):
-        if finding.level == "repaired":
+        # The CPU platform replaces a GPU's backend with a Plan or without.
+        if finding.level == "repaired" and finding.code != "backend":
             fatal = _stops_sglang(finding, head)
             effect = "SGLang will fail without" if fatal else "this launch goes without"
             message = f"{effect} a repair that cannot be made here\n{finding.message}"
@@ -92,6 +92,6 @@ def _stops_sglang(finding: Finding, head: HeadSpec) -> bool:
 
 
 def _remedy(finding: Finding, correct: str) -> str:
-    if finding.code in _OF_THE_FLAGS or finding.remedy not in (CONVERT, "none needed"):
+    if finding.remedy not in (CONVERT, "none needed"):
         return finding.remedy.removeprefix("none needed; ")
     return correct

@@ -23,10 +23,9 @@ from sgl_eagle3.findings import USE_ANOTHER_HEAD, Findings
 from sgl_eagle3.launch.flags import misspelt_choices
 from sgl_eagle3.launch.settings import Launch
 
-_DEFAULT_LAUNCH = Launch()
-
 logger = logging.getLogger(__name__)
 
+_DEFAULT_LAUNCH = Launch()
 _READABLE_FORMATS = ("auto", "safetensors", "fastsafetensors", "pt")
 
 

@@ -169,13 +169,14 @@ def test_a_tree_meets_the_limits_of_the_family(pair, architecture, flags, topk, 
         ({"draft_vocab_size": 8}, {}, "error[draft-vocabulary]"),
         ({"tie_word_embeddings": True}, {}, "warning[lm-head]"),
         ({}, {"speculative_algorithm": "EAGLE"}, "warning[algorithm]"),
+        ({}, {"device": "cpu", "attention_backend": "fa3"}, "repaired[backend]"),
     ],
 )
 def test_a_launch_left_to_sglang_keeps_what_was_established(pair, changes, flags, label):
     pair.config |= changes
     report = on(pair, "NovelForCausalLM").report(**flags)
     assert (labels(report), report.plan) == ([label, "warning[not-checked]"], None)
-    assert "none needed" not in report.findings[0].remedy
+    assert ("none needed" in report.findings[0].remedy) == label.startswith("repaired")
 
 
 @pytest.mark.parametrize(
