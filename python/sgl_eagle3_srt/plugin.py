@@ -4,34 +4,91 @@ import logging
 import multiprocessing
 from importlib.metadata import version
 
-from sgl_eagle3.errors import sanitized
 from sgl_eagle3.variables import is_off
-from sgl_eagle3_srt import tiers
-from sgl_eagle3_srt.base.seams import FLAGS
+from sgl_eagle3_srt import seams
 from sgl_eagle3_srt.compat import hooks, tier, versions
+from sgl_eagle3_srt.compat.tier import Tier
 from sgl_eagle3_srt.cpu.activation import is_active
-from sgl_eagle3_srt.speculative.seams import SPECULATIVE
-from sgl_eagle3_srt.streams.seams import STREAMS
-from sgl_eagle3_srt.workarounds.seams import WORKAROUNDS
 
 logger = logging.getLogger("sgl_eagle3")
 
-# One corrects a figure, and without the other a tree becomes a chain.
-_DISPENSABLE = ("accept_rate", "tree_window")
+# In the order in which they are applied. Each comment says what happens without that tier.
+TIERS = [
+    # Only their variables work.
+    Tier("flags", "base.flags"),
+    # SGLang 0.5.23 shows its keys.
+    Tier("keys", "live.keys"),
+    # A launch on the CPU stops.
+    Tier(
+        "cpu",
+        "cpu.defaults cpu.graph_backend cpu.attention cpu.layers cpu.cache_ops cpu.tree_ops "
+        "cpu.sampling_ops cpu.distributed",
+        seams.CPU,
+    ),
+    # Stock EAGLE3 runs unchecked, or stops under --eagle3-on-fault error.
+    Tier("launch", "launch.check launch.resolved launch.fallback", seams.LAUNCH),
+    # /server_info has no `eagle3`, and the accept rate is wrong where the draft's size varies.
+    Tier("reports", "workarounds.reports", seams.REPORTS, ("launch",)),
+    # A tree in a sliding window becomes a chain, and plain decoding there is SGLang's own.
+    Tier("triton_window", "workarounds.triton_window", seams.TRITON_WINDOW, ("launch",)),
+    # The server is plain, since drafts could change a reply.
+    Tier(
+        "corrections",
+        "workarounds.sampler workarounds.context_limit workarounds.stops "
+        "workarounds.token_by_token",
+        seams.CORRECTIONS,
+        ("launch",),
+    ),
+    # The server is plain.
+    Tier(
+        "speculative",
+        "base.draft_trace models.planned models.head models.aux_hidden_states speculative.worker "
+        "speculative.startup",
+        seams.SPECULATIVE,
+        ("launch",),
+    ),
+    # Drafts have a fixed size, and no lookup.
+    Tier(
+        "adaptive",
+        "adaptive.worker adaptive.memory",
+        seams.ADAPTIVE,
+        ("corrections", "speculative"),
+    ),
+    # Weight updates behave as in stock SGLang, and swaps are refused.
+    Tier(
+        "weight_sync",
+        "weight_sync.head_updater weight_sync.routing",
+        seams.WEIGHT_SYNC,
+        ("speculative",),
+    ),
+    # `train` and `probe` need --engine transformers.
+    Tier("recording", "models.aux_hidden_states live.trainer_states", seams.RECORDING),
+    # There are no counters, no /eagle3 routes and no recording of traffic.
+    Tier(
+        "live",
+        "base.draft_trace live.ranks live.traffic live.monitor live.install",
+        seams.LIVE,
+        ("launch",),
+    ),
+    # A step on the CPU is SGLang's own, and slower.
+    Tier("cpu_adaptive", "cpu.adaptive.fast_path", seams.CPU_ADAPTIVE, ("cpu", "adaptive")),
+]
+
+
+def wanted(*, on_cpu: bool, is_enabled: bool) -> list[Tier]:
+    """Under SGL_EAGLE3=0 the same command line must still parse, run, and keep its keys secret."""
+    tiers = [each for each in TIERS if on_cpu or not each.name.startswith("cpu")]
+    return [each for each in tiers if is_enabled or each.name in ("flags", "keys", "cpu")]
 
 
 def install() -> None:
-    wanted = tiers.wanted(on_cpu=is_active(), is_enabled=not is_off("SGL_EAGLE3"))
-    missing = {}
-    for each in wanted:
-        can_run = each in FLAGS if tier.IS_TOO_OLD else all(map(tier.is_live, each.needs))
-        if can_run and (broken := hooks.first_broken(each.seams)):
-            seam, error = broken
-            missing[each.name] = f"{seam.target.rpartition('.')[2]}: {sanitized(error)}"
+    tiers, missing = wanted(on_cpu=is_active(), is_enabled=not is_off("SGL_EAGLE3")), {}
+    for each in tiers:
+        can_run = each.name == "flags" if tier.IS_TOO_OLD else all(map(tier.is_live, each.needs))
+        if can_run and (misfit := each.misfit()):
+            missing[each.name] = misfit
         tier.states[each.name] = can_run and each.name not in missing
-    hooks.apply(seam for each in wanted if tier.is_live(each.name) for seam in each.seams)
-    corrections = (each.name for each in (SPECULATIVE, *WORKAROUNDS, *STREAMS))
-    tier.for_exact_replies[:] = [name for name in corrections if name not in _DISPENSABLE]
+    hooks.apply(seam for each in tiers if tier.is_live(each.name) for seam in each.seams())
     if multiprocessing.parent_process() is not None:
         return
     if tier.IS_TOO_OLD:

@@ -174,7 +174,9 @@ def test_a_launch_that_is_wrong_without_speculation_too_gets_sglangs_own_error(s
 
 @pytest.mark.parametrize("flags", [(), ("--load-format", "dummy"), ("--enable-multi-layer-eagle",)])
 def test_without_a_correction_the_server_is_plain(serve, flags):
-    ours, stopped = serve([Case(flags=flags), Case(flags=flags + STOP)], missing="stops").values()
+    ours, stopped = serve(
+        [Case(flags=flags), Case(flags=flags + STOP)], missing="corrections"
+    ).values()
     assert (ours.refusal, ours["speculative_algorithm"]) == (None, None)
     assert stopped.refusal == "SystemExit(1)"
 

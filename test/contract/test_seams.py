@@ -12,12 +12,17 @@ from support import source_scan
 
 pytestmark = pytest.mark.both_versions
 
+OLD_SAMPLER = (
+    *("sampling_softmax", "need_top_p_sampling"),
+    *("acc_additive_penalties", "acc_scaling_penalties"),
+)
+
 # SGLang is imported once; each case then runs in a fork of its own.
 SCRIPT = """
-import dataclasses, gc, json, logging, os
+import dataclasses, gc, json, logging, os, sys
 from sglang.srt.plugins import hook_registry, load_plugins
-from sgl_eagle3_srt import tiers
-from sgl_eagle3_srt.compat import hooks, tier
+from sgl_eagle3_srt import plugin
+from sgl_eagle3_srt.compat import hooks, tier, versions
 
 def run(case, change):
     if os.fork() == 0:
@@ -38,19 +43,23 @@ def remove(target):
 
 os.environ["SGLANG_PLUGINS"] = "sgl_eagle3"  # one of SGLang's dependencies brings hooks too
 hook_registry._propagate_patch = lambda *_: 0  # slow, and nothing is served here
-wanted = tiers.wanted(on_cpu=True, is_enabled=True)
+wanted = plugin.wanted(on_cpu=True, is_enabled=True)
 for each in wanted:
-    hooks.first_broken(each.seams)
+    each.misfit()
 gc.freeze()
 print("result", json.dumps({"tiers": {
-    each.name: {"needs": each.needs, "seams": [
-        {"kind": type(seam).__name__} | dataclasses.asdict(seam) for seam in each.seams
+    each.name: {"needs": each.needs, "modules": each.modules.split(), "seams": [
+        {"kind": type(seam).__name__} | dataclasses.asdict(seam) for seam in each.seams()
     ]} for each in wanted
 }}), flush=True)
 run("intact", lambda: None)
 for each in wanted:
-    if each.seams:
-        run(each.name, lambda: remove(each.seams[-1].target))
+    if seams := each.seams():
+        run(each.name, lambda: remove(seams[-1].target))
+run("import", lambda: sys.modules.update({"sgl_eagle3_srt.adaptive.memory": None}))
+reducer = "srt.distributed.device_communicators.custom_all_reduce_v2.CustomAllReduceV2"
+pending = [name for name in versions.PENDING_INPUTS if hooks.Attributes(reducer, name).holds()]
+print("result", json.dumps({"pending": pending}), flush=True)
 run("parameter", lambda: setattr(
     hooks.theirs("srt.model_loader.utils"), "get_model_architecture", lambda config: None
 ))
@@ -115,13 +124,27 @@ def test_a_lost_name_costs_only_the_tiers_that_need_it(results, tiers):
     ("case", "tier", "named"),
     [
         ("parameter", "speculative", "get_model_architecture: it no longer takes model_config"),
-        ("attribute", "adaptive", "Req: it no longer has extend_end"),
+        ("attribute", "corrections", "Req: it no longer has rid"),
+        ("import", "adaptive", "adaptive (an import: "),
     ],
 )
-def test_so_does_a_lost_parameter_or_attribute(results, case, tier, named):
+def test_so_does_a_lost_parameter_attribute_or_import(results, case, tier, named):
     outcome = Outcome(*results[case])
     assert tier in outcome.off and outcome.states["launch"] and outcome.states["flags"]
     assert named in outcome.messages[0][1]
+
+
+def test_the_fallback_knows_where_the_all_reduce_keeps_its_addresses(results):
+    assert results["pending"]
+
+
+def test_every_hook_belongs_to_a_tier(tiers):
+    hooking = {
+        ".".join(path.relative_to(source_scan.ROOT).with_suffix("").parts)
+        for path in source_scan.ROOT.rglob("*.py")
+        if re.search(r"^@(Around|Replace|Resolution|SetUp|Supply)\(", path.read_text(), re.M)
+    }
+    assert hooking == {module for tier in tiers.values() for module in tier["modules"]}
 
 
 def test_every_name_that_the_source_relies_on_is_listed(tiers):
@@ -132,22 +155,23 @@ def test_every_name_that_the_source_relies_on_is_listed(tiers):
 
     folders = {
         "models": ["speculative"],
-        "speculative": ["all_reduce_cleanup"],
-        "cpu": ["cpu_speculation", "cpu_8_bits", "cpu_distributed"],
         "cpu/adaptive": ["cpu_adaptive"],
         "live": ["live", "keys", "recording"],
     }
+    # What only the other version's sampler has is listed only there.
+    is_old = "penalizer_orchestrator" in listed("corrections")
+    other_versions = () if is_old else OLD_SAMPLER
     unlisted = {}
     for path in source_scan.ROOT.rglob("*.py"):
         module = path.relative_to(source_scan.ROOT).with_suffix("")
         folder, dotted = str(module.parent), ".".join(module.parts)
-        if folder in ("base", "compat", "cpu/kernels", ".") or path.name == "seams.py":
+        if folder in ("base", "compat", "cpu/kernels", "."):
             continue
         owners = folders.get(folder, [folder])
-        if folder in ("workarounds", "streams"):
-            owners = [name for name in tiers if f"{dotted}." in json.dumps(tiers[name]["seams"])]
+        if folder == "workarounds":
+            owners = [name for name in tiers if dotted in tiers[name]["modules"]]
+            owners = owners or ["corrections"]  # it has no hook of its own
         names = source_scan.relied_on(path, per_step=folder.endswith(("adaptive", "live")))
-        # A workaround that this version does not need has no seams.
-        if owners and (missing := names.difference(*map(listed, owners))):
+        if missing := names.difference(*map(listed, owners), other_versions):
             unlisted[dotted] = sorted(missing)
     assert unlisted == {}

@@ -96,8 +96,8 @@ def test_a_backend_conflict_ends_both_nodes_and_names_the_flag(launch, two_nodes
 @pytest.mark.slow
 def test_nodes_with_different_tiers_go_plain(launch, two_nodes, target, head):
     with (
-        two_nodes(*flags(target, head), env={"TEST_BREAK_TIERS": "tree_window"}) as (cluster, _),
+        two_nodes(*flags(target, head), env={"TEST_BREAK_TIERS": "triton_window"}) as (cluster, _),
         launch(*flags(target, head), *cluster) as server,
     ):
         assert_lossless(server, target)
-        assert "tier tree_window is live on rank 0, and off on rank 1" in server.log
+        assert "tier triton_window is live on rank 0, and off on rank 1" in server.log

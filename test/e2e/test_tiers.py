@@ -10,13 +10,7 @@ from support import eagle
 from support.eagle import GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, flags
 
 # Without these the others have nothing to run on; each has a test of its own.
-FOUNDATIONS = ("cpu", "cpu_speculation", "launch", "speculative", "flags", "server_info")
-# Without one of these, drafts could change a reply.
-CORRECTIONS = (
-    *("stops", "partial_stops", "split_characters", "token_by_token"),
-    *("sampler", "joint_filters", "min_p", "context_limit", "decode_window"),
-    *("zero_steps", "plugin_loading"),
-)
+FOUNDATIONS = ("flags", "cpu", "launch", "reports", "corrections", "speculative")
 # Each of these stands down with the tiers beside it.
 BUILT_ON = {"cpu_adaptive": {"adaptive"}}
 
@@ -38,9 +32,7 @@ def assert_said_once(log, *names):
 def leaves(launch, target, head):
     with launch(*flags(target, head)) as server:
         assert tiers_off(server) == set()
-        return [
-            name for name in eagle.status(server)["tiers"] if name not in FOUNDATIONS + CORRECTIONS
-        ]
+        return [name for name in eagle.status(server)["tiers"] if name not in FOUNDATIONS]
 
 
 def test_the_guarded_head_serves_without_any_other_tier(launch, target, head, leaves):
@@ -64,7 +56,7 @@ def test_each_tier_in_turn(launch, target, head, leaves):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["flags", "server_info"])
+@pytest.mark.parametrize("name", ["flags", "reports"])
 def test_without_the_flags_or_the_report_the_head_is_still_guarded(launch, target, head, name):
     with launch(*flags(target, head), env=broken(name)) as server:
         eagle.assert_drafts_as(head, server)
@@ -72,14 +64,14 @@ def test_without_the_flags_or_the_report_the_head_is_still_guarded(launch, targe
         assert_said_once(server.log, name)
 
 
-@pytest.mark.parametrize("names", [("speculative",), CORRECTIONS], ids=["worker", "corrections"])
-def test_without_the_worker_or_a_correction_the_server_is_plain(launch, target, head, names):
-    with launch(*flags(target, head), env=broken(*names)) as server:
+@pytest.mark.parametrize("name", ["speculative", "corrections"])
+def test_without_the_worker_or_a_correction_the_server_is_plain(launch, target, head, name):
+    with launch(*flags(target, head), env=broken(name)) as server:
         assert_lossless(server, target)
         status = eagle.status(server)
         assert (status["mode"], eagle.codes(server)) == ("plain", ["not-exact"])
-    assert all(name in status["findings"][0]["message"] for name in names)
-    assert_said_once(server.log, *names)
+    assert name in status["findings"][0]["message"]
+    assert_said_once(server.log, name)
 
 
 def test_without_the_check_stock_eagle3_runs_unless_faults_are_errors(launch, target, head):
@@ -93,17 +85,10 @@ def test_without_the_check_stock_eagle3_runs_unless_faults_are_errors(launch, ta
     assert_said_once(failure.log, "launch")
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cpu_speculation", marks=pytest.mark.slow)])
-def test_a_cpu_launch_without_its_tier_stops_with_the_reason(launch, target, head, name):
-    failure = launch.failing(*flags(target, head), env=broken(name))
+def test_a_cpu_launch_without_its_tier_stops_with_the_reason(launch, target, head):
+    failure = launch.failing(*flags(target, head), env=broken("cpu"))
     assert failure.status == 1 and "needs the CPU platform's tier" in failure.log
-    assert_said_once(failure.log, name)
-
-
-@pytest.mark.slow
-def test_a_plain_cpu_server_needs_no_speculation_operators(launch, target):
-    with launch(*flags(target), env=broken("cpu_speculation")) as server:
-        assert_lossless(server, target)
+    assert_said_once(failure.log, "cpu")
 
 
 ON_AN_OLD_SGLANG = """

@@ -95,11 +95,10 @@ def _import_sglang():
 
     import sglang.srt.layers.attention.aiter_backend  # noqa: F401  (it rejects an inert aiter)
 
-    from sgl_eagle3_srt import tiers
-    from sgl_eagle3_srt.compat import hooks
+    from sgl_eagle3_srt import plugin
 
-    for tier in tiers.wanted(on_cpu=False, is_enabled=True):
-        hooks.first_broken(tier.seams)  # imports all that the plugin hooks, and changes nothing
+    for tier in plugin.wanted(on_cpu=False, is_enabled=True):
+        tier.misfit()  # imports all that the plugin hooks, and changes nothing
 
 
 def _serve_both(stock, with_plugin):

@@ -10,11 +10,10 @@ import sglang.srt.layers.attention.deepseek_v4_backend  # noqa: F401
 import torch
 from sglang.srt.entrypoints import http_server
 
-from sgl_eagle3_srt import tiers
-from sgl_eagle3_srt.compat import hooks
+from sgl_eagle3_srt import plugin
 
-for tier in tiers.wanted(on_cpu=True, is_enabled=True):
-    hooks.first_broken(tier.seams)  # imports our modules, and changes nothing
+for tier in plugin.TIERS:
+    tier.misfit()  # imports our modules, and changes nothing
 torch._dynamo.trace_rules.get_torch_obj_rule_map()
 # The warm-up sleeps for a second before it first looks for the server.
 http_server.time = SimpleNamespace(**vars(time) | {"sleep": lambda wait: time.sleep(wait / 10)})

@@ -201,7 +201,7 @@ def _build_backends(prefill, decode, draft, topk):
 def gpus_without_cuda():
     import torch
 
-    from sgl_eagle3_srt.launch.gpus import local_gpus
+    from sgl_eagle3_srt.launch.arguments import local_gpus
 
     placement = {"tp_size": 2, "dp_size": 1, "nnodes": 1, "base_gpu_id": 0, "gpu_id_step": 1}
     with mock.patch.object(torch.cuda, "get_device_properties", side_effect=AssertionError):
@@ -213,16 +213,17 @@ def tree_window(flags, switch, is_live):
     from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
     from sgl_eagle3_srt.compat import tier
-    from sgl_eagle3_srt.workarounds.tree_window import correct_backend
+    from sgl_eagle3_srt.workarounds.triton_window import correct_backend
 
     os.environ["SGL_EAGLE3_TREE_WINDOW"] = switch
-    tier.states["tree_window"] = is_live
+    tier.states["triton_window"] = is_live
     server_args = parse(flags)
     outcome = _outcome(server_args)
     topk = outcome["speculative_eagle_topk"]
     backend = mock.MagicMock(topk=topk, enable_deterministic=False, sliding_window_size=127)
     stock = backend.forward_extend = TritonAttnBackend.forward_extend
     runner = SimpleNamespace(server_args=server_args, device="cuda", is_draft_worker=False)
+    runner.model_config = SimpleNamespace(hf_text_config=SimpleNamespace(sliding_window=128))
     correct_backend(lambda *_: None, backend, runner)
     return outcome.findings[-1], topk, backend.forward_extend is not stock
 

@@ -10,7 +10,7 @@ ROOT = Path(sgl_eagle3_srt.__file__).parent
 # What the decode loop reads from these has no fallback behind it.
 _PER_STEP = ("request", "batch", "result", "batch_result")
 _OUR_BASES = ("__init__", "verify_lens", "handle")  # what `super()` finds in ours or FastAPI's
-_NOT_SGLANGS = ("torch", "draft")
+_NOT_SGLANGS = ("torch", "draft", "head")
 
 
 def _nodes(paths):
@@ -36,7 +36,7 @@ def relied_on(path, per_step=False):
         for node in nodes
         if isinstance(node, ast.ImportFrom) and node.module.startswith("sglang")
         for alias in node.names
-        if alias.asname == "stock"
+        if (alias.asname or "").startswith("stock")
     }
     for node in nodes:
         match node:

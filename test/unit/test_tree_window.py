@@ -8,7 +8,7 @@ import torch
 
 from sgl_eagle3.launch.settings import TREE_WINDOW, tree_window_switch
 from sgl_eagle3_srt.cpu.kernels.graph import Graph
-from sgl_eagle3_srt.workarounds.tree_window import windowed_masks
+from sgl_eagle3_srt.workarounds.triton_window import windowed_masks
 
 NODES = 9
 

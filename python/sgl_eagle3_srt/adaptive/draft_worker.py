@@ -13,11 +13,60 @@ from torch import Tensor
 
 from sgl_eagle3.drafting.budget import Packing
 from sgl_eagle3.drafting.tree import Beam
-from sgl_eagle3_srt.adaptive.deferred_extend import DeferredDraftExtend
 from sgl_eagle3_srt.adaptive.governor import Governor
 from sgl_eagle3_srt.adaptive.merger import Draft, DraftMerger
-from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import patched
+from sgl_eagle3_srt.compat.protocols import Batch, StepResult
+from sgl_eagle3_srt.models.head import Eagle3Head
 from sgl_eagle3_srt.speculative.worker import Eagle3DraftWorker
+
+_MOST_TOKENS = 256
+
+
+class DeferredDraftExtend:
+    """The head's KV while it rests, written for many tokens at once before it next runs."""
+
+    def __init__(self, draft_runner: Any) -> None:
+        self._runner, head = draft_runner, draft_runner.model
+        is_plain_pool = not versions.translates_kv_slots(draft_runner)
+        self.is_usable = isinstance(head, Eagle3Head) and head.can_write_draft_kv and is_plain_pool
+        self._steps: list[list[Tensor]] = []
+        self._requests = 0
+
+    def add(self, batch: Batch, result: StepResult, verified: Tensor | None) -> None:
+        """The accepted tokens lie first among a request's nodes, and so among `verified` rows."""
+        requests, nodes = len(batch.reqs), result.speculative_num_draft_tokens
+        if requests != self._requests:  # a request has left, and its slots may have new owners
+            self.write()
+        self._requests = requests
+        positions, slots = batch.seq_lens, batch.out_cache_loc
+        if nodes > 1:
+            depths = torch.arange(nodes, device=slots.device)
+            positions = (positions[:, None] + depths).flatten()
+            # The others go to slot 0, as padding does, lest they overwrite a later step's.
+            slots = slots * (depths < result.accept_lens[:, None]).flatten()
+        columns = result.logits_output.hidden_states, result.next_token_ids, positions, slots
+        self._steps.append([c.clone() if verified is None else c[verified] for c in columns])
+        if sum(len(taps) for taps, *_ in self._steps) >= _MOST_TOKENS:
+            self.write()
+
+    def write_prefill(self, batch: Batch, taps: Tensor, first_tokens: Tensor) -> None:
+        """The head pairs each position's state with the token after it."""
+        prompts = batch.input_ids.split(batch.extend_lens)
+        tails = stock._eagle_prefill_tail_tokens(batch, first_tokens).split(1)
+        pairs = zip(prompts, tails, strict=True)
+        tokens = torch.cat([part for prompt, tail in pairs for part in (prompt[1:], tail)])
+        spans = zip(batch.prefix_lens, batch.extend_lens, strict=True)
+        positions = torch.cat([torch.arange(at, at + n, device=taps.device) for at, n in spans])
+        pool = self._runner.token_to_kv_pool
+        self._runner.model.write_draft_kv(taps, tokens, positions, batch.out_cache_loc, pool)
+
+    def write(self) -> None:
+        if self._steps:
+            columns = (torch.cat(column) for column in zip(*self._steps, strict=True))
+            self._runner.model.write_draft_kv(*columns, self._runner.token_to_kv_pool)
+            self._steps = []
 
 
 class AdaptiveDraftWorker(Eagle3DraftWorker):
@@ -33,7 +82,7 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
         draft = functools.partial(super().draft_forward, forward_batch, **options)
         return self._scored_chain(draft, forward_batch) if self.topk == 1 else _ranked_tree(draft)
 
-    def draft(self, batch: Any, **options: Any) -> Any:
+    def draft(self, batch: Batch, **options: Any) -> Any:
         build = stock.build_eagle_verify_input
         if short := self.short_draft(batch):
             return self._verify_input(build, batch, short)
@@ -50,7 +99,7 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
             scores = torch.ones_like(tokens, dtype=torch.float32)
         return Draft(tokens, scores, Beam(expanded, kept, self.topk) if self.topk > 1 else None)
 
-    def short_draft(self, batch: Any) -> Draft | None:
+    def short_draft(self, batch: Batch) -> Draft | None:
         """For a size of one step or none: a chain of the first choice, with room for lookup."""
         if not (self.governor and self.governor.drafts_short):
             return None
@@ -62,7 +111,7 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
     def in_target_vocabulary(self, tokens: Tensor) -> Tensor:
         return tokens if self.hot_token_id is None else self.hot_token_id[tokens]
 
-    def merge(self, batch: Any, draft: Draft) -> tuple[Tensor, Beam | None]:
+    def merge(self, batch: Batch, draft: Draft) -> tuple[Tensor, Beam | None]:
         """Adds lookup's nodes, and settles which nodes are verified."""
         governor = self.governor
         merged = self.merger.merge(batch, draft, has_head=not governor or governor.size.steps > 0)
@@ -71,7 +120,12 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
         return merged
 
     def _draft_extend_for_prefill(
-        self, batch: Any, taps: Tensor, tokens: Tensor, images: Tensor | None = None, **options: Any
+        self,
+        batch: Batch,
+        taps: Tensor,
+        tokens: Tensor,
+        images: Tensor | None = None,
+        **options: Any,
     ) -> Any:
         self._deferred.write()
         if images is not None or not self._rests:
@@ -83,7 +137,9 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
         self.worker._stub_skipped_draft_extend(batch, SimpleNamespace(next_draft_input=state))
         return state
 
-    def _draft_extend_for_decode(self, batch: Any, batch_result: Any, **options: Any) -> None:
+    def _draft_extend_for_decode(
+        self, batch: Batch, batch_result: StepResult, **options: Any
+    ) -> None:
         extend = functools.partial(super()._draft_extend_for_decode, **options)
         # For a chain, SGLang takes the first choice without its probability.
         topk, state = self.topk, batch_result.next_draft_input
@@ -92,7 +148,9 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
         state.topk_p = state.topk_p[:, :topk].contiguous()
         state.topk_index = state.topk_index[:, :topk].contiguous()
 
-    def extend_or_postpone(self, extend: Callable[..., None], batch: Any, result: Any) -> None:
+    def extend_or_postpone(
+        self, extend: Callable[..., None], batch: Batch, result: StepResult
+    ) -> None:
         if self._rests:
             self._deferred.add(batch, result, self.packing and self.packing.packed)
             self.worker._stub_skipped_draft_extend(batch, result)
@@ -100,7 +158,7 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
             self._deferred.write()
             extend(batch, result)
 
-    def _verify_input(self, build: Callable[..., Any], batch: Any, draft: Draft) -> Any:
+    def _verify_input(self, build: Callable[..., Any], batch: Batch, draft: Draft) -> Any:
         tokens, beam = self.merge(batch, draft)
         if self.packing and self.governor and (ragged := self.governor.states.ragged):
             self.step.enter_context(ragged.verifying(self.packing))

@@ -2,7 +2,6 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -13,22 +12,23 @@ from sgl_eagle3.drafting.policy import AdaptivePolicy, Step
 from sgl_eagle3.drafting.sizes import NO_DRAFTS, Choice, DraftSize
 from sgl_eagle3_srt.adaptive.states import RuntimeStates
 from sgl_eagle3_srt.base.draft_trace import DraftTrace, trace_of
-from sgl_eagle3_srt.base.requests import wants_drafts
-from sgl_eagle3_srt.base.status import Status
+from sgl_eagle3_srt.base.scope import wants_drafts
 from sgl_eagle3_srt.base.tp_group import TpGroup
-from sgl_eagle3_srt.speculative.verify_lens import requested_lens
+from sgl_eagle3_srt.compat.protocols import Batch, StepResult
+from sgl_eagle3_srt.speculative.worker import requested_lens
 
 
 class Governor:
     """Switches down before a step, and up after one: more drafts need KV slots and a warm head."""
 
-    def __init__(self, states: RuntimeStates, group: TpGroup, status: Status) -> None:
-        self.states, self._group, self._status = states, group, status
+    def __init__(self, states: RuntimeStates, group: TpGroup) -> None:
+        self.states, self._group = states, group
         self._ladder = states.ladder
         self.size = self._wanted = self._ladder.sizes[-1]
         self.tokens = 0  # the budget of the step under way
         self.steps_in: Counter[DraftSize] = Counter()
-        self._policy = AdaptivePolicy(self._ladder)
+        self.is_paused = False
+        self.policy = AdaptivePolicy(self._ladder)
         self._stopwatch: Stopwatch | None = None
         self._is_declined = False  # no request of the step wants drafts, so it teaches nothing
         self._chances: Tensor | None = None
@@ -45,14 +45,14 @@ class Governor:
         """With the head's first choice at most, which takes no draft graph."""
         return self.size.steps <= 1 and self.size != self._ladder.sizes[-1]
 
-    def after_prefill(self, batch: Any, result: Any) -> None:
+    def after_prefill(self, batch: Batch, result: StepResult) -> None:
         if not result.can_run_cuda_graph:
-            self._policy.observe_eager_prefill(len(batch.reqs) - len(batch.decoding_reqs or ()))
+            self.policy.observe_eager_prefill(len(batch.reqs) - len(batch.decoding_reqs or ()))
 
-    def before_decode(self, batch: Any) -> None:
+    def before_decode(self, batch: Batch) -> None:
         requests = len(batch.reqs)
         self._is_declined = not any(map(wants_drafts, batch.reqs))
-        if self._status.is_paused or self._is_declined:
+        if self.is_paused or self._is_declined:
             self._wanted, tokens = NO_DRAFTS, requests
         else:
             self._wanted, tokens = self._choose(requests)
@@ -64,17 +64,17 @@ class Governor:
         if self._group.rank == 0 and self.head_rests == (self.size.steps == 0):
             self._stopwatch = Stopwatch(batch.seq_lens.device.type)
 
-    def spend(self, batch: Any, chances: Tensor) -> Tensor | None:
+    def spend(self, batch: Batch, chances: Tensor) -> Tensor | None:
         """Each request's verified length, unless the budget covers the whole draft."""
         if (requested := requested_lens(batch, self.size.nodes)) is not None:
             chances = chances * (requested > 1)[:, None]
         self._chances = chances
         if chances.is_cpu and self._group.count == 1:
-            self.tokens = self._policy.budget(Choice(self.size, self.tokens), chances.numpy())
+            self.tokens = self.policy.budget(Choice(self.size, self.tokens), chances.numpy())
         is_whole = self.tokens == len(chances) * self.size.nodes
         return None if is_whole else verify_lens_within(self.tokens, chances)
 
-    def after_decode(self, result: Any) -> None:
+    def after_decode(self, result: StepResult) -> None:
         self.steps_in[self.size] += 1
         if self._stopwatch:
             self._stopwatch.stop()
@@ -93,21 +93,17 @@ class Governor:
         choice, trace, stopwatch = step
         chances = None if trace.chances is None else np.asarray(trace.chances)
         seconds = stopwatch.seconds if stopwatch else None
-        if self._status.speedup is None:  # the head has changed
-            self._policy.forget_speedup()
-        self._policy.observe(Step(choice, len(accepted), sum(accepted), chances, seconds))
-        self._status.speedup = self._policy.speedup
+        self.policy.observe(Step(choice, len(accepted), sum(accepted), chances, seconds))
 
     def _choose(self, requests: int) -> Choice:
         """Several ranks take what rank 0 chose a step ago, so that none waits for its word."""
-        self._policy.must_draft = self._status.needs_drafts
         if self._group.count == 1:
-            return self._policy.choose(requests)
+            return self.policy.choose(requests)
         sizes, (index, tokens, earlier_requests) = self._ladder.sizes, self._announced()
-        size, budget = self._policy.choose(requests) if self._group.rank == 0 else (NO_DRAFTS, 0)
+        size, budget = self.policy.choose(requests) if self._group.rank == 0 else (NO_DRAFTS, 0)
         self._announced = self._group.start_broadcast([sizes.index(size), budget, requests])
         return Choice(sizes[index], tokens * requests // earlier_requests)
 
     def _switch(self) -> None:
-        self.size = self._status.draft_size = self._wanted
+        self.size = self._wanted
         self.states.apply(self.size)

@@ -23,6 +23,7 @@ from sgl_eagle3.drafting import ngram
 from sgl_eagle3.drafting.sizes import DraftSize, Ladder
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import status_of
+from sgl_eagle3_srt.compat.hooks import Around
 from sgl_eagle3_srt.launch.arguments import declare
 from sgl_eagle3_srt.launch.resolved import reporting
 
@@ -39,6 +40,7 @@ _REQUESTS_ON_A_CPU = 256  # where no buffer but the logits grows with them
 _SHARE_FOR_SIZES, _SHARE_FOR_REQUESTS = 1 / 2, 1 / 4
 
 
+@Around("srt.arg_groups.pipeline.run_resolution_pipeline")
 def make_room(original: Callable[[Any], None], server_args: Any) -> None:
     """Last of all, when the backends and the draft's size are known, and that the governor runs."""
     original(server_args)

@@ -1,7 +1,7 @@
 """Stands between the head's draft and SGLang's tree builder, and adds lookup's nodes to it."""
 
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
 from sgl_eagle3.drafting.scoring import COST_UNITS
 from sgl_eagle3.drafting.tree import Beam
 from sgl_eagle3_srt.base.draft_trace import trace_of
+from sgl_eagle3_srt.compat.protocols import Batch, StepResult
 
 
 class Draft(NamedTuple):
@@ -27,7 +28,7 @@ class DraftMerger:
         self._has_merged = False
         self._first_choices: Tensor | None = None  # the head's, in the step under way
 
-    def start_texts(self, batch: Any, first_tokens: Tensor) -> None:
+    def start_texts(self, batch: Batch, first_tokens: Tensor) -> None:
         """After a prefill. The host has each whole text, of which the prefix cache skips a part."""
         if self._drafter is None:
             return
@@ -42,7 +43,9 @@ class DraftMerger:
         rows, lengths = _texts(batch)
         self._drafter.accept(rows, lengths - 1, first_tokens[:, None], torch.ones_like(lengths))
 
-    def merge(self, batch: Any, draft: Draft, has_head: bool = True) -> tuple[Tensor, Beam | None]:
+    def merge(
+        self, batch: Batch, draft: Draft, has_head: bool = True
+    ) -> tuple[Tensor, Beam | None]:
         """As many nodes, the likeliest of the head's and of lookup's."""
         tokens, scores, beam = draft
         self._has_merged = True
@@ -60,7 +63,7 @@ class DraftMerger:
             return draft.scores.nan_to_num(0).clamp_(0, 1)
         return (self._drafter.costs / -COST_UNITS).exp_()
 
-    def note_accepted(self, batch: Any, result: Any) -> None:
+    def note_accepted(self, batch: Batch, result: StepResult) -> None:
         if self._drafter:
             tokens = result.next_token_ids.view(len(batch.reqs), -1)
             self._drafter.accept(*_texts(batch), tokens, result.accept_lens)
@@ -71,7 +74,7 @@ class DraftMerger:
                 trace.looked_up, trace.paths = self._drafter.looked_up, result.accept_index
 
 
-def _texts(batch: Any) -> tuple[Tensor, Tensor]:
+def _texts(batch: Batch) -> tuple[Tensor, Tensor]:
     """A text's last token comes right after its KV cache."""
     return batch.req_pool_indices, batch.seq_lens
 

@@ -16,7 +16,7 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout
 from sgl_eagle3.drafting.budget import Packing
 from sgl_eagle3.drafting.sizes import RaggedGraphs
 from sgl_eagle3_srt.compat import versions
-from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat.hooks import patched
 
 # Other backends of SGLang's claim ragged batches too, but only under DFlash's verify input.
 _BACKENDS = ("FlashAttentionBackend", "CpuAttentionBackend")

@@ -9,17 +9,17 @@ from torch import Tensor
 from sgl_eagle3.check import Finding
 from sgl_eagle3.drafting.ngram import NgramProposer
 from sgl_eagle3.drafting.ngram_drafter import NgramDrafter
-from sgl_eagle3_srt.adaptive import plain_step
 from sgl_eagle3_srt.adaptive.draft_worker import AdaptiveDraftWorker
 from sgl_eagle3_srt.adaptive.governor import Governor
 from sgl_eagle3_srt.adaptive.memory import leaving_room_for_prefill
 from sgl_eagle3_srt.adaptive.merger import DraftMerger, ngram_drafter_for
-from sgl_eagle3_srt.adaptive.states import RuntimeStates
+from sgl_eagle3_srt.adaptive.states import RuntimeStates, decoding
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.base.tp_group import RankFailure
-from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat.hooks import Around, patched
+from sgl_eagle3_srt.compat.protocols import Batch, StepResult
 from sgl_eagle3_srt.speculative import fallback
-from sgl_eagle3_srt.speculative.guarded_capture import strands_memory
+from sgl_eagle3_srt.speculative.graph_runners import strands_memory
 from sgl_eagle3_srt.speculative.worker import Eagle3Worker
 
 
@@ -65,7 +65,7 @@ class AdaptiveWorker(Eagle3Worker):
                 patched(draft, "may_run_eagerly", False),
                 leaving_room_for_prefill(self.device, self.gpu_id),
             ):
-                draft.governor = Governor(RuntimeStates(self), self.group, self.status)
+                draft.governor = Governor(RuntimeStates(self), self.group)
                 self.status.batches_by_size = draft.governor.steps_in
         except RankFailure as failure:
             draft.governor = None  # this rank may have had room where a peer had none
@@ -77,7 +77,7 @@ class AdaptiveWorker(Eagle3Worker):
             fallback.forget_graph_inputs()
         fallback.free_memory()
 
-    def forward_batch_generation(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward_batch_generation(self, batch: Batch, *args: Any, **kwargs: Any) -> Any:
         draft, governor = self.draft_worker, self.draft_worker.governor
         if batch.forward_mode.is_extend():
             result = super().forward_batch_generation(batch, *args, **kwargs)
@@ -101,19 +101,19 @@ class AdaptiveWorker(Eagle3Worker):
             governor.after_decode(result)
         return result
 
-    def verify(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def verify(self, batch: Batch, *args: Any, **kwargs: Any) -> Any:
         governor = self.draft_worker.governor
         decodes = governor and governor.states.decodes
-        with plain_step.decoding() if decodes else contextlib.nullcontext():
+        with decoding() if decodes else contextlib.nullcontext():
             return super().verify(batch, *args, **kwargs)
 
-    def verify_lens(self, batch: Any) -> Tensor | None:
+    def verify_lens(self, batch: Batch) -> Tensor | None:
         requested, packing = super().verify_lens(batch), self.draft_worker.packing
         if packing is None:
             return requested
         return packing.verify_lens if requested is None else requested.minimum(packing.verify_lens)
 
-    def _stub_skipped_draft_extend(self, batch: Any, result: Any) -> None:
+    def _stub_skipped_draft_extend(self, batch: Batch, result: StepResult) -> None:
         """In the head's topk, whichever the target verifies with."""
         with patched(self, "topk", self.draft_worker.topk):
             super()._stub_skipped_draft_extend(batch, result)
@@ -140,6 +140,7 @@ class AdaptiveWorker(Eagle3Worker):
         return self._fast_paths[steps][1]
 
 
+@Around("srt.speculative.spec_info.SpeculativeAlgorithm.create_worker", "server_args")
 def choose_class(original: Any, algorithm: Any, server_args: Any) -> Any:
     worker, status = original(algorithm, server_args), status_of(server_args)
     is_adaptive = worker is Eagle3Worker and status and (status.lookup or status.governor)

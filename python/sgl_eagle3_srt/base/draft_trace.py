@@ -10,6 +10,9 @@ from typing import Any
 from sglang.srt.managers import utils
 from torch import Tensor
 
+from sgl_eagle3_srt.compat.hooks import Around
+from sgl_eagle3_srt.compat.protocols import StepResult
+
 _ATTRIBUTE = "_eagle3_trace"
 
 
@@ -25,12 +28,15 @@ class DraftTrace:
     verify_lens: Any = None  # how many of its nodes counted, if not all
 
 
-def trace_of(result: Any) -> DraftTrace:
+def trace_of(result: StepResult) -> DraftTrace:
     trace: DraftTrace = vars(result).setdefault(_ATTRIBUTE, DraftTrace())
     return trace
 
 
-def copy_to_host(original: Callable[..., None], result: Any, *args: Any, **kwargs: Any) -> None:
+@Around("srt.managers.utils.GenerationBatchResult.copy_to_cpu")
+def copy_to_host(
+    original: Callable[..., None], result: StepResult, *args: Any, **kwargs: Any
+) -> None:
     if trace := vars(result).get(_ATTRIBUTE):
         for name, value in vars(trace).items():
             if isinstance(value, Tensor):

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.variables import switch
 from sgl_eagle3_srt.compat import tier
+from sgl_eagle3_srt.compat.hooks import Around
 
 logger = logging.getLogger("sgl_eagle3")
 
@@ -53,6 +54,7 @@ def _variable(name: str) -> str:
     return f"SGL_EAGLE3_{name.upper()}"
 
 
+@Around("srt.server_args.ServerArgs.add_cli_args", "parser")
 def add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> None:
     original(parser)
     for name, (choices, meaning) in _FLAGS.items():
@@ -61,6 +63,7 @@ def add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> 
         parser.add_argument(_flag(name), metavar=value, help=f"{meaning} Also {_variable(name)}.")
 
 
+@Around("srt.server_args.ServerArgs.from_cli_args", "args")
 def keep_flags(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
     server_args = original(cls, args)
     names = [*_FLAGS, *_VALUED_FLAGS]
@@ -111,6 +114,7 @@ def stop(server_args: Any, error: UserError) -> NoReturn:
     raise SystemExit(1)
 
 
+@Around("srt.server_args.ServerArgs.check_server_args")
 def refuse_unchecked(original: Callable[[Any], None], server_args: Any) -> None:
     """Whoever asks to stop on a fault does not want a head that nobody has checked."""
     is_eagle3 = (server_args.speculative_algorithm or "").upper() == "EAGLE3"

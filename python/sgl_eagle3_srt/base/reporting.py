@@ -1,14 +1,14 @@
-"""Tells the operator: the log, /server_info and Prometheus."""
+"""Tells the operator, in the log and in Prometheus, and makes reports fit to send."""
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, get_args
 
-from sglang.srt.runtime_context import get_observability, get_server_args
+from sglang.srt.runtime_context import get_observability
 
 from sgl_eagle3.check import Finding
-from sgl_eagle3_srt.base.status import Mode, Status, status_of
+from sgl_eagle3_srt.base.status import Mode, Status
 
 logger = logging.getLogger("sgl_eagle3")
 
@@ -63,17 +63,3 @@ def sendable(value: Any) -> Any:
         case int() if value.bit_length() > 63:
             return str(value)
     return value
-
-
-def add_to_server_info(original: Callable[..., None], controller: Any, state: Any) -> None:
-    original(controller, state)
-    if status := status_of(get_server_args()):
-        state["eagle3"] = sendable(status.to_json())
-
-
-def add_to_meta_info(
-    original: Callable[..., None], manager: Any, meta_info: Any, recv_obj: Any, i: int
-) -> None:
-    """The tokenizer's process never learns of a late fallback, after which no counts arrive."""
-    if getattr(recv_obj, "spec_verify_ct", None):
-        original(manager, meta_info, recv_obj, i)

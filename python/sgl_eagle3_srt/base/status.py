@@ -1,6 +1,6 @@
 """What is known about the draft. It rides on ServerArgs from the launcher to every rank."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -23,11 +23,6 @@ class Status:
     fast_path_steps: int = 0
     graphs: dict[str, bool] = field(default_factory=dict)  # whether each runner has captured
     launch: Launch | None = None  # as it was checked
-    # Between the governor and those who watch or steer it.
-    draft_size: tuple[int, int] | None = None  # steps and draft tokens
-    speedup: float | None = None
-    needs_drafts: bool = False
-    is_paused: bool = False
     target_updates: int = 0
     is_target_on_disk: bool = True  # whether its path still holds the served weights
     sections: list[Callable[[], dict[str, Any]]] = field(default_factory=list)  # of other tiers
@@ -37,6 +32,16 @@ class Status:
         if self.plain:
             return "plain"
         return "graph" if self.graphs and all(self.graphs.values()) else "eager"
+
+    def go_plain(self) -> None:
+        self.plain, self.plan, self.graphs = True, None, {}
+        self.lookup = self.governor = False
+
+    def add(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Returns those that are new."""
+        news = [each for each in findings if each not in self.findings]
+        self.findings += news
+        return news
 
     def withdraw(self, code: str) -> None:
         self.findings = [each for each in self.findings if each.code != code]

@@ -1,21 +1,22 @@
 """Seams: the names of SGLang's that we hook or rely on. Each can be probed before any is applied.
 
-SGLang's names are given without `sglang.`, and ours without `sgl_eagle3_srt.`.
+A hook is declared by its decorator, and applied only with its tier. SGLang's names are given
+without `sglang.`, and ours without `sgl_eagle3_srt.`.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
 import pkgutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-def ours(name: str) -> Any:
-    module, attribute = name.rsplit(".", 1)  # so that a failed import shows its own cause
-    return getattr(importlib.import_module(f"sgl_eagle3_srt.{module}"), attribute)
+_declared: defaultdict[str, list["Seam"]] = defaultdict(list)  # by our module
 
 
 def theirs(name: str) -> Any:
@@ -29,6 +30,12 @@ class Seam:
     def probe(self) -> None:
         """Raises if SGLang lacks what this seam needs. Changes nothing."""
         theirs(self.target)
+
+    def holds(self) -> bool:
+        with contextlib.suppress(Exception):
+            self.probe()
+            return True
+        return False
 
     def apply(self) -> None:
         """Most seams only rely on a name, and change nothing."""
@@ -48,14 +55,20 @@ class Requires(Seam):
 
 @dataclass(frozen=True)
 class Attributes(Seam):
-    """Methods and instance attributes of a class. The latter show only in its methods' code."""
+    """Members of a module or a class. Instance attributes show only in its methods' code."""
 
     names: str
 
+    @classmethod
+    def of(cls, target: str, protocol: type) -> Self:
+        """Those that the protocol itself declares, without its bases'."""
+        methods = [name for name in vars(protocol) if not name.startswith("_")]
+        return cls(target, " ".join([*inspect.get_annotations(protocol), *methods]))
+
     def probe(self) -> None:
-        cls = theirs(self.target)
-        known = set(dir(cls))
-        for base in cls.__mro__:
+        owner = theirs(self.target)
+        known = set(dir(owner))
+        for base in getattr(owner, "__mro__", ()):
             known.update(vars(base).get("__annotations__", ()))
             for method in filter(inspect.isfunction, vars(base).values()):
                 code = getattr(inspect.unwrap(method), "__code__", method.__code__)
@@ -64,22 +77,28 @@ class Attributes(Seam):
 
 
 @dataclass(frozen=True)
-class _Hook(Seam):
-    hook: str
-    parameters: str = ""
+class _Hook(Requires):
+    when: bool = field(default=True, kw_only=True)  # whether the installed SGLang needs it
+    hook: str = field(default="", kw_only=True)
 
-    def probe(self) -> None:
-        Requires(self.target, self.parameters).probe()
-        ours(self.hook)
+    def __call__(self, function: _Function) -> _Function:
+        if self.when:
+            module = function.__module__
+            _declared[module].append(replace(self, hook=f"{module}.{function.__name__}"))
+        return function
+
+    @property
+    def function(self) -> Any:
+        return pkgutil.resolve_name(self.hook)
 
 
 class Around(_Hook):
-    """The hook takes the original first. On one target, a later tier's goes around an earlier's."""
+    """The hook takes the original first. On one target, a later one goes around an earlier."""
 
 
 class Replace(_Hook):
     def apply(self) -> None:
-        _register(self.target, ours(self.hook), "replace")
+        _register(self.target, self.function, "replace")
 
 
 class Supply(_Hook):
@@ -87,21 +106,20 @@ class Supply(_Hook):
 
     def apply(self) -> None:
         owner, name = self.target.rsplit(".", 1)
-        setattr(theirs(owner), name, ours(self.hook))
+        setattr(theirs(owner), name, self.function)
 
 
 class Resolution(_Hook):
     """A step of argument resolution; the hook takes the arguments, then the step."""
 
     def probe(self) -> None:
-        steps = theirs("srt.arg_groups.resolution_hooks._OVERRIDABLE_HOOKS")
         super().probe()
-        if self._step not in steps:
+        if self._step not in theirs("srt.arg_groups.resolution_hooks._OVERRIDABLE_HOOKS"):
             raise LookupError("it can no longer be hooked")
 
     def apply(self) -> None:
         register = theirs("srt.arg_groups.resolution_hooks.register_resolution_hook")
-        register(self._step)(ours(self.hook))
+        register(self._step)(self.function)
 
     @property
     def _step(self) -> str:
@@ -112,7 +130,11 @@ class SetUp(_Hook):
     """Calls our function once, for what it registers with the target."""
 
     def apply(self) -> None:
-        ours(self.hook)()
+        self.function()
+
+
+def declared_in(module: str) -> list[Seam]:
+    return _declared[importlib.import_module(f"sgl_eagle3_srt.{module}").__name__]
 
 
 def apply(seams: Iterable[Seam]) -> None:
@@ -121,22 +143,9 @@ def apply(seams: Iterable[Seam]) -> None:
     for seam in dict.fromkeys(seams):
         seam.apply()
         if isinstance(seam, Around):
-            arounds[seam.target].append(ours(seam.hook))
+            arounds[seam.target].append(seam.function)
     for target, hooks in arounds.items():
         _register(target, functools.reduce(_nested, hooks), "around")
-
-
-def exists(target: str) -> bool:
-    return first_broken([Seam(target)]) is None
-
-
-def first_broken(seams: Iterable[Seam]) -> tuple[Seam, Exception] | None:
-    for seam in seams:
-        try:
-            seam.probe()
-        except Exception as error:
-            return seam, error
-    return None
 
 
 def _nested(inner: Callable[..., Any], outer: Callable[..., Any]) -> Callable[..., Any]:
@@ -155,3 +164,14 @@ def _register(target: str, hook: Callable[..., Any], kind: str) -> None:
 def _require(names: str, offered: Iterable[str], otherwise: str) -> None:
     if missing := [name for name in names.split() if name not in offered]:
         raise TypeError(f"{otherwise} {', '.join(missing)}")
+
+
+@contextlib.contextmanager
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
+    """For a while only: SGLang finds many of its parts by name, and takes no argument."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -4,23 +4,22 @@ Each difference is found by name, not by number, so another version works if its
 """
 
 import contextlib
-import pkgutil
 from collections.abc import Iterator
 from importlib.metadata import version
-from typing import Any, Literal
+from typing import Any
 
-from sgl_eagle3_srt.compat.hooks import Attributes, Replace, Seam, exists, first_broken
-from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat.hooks import (
+    Seam,
+    patched,
+    theirs,
+)
+from sgl_eagle3_srt.compat.protocols import Batch
 
 TESTED = ("0.5.23", "1.0.1")
 
 
 def _moved(old: str, new: str) -> str:
-    return new if exists(new) else old
-
-
-def _while_it_exists(seam: Seam) -> list[Seam]:
-    return [seam] if exists(seam.target) else []
+    return new if Seam(new).holds() else old
 
 
 _BACKENDS = "srt.model_executor.runner_backend"
@@ -44,39 +43,32 @@ PRINTABLE_TEXT = _moved(
 )
 
 # 1.0.1 has an argmax for every device.
-ROW_ARGMAX = _while_it_exists(
-    Replace("kernels.ops.speculative.row_argmax.row_argmax", "cpu.sampling_ops.row_argmax")
-)
+HAS_ROW_ARGMAX = Seam("kernels.ops.speculative.row_argmax.row_argmax").holds()
 # 1.0.1 has a new sampler, whose penalties and filters are exact in verification.
-HAS_OLD_SAMPLER = not exists("srt.sampling.penalties.PenaltyRows")
+HAS_OLD_SAMPLER = not Seam("srt.sampling.penalties.PenaltyRows").holds()
 # 1.0.1 leaves room past the context's end in each request's KV slots and page table.
-HAS_SHORT_ROWS = not exists("srt.mem_cache.allocation_sizing.get_req_to_token_row_width")
+HAS_SHORT_ROWS = not Seam("srt.mem_cache.allocation_sizing.get_req_to_token_row_width").holds()
 
 TRAVERSE_TREE = _moved(
     "srt.speculative.spec_utils.traverse_tree", "srt.sampling.grammar_mask.traverse_tree"
 )
 
-ALL_REDUCE = "srt.distributed.device_communicators.custom_all_reduce_v2.CustomAllReduceV2"
-# The addresses that it has yet to register with the graphs.
-PENDING_INPUTS = (
-    "_graph_inputs"
-    if first_broken([Attributes(ALL_REDUCE, "_pending_graph_inputs")])
-    else "_pending_graph_inputs"
-)
+# The addresses that the custom all-reduce has yet to register with the graphs.
+PENDING_INPUTS = ("_graph_inputs", "_pending_graph_inputs")
 
 # 1.0.1 keeps each route's level of access in a table.
 AUTH_LEVELS = _moved("srt.utils.auth.auth_level", "srt.utils.auth.AUTH_LEVELS")
 # 1.0.1 keeps its keys out of its log, its dumps and /server_info.
-SHOWS_KEYS = not exists("srt.server_args.redact_server_args_secrets")
+SHOWS_KEYS = not Seam("srt.server_args.redact_server_args_secrets").holds()
 
 
 def guard_like_weight_updates(app: Any, path: str, endpoint: Any) -> None:
-    levels, model = pkgutil.resolve_name(f"sglang.{AUTH_LEVELS}"), "/update_weights_from_disk"
+    levels, model = theirs(AUTH_LEVELS), "/update_weights_from_disk"
     if isinstance(levels, dict):
         levels[path] = levels[model]
     else:
-        [theirs] = [each.endpoint for each in app.routes if getattr(each, "path", "") == model]
-        levels(theirs._auth_level)(endpoint)
+        [guarded] = [each.endpoint for each in app.routes if getattr(each, "path", "") == model]
+        levels(guarded._auth_level)(endpoint)
 
 
 def is_tested() -> bool:
@@ -93,21 +85,12 @@ def samples_plainly(sampling_info: Any) -> bool:
     return not (has_extras or has_edits)
 
 
-def verified_with(batch: Any, output: Any, *arguments: Any) -> tuple[Any, Any]:
+def verified_with(batch: Batch, output: Any, *arguments: Any) -> tuple[Any, Any]:
     """The logits and sampling info that `eagle_sample` has used, given its arguments."""
     if HAS_OLD_SAMPLER:
         return output.next_token_logits, batch.sampling_info
     (logits, sampling_info), whole = arguments, output.gather_vocab_shard()
     return logits if logits.shape == whole.shape else whole, sampling_info
-
-
-def was_given(args: Any, flag: Literal["enable_prefill_weight_versions"]) -> bool:
-    """Only one of the versions has it."""
-    return bool(getattr(args, flag, False))
-
-
-def graph_backend_base() -> Any:
-    return pkgutil.resolve_name(f"sglang.{GRAPH_BACKEND}")
 
 
 def _kv_ids(runner: Any) -> Any:

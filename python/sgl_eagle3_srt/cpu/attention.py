@@ -15,6 +15,7 @@ from sglang.srt.server_args import add_attention_backend_choices
 from torch import Tensor
 
 from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import Around, SetUp
 from sgl_eagle3_srt.cpu.activation import NAME
 from sgl_eagle3_srt.cpu.kernels.attention import Layer, Layout, attend
 
@@ -138,6 +139,7 @@ class CpuDraftBackend(AttentionBackend):
             backend.init_forward_metadata(forward_batch)
 
 
+@SetUp("srt.layers.attention.attention_registry.register_attention_backend")
 def register() -> None:
     register_attention_backend(NAME)(CpuAttentionBackend)
     add_attention_backend_choices([NAME])
@@ -147,12 +149,14 @@ def _is_chosen(factory: Any) -> bool:
     return bool((factory.draft_attn_backend or attention_backends()[1]) == NAME)
 
 
+@Around("srt.speculative.draft_utils.DraftBackendFactory.create_decode_backend")
 def create_draft_decode_backend(original: Callable[[Any], Any], factory: Any) -> Any:
     if not _is_chosen(factory) or factory.speculative_num_steps <= 1:
         return original(factory)
     return CpuDraftBackend(factory.draft_model_runner, factory.topk, factory.speculative_num_steps)
 
 
+@Around("srt.speculative.draft_utils.DraftBackendFactory.create_draft_extend_backend")
 def create_draft_extend_backend(original: Callable[[Any], Any], factory: Any) -> Any:
     if not _is_chosen(factory):
         return original(factory)

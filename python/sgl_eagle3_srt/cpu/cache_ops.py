@@ -10,14 +10,21 @@ import torch
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, move_kv_cache_native
 from torch import Tensor
 
+from sgl_eagle3_srt.compat.hooks import Replace
 from sgl_eagle3_srt.cpu.kernels.graph import launch
 from sgl_eagle3_srt.cpu.kernels.library import library
+
+_OPS = "kernels.ops.speculative"
 
 
 def _ranges(rows: Tensor, starts: Tensor, stops: Tensor) -> zip:  # type: ignore[type-arg]
     return zip(rows.tolist(), starts.tolist(), stops.tolist(), strict=False)
 
 
+@Replace(
+    "srt.mem_cache.allocation.assign_req_to_token_pool_func",
+    "start_offset end_offset out_cache_loc",
+)
 def assign_slots(
     req_pool_indices: Tensor,
     req_to_token: Tensor,
@@ -33,6 +40,7 @@ def assign_slots(
         used += stop - start
 
 
+@Replace("srt.mem_cache.allocation.get_last_loc", "req_to_token")
 def last_slots(req_to_token: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
     """Each request's last slot, or -1 if it has none."""
     return torch.where(lengths > 0, req_to_token[rows, lengths - 1], -1).to(lengths.dtype)
@@ -56,6 +64,7 @@ def extend_slots(
     return torch.from_numpy(slots)
 
 
+@Replace(f"{_OPS}.cache_locs.assign_draft_cache_locs_contiguous_func", "topk num_cols")
 def draft_slots(
     req_pool_indices: Tensor,
     req_to_token: Tensor,
@@ -70,6 +79,7 @@ def draft_slots(
     out_cache_loc.numpy()[:] = req_to_token.numpy()[req_pool_indices.numpy()[:, None], columns].flat
 
 
+@Replace(f"{_OPS}.cache_locs.fill_front_out_cache_loc_func", "num_front")
 def front_slots(num_front: Tensor, out_cache_loc: Tensor, front_out_cache_loc: Tensor) -> None:
     """The first slots of each request's verify window, where its accepted path belongs."""
     windows = out_cache_loc.numpy().reshape(len(num_front), -1)
@@ -77,6 +87,7 @@ def front_slots(num_front: Tensor, out_cache_loc: Tensor, front_out_cache_loc: T
     front_out_cache_loc.numpy()[: len(front)] = front
 
 
+@Replace(f"{_OPS}.eagle.fill_accept_out_cache_loc_func", "accept_index")
 def accepted_slots(
     accept_index: Tensor, out_cache_loc: Tensor, accept_out_cache_loc: Tensor, size: int
 ) -> None:
@@ -86,6 +97,7 @@ def accepted_slots(
     accept_out_cache_loc.numpy()[: len(accepted)] = accepted
 
 
+@Replace(f"{_OPS}.eagle.fill_bonus_tokens_func", "accept_stride")
 def bonus_tokens(
     accept_tokens: Tensor,
     accept_lens: Tensor,

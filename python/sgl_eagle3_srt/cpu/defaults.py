@@ -21,6 +21,8 @@ from sgl_eagle3.errors import sanitized
 from sgl_eagle3.findings import Findings
 from sgl_eagle3_srt.base.reporting import log_findings
 from sgl_eagle3_srt.base.status import status_of
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import Around, Replace, Resolution, SetUp
 from sgl_eagle3_srt.cpu.activation import NAME, require_cpu
 
 # SGLang would fill the machine's memory with KV cache.
@@ -30,6 +32,7 @@ _GRAPH_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MAX_GRAPH_BATCH = 32
 
 
+@Resolution("srt.arg_groups.serving_hook.handle_missing_default_values")
 def choose_dtype(server_args: Any, step: Callable[[Any], None]) -> None:
     """Ahead of the other defaults, because the head's check needs it."""
     step(server_args)
@@ -57,6 +60,7 @@ def apply_defaults(args: Any) -> None:
     args.cuda_graph_config = graphs
 
 
+@Resolution("srt.arg_groups.attention_hook.handle_deterministic_inference")
 def choose_attention_backend(server_args: Any, step: Callable[[Any], None]) -> None:
     """SGLang's pick for a CPU, intel_amx, has passed the models' lists of backends by now."""
     if resolving_view(server_args).attention_backend == "intel_amx":
@@ -64,14 +68,21 @@ def choose_attention_backend(server_args: Any, step: Callable[[Any], None]) -> N
     step(server_args)
 
 
+@SetUp("srt.arg_groups.choices.add_deterministic_attention_backend_choices")
 def allow_deterministic_inference() -> None:
     add_deterministic_attention_backend_choices([NAME])
 
 
+@Replace("srt.model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode")
 def keep_kernels(_model_runner: Any) -> None:
     """Ours give a row the same result in any batch. SGLang's replacements need Triton and a GPU."""
 
 
+@Around(
+    "srt.sampling.penaltylib.orchestrator.BatchedPenalizerOrchestrator.__init__",
+    "penalizers",
+    when=versions.HAS_OLD_SAMPLER,
+)
 def order_penalties(original: Callable[..., None], penalties: Any, *args: Any, **kw: Any) -> None:
     """The repetition penalty comes last, as it does on a GPU.
 
@@ -82,6 +93,7 @@ def order_penalties(original: Callable[..., None], penalties: Any, *args: Any, *
     penalties.penalizers = dict(by_kind)
 
 
+@Replace("srt.utils.numa_utils.init_threads_binding", "numa_index world_size")
 def set_up_process(*, numa_index: int, world_size: int) -> None:
     """Shares the cores among this machine's ranks. SGLang would want a NUMA node for each."""
     if "OMP_NUM_THREADS" not in os.environ:
@@ -91,6 +103,7 @@ def set_up_process(*, numa_index: int, world_size: int) -> None:
     torch.compiler.set_stance("force_eager")
 
 
+@Resolution("srt.arg_groups.platform_hook.handle_cpu_backends")
 def set_aside(server_args: Any, step: Callable[[Any], None]) -> None:
     """Just before SGLang picks a CPU's attention, which it does only where no flag names one."""
     args, found = resolving_view(server_args), Findings()
@@ -103,8 +116,13 @@ def set_aside(server_args: Any, step: Callable[[Any], None]) -> None:
     if changes:
         declare_resolution(server_args, NAME, **changes)
     status = status_of(server_args)
-    known = status.findings if status else []  # the check of an EAGLE3 launch has seen most
-    news = [finding for finding in found if finding not in known]
-    known += news
-    log_findings(news)
+    log_findings(status.add(found) if status else found)  # an EAGLE3 launch's check has seen most
     step(server_args)
+
+
+@Around("srt.configs.hybrid_arch.mambaish_config", "model_config")
+def once_for_each_model(original: Callable[[Any], Any], model_config: Any) -> Any:
+    """Asking a transformers config a hundred questions takes a third of a millisecond."""
+    if "_eagle3_mambaish" not in vars(model_config):
+        model_config._eagle3_mambaish = original(model_config)
+    return model_config._eagle3_mambaish

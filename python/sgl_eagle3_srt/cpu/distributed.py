@@ -8,25 +8,29 @@ from sglang.srt.distributed import parallel_state as stock
 from sglang.srt.model_executor import forward_batch_info
 from torch import Tensor
 
-from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat.hooks import Around, Replace, patched
 
 
 def _group(name: str) -> Any:
     return stock._groups[name]()
 
 
+@Replace("srt.distributed.parallel_state.reg_all_gather_into_tensor")
 def all_gather(output: Tensor, input: Tensor, group_name: str) -> None:
     _group(group_name)._all_gather_into_tensor(output, input)
 
 
+@Replace("srt.distributed.parallel_state.reg_reduce_scatter_tensor")
 def reduce_scatter(output: Tensor, input: Tensor, group_name: str) -> None:
     _group(group_name)._reduce_scatter_tensor(output, input)
 
 
+@Replace("srt.distributed.parallel_state.inplace_all_reduce")
 def all_reduce(tensor: Tensor, group_name: str) -> None:
     _group(group_name)._all_reduce_in_place(tensor)
 
 
+@Replace("srt.layers.dp_attention.memcpy", "sz offset_src")
 def copy_rows(
     dst: Tensor, src: Tensor, dim: int, offset: Tensor, sz: Tensor, offset_src: bool
 ) -> None:
@@ -39,6 +43,7 @@ def copy_rows(
         dst.copy_(torch.where(is_copied, src[sources.clamp(0, len(src) - 1)], dst))
 
 
+@Around("srt.model_executor.forward_batch_info.ForwardBatch.prepare_mlp_sync_batch")
 def without_pinning(original: Callable[..., None], batch: Any, model_runner: Any) -> None:
     """SGLang 0.5.23 pins the ranks' token counts, unless it runs on its own CPU engine."""
     backend = model_runner.attn_backend
@@ -47,6 +52,7 @@ def without_pinning(original: Callable[..., None], batch: Any, model_runner: Any
         original(batch, model_runner)
 
 
+@Around("srt.disaggregation.utils.get_kv_class")
 def without_events(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Some senders have KV slots copied to the host behind a CUDA event. They are there already."""
     cls = original(*args, **kwargs)

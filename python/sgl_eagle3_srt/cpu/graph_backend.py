@@ -14,7 +14,10 @@ from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cu
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 
 from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import Around, Replace, theirs
 from sgl_eagle3_srt.cpu.kernels.graph import Graph, HostReadError
+
+_PARTS = "srt.model_executor.model_runner_components"
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +29,7 @@ def as_array(tensor: torch.Tensor) -> Array:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-class CpuGraphBackend(versions.graph_backend_base()):  # type: ignore[misc]
+class CpuGraphBackend(theirs(versions.GRAPH_BACKEND)):  # type: ignore[misc]
     def __init__(self, runner: Any, *, enable_memory_saver: bool = False) -> None:
         self.graphs: dict[Any, tuple[Graph, Any]] = {}
 
@@ -108,6 +111,7 @@ class TargetGraphRunner(DecodeCudaGraphRunner):
         """A CPU has no streams to signal."""
 
 
+@Around(f"{_PARTS}.cuda_graph_setup.capture_decode_graph", "model_runner")
 def capture_target(original: Callable[..., Any], *, model_runner: Any, **options: Any) -> Any:
     """SGLang gives a CPU target graphs only through torch.compile."""
     capture = original(model_runner=model_runner, **options)
@@ -123,16 +127,19 @@ def capture_target(original: Callable[..., Any], *, model_runner: Any, **options
         return capture
 
 
+@Replace("srt.model_executor.runner.base_cuda_graph_runner.freeze_gc")
 def leave_gc_alone(*_: object, **__: object) -> contextlib.nullcontext[None]:
     """A collection cannot harm these graphs, and SGLang's two for each runner take a second."""
     return contextlib.nullcontext()
 
 
+@Replace(versions.CURRENT_STREAM)
 def current_stream() -> object:
     """SGLang asks torch's default device, which in a CUDA build is CUDA even without a GPU."""
     return torch.cpu.current_stream()
 
 
+@Replace("srt.model_executor.forward_batch_info.ForwardMode.is_cpu_graph")
 def runs_in_graph(mode: Any) -> bool:
     """Verification too, as on CUDA."""
     return bool(mode.is_cuda_graph())

@@ -78,10 +78,9 @@ class PortableCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
 
 def _require_hooks(args: Any) -> None:
-    missing = "cpu_speculation" if args.speculative_algorithm else "cpu"
-    if not is_live(missing):
+    if not is_live("cpu"):
         error = UserError(
-            f"this launch needs the CPU platform's tier {missing}, whose hooks are not applied",
+            "this launch needs the CPU platform's tier, whose hooks are not applied",
             "see the line above, if any; SGLANG_PLUGINS must list sgl_eagle3, and a script "
             "must call sglang.srt.plugins.load_plugins() first. SGL_EAGLE3_CPU=0 turns it off",
         )

@@ -1,5 +1,6 @@
-"""Sampled verification with the arithmetic of SGLang's CUDA kernels, under their argument names."""
+"""Sampling: verification with the arithmetic of SGLang's CUDA kernels, and two shortcuts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import Around, Replace, Supply, patched
+from sgl_eagle3_srt.cpu.kernels.library import library
+from sgl_eagle3_srt.cpu.kernels.rowwise import Filters, sample
 from sgl_eagle3_srt.cpu.tree_ops import Choice, Tree, walk
 
 _WALK_ARGUMENTS = (
     *("predicts", "accept_index", "accept_token_num", "candidates"),
     *("retrive_index", "retrive_next_token", "retrive_next_sibling"),  # SGLang's spelling
 )
+
+_torch_argmax = torch.argmax
 
 
 def _walk(choose: Choice, arguments: dict[str, Any]) -> None:
@@ -25,6 +32,7 @@ def _draw(weights: NDArray[np.float32], coin: float) -> int:
     return min(int(running.searchsorted(coin * running[-1], side="right")), len(weights) - 1)
 
 
+@Supply("srt.speculative.eagle_utils.tree_speculative_sampling_target_only")
 def sample_tree(
     *,
     uniform_samples: Tensor,  # [requests, nodes]: one coin for the children of each node
@@ -55,6 +63,7 @@ def sample_tree(
     _walk(choose, arguments)
 
 
+@Supply("srt.speculative.eagle_utils.chain_speculative_sampling_triton")
 def sample_chain(
     *,
     uniform_samples: Tensor,
@@ -78,6 +87,7 @@ def sample_chain(
     _walk(choose, arguments)
 
 
+@Replace("kernels.ops.speculative.row_argmax.row_argmax", when=versions.HAS_ROW_ARGMAX)
 def row_argmax(scores: Tensor) -> Tensor:
     return scores.argmax(-1)
 
@@ -94,15 +104,18 @@ def _ranked(probs: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(probs.numpy())).flip(1)
 
 
+@Supply("srt.speculative.eagle_utils.top_k_renorm_prob")
 def keep_top_k(probs: Tensor, top_ks: Tensor) -> Tensor:
     return _keep_from(probs, _ranked(probs), top_ks - 1)
 
 
+@Supply("srt.speculative.eagle_utils.top_p_renorm_prob")
 def keep_top_p(probs: Tensor, top_ps: Tensor) -> Tensor:
     ranked = _ranked(probs)
     return _keep_from(probs, ranked, (ranked.cumsum(1) < top_ps.view(-1, 1)).sum(1))
 
 
+@Replace("kernels.ops.sampling.murmur_hash.murmur_hash32", "seed positions col_indices")
 def murmur_hash32(seed: Tensor, positions: Tensor, col_indices: Tensor) -> Tensor:
     """MurmurHash3 of (seed, position, column), the coins of seeded requests: [seeds, columns]."""
 
@@ -121,3 +134,39 @@ def murmur_hash32(seed: Tensor, positions: Tensor, col_indices: Tensor) -> Tenso
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         state = word((state ^ state >> shift) * factor)
     return torch.from_numpy(state)
+
+
+def _argmax(values: Tensor, dim: int | None = None, **options: Any) -> Tensor:
+    if options or dim != -1 or values.ndim != 2 or values.dtype != torch.float32:
+        return _torch_argmax(values, dim, **options)
+    return torch.from_numpy(values.detach().numpy().argmax(-1))
+
+
+@Around("srt.layers.sampler.Sampler.forward")
+@Around("srt.speculative.eagle_utils.eagle_sample")
+def with_vector_argmax(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """NumPy's argmax uses vector instructions, and torch's does not."""
+    with patched(torch, "argmax", _argmax):
+        return original(*args, **kwargs)
+
+
+@Around(
+    "srt.layers.sampler.top_k_top_p_min_p_sampling_from_probs_torch",
+    "probs top_ks top_ps min_ps return_filtered_probs",
+)
+def sample_without_sorting(
+    original: Callable[..., Any],
+    probs: Tensor,
+    top_ks: Tensor,
+    top_ps: Tensor,
+    min_ps: Tensor,
+    need_min_p: bool,
+    seeds: Tensor | None,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    wants_more = seeds is not None or options.get("return_filtered_probs")
+    if wants_more or library() is None or probs.dtype != torch.float32:
+        return original(probs, top_ks, top_ps, min_ps, need_min_p, seeds, *more, **options)
+    filters = Filters(top_ks.int().contiguous(), top_ps.contiguous(), min_ps.contiguous())
+    return sample(probs, torch.arange(len(probs)), filters).int()

@@ -9,9 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from sgl_eagle3_srt.compat.hooks import Replace
+
+_OPS = "kernels.ops.speculative"
+
 _FULL_MASK, _NODES_ONLY_MASK = 0, 1  # SGLang's TreeMaskMode
 
 
+@Replace(
+    f"{_OPS}.spec_tree.build_tree_kernel_efficient_func",
+    "parent_list top_scores_index tree_mask_mode",
+)
 def build_tree(
     parent_list: Tensor,  # [requests, 1 + topk x (steps - 1)]: the candidates that were expanded
     top_scores_index: Tensor,  # [requests, nodes - 1]: the candidates that were kept, ascending
@@ -95,6 +103,7 @@ def walk(
             node, predicted[at] = choose(tree, node, depth < paths.shape[1])
 
 
+@Replace(f"{_OPS}.spec_tree.verify_tree_greedy_func", "candidates target_predict")
 def verify_greedy(
     predicts: Tensor,
     accept_index: Tensor,

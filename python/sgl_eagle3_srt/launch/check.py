@@ -17,10 +17,12 @@ from sgl_eagle3.findings import Findings
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.reporting import log_findings, logger
 from sgl_eagle3_srt.base.status import Status, attach
+from sgl_eagle3_srt.compat.hooks import Resolution
 from sgl_eagle3_srt.launch import fallback
 from sgl_eagle3_srt.launch.arguments import declare, launch_is_eagle3, launch_of
 
 
+@Resolution("srt.arg_groups.serving_hook.handle_missing_default_values")
 def check_launch(server_args: Any, step: Callable[[Any], None]) -> None:
     step(server_args)
     args = resolving_view(server_args)

@@ -12,6 +12,7 @@ from sgl_eagle3.findings import Refusal
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.reporting import NO_FALLBACK_ALONE, SERVING_PLAIN, log_findings, logger
 from sgl_eagle3_srt.base.status import Status, attach, no_speculation, status_of
+from sgl_eagle3_srt.compat.hooks import Around
 from sgl_eagle3_srt.launch.arguments import declare, launch_is_eagle3
 
 Step = Callable[[Any], None]
@@ -20,12 +21,14 @@ Step = Callable[[Any], None]
 _REFUSALS = (AssertionError, RuntimeError, ValueError)
 
 
+@Around("srt.arg_groups.pipeline.run_resolution_pipeline", "server_args")
 def resolve(original: Step, server_args: Any) -> None:
     # A resolution leaves the fields as they are, and writes only to these attributes.
     server_args._eagle3_unresolved = dict(vars(server_args))
     _or_plain(original, server_args, resolve_again=original)
 
 
+@Around("srt.server_args.ServerArgs.check_server_args")
 def validate(original: Step, server_args: Any) -> None:
     """SGLang's last word on the arguments, which comes after their resolution."""
 
@@ -73,8 +76,7 @@ def stops_on_fault(server_args: Any) -> bool:
 
 
 def set_plain(server_args: Any, status: Status) -> None:
-    status.plain, status.plan = True, None
-    status.lookup = status.governor = False
+    status.go_plain()
     status.withdraw("replies-differ")
     declare(server_args, **no_speculation(server_args))
     attach(server_args, status)

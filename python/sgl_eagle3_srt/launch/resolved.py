@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+from sglang.srt.plugins import load_plugins
 
 from sgl_eagle3.check import Launch, Plan, Tree
 from sgl_eagle3.check.backends import DECODE, DRAFT, PREFILL, SHARED
@@ -21,10 +22,12 @@ from sgl_eagle3.launch.settings import RECOMMENDED_WINDOW
 from sgl_eagle3.variables import is_off
 from sgl_eagle3_srt.base.reporting import log_findings
 from sgl_eagle3_srt.base.status import Status, attach, status_of
+from sgl_eagle3_srt.compat.hooks import Around, Resolution
 from sgl_eagle3_srt.launch.arguments import declare, launch_is_eagle3, launch_of
 from sgl_eagle3_srt.launch.check import own_fault
 
 
+@Resolution("srt.arg_groups.speculative_hook.handle_speculative_decoding")
 def fill_in_tree(server_args: Any, step: Callable[[Any], None]) -> None:
     """Where SGLang fills in its own. Any earlier, and the tree would change its default backend."""
     status = status_of(server_args)
@@ -41,6 +44,7 @@ def fill_in_tree(server_args: Any, step: Callable[[Any], None]) -> None:
     step(server_args)
 
 
+@Around("srt.arg_groups.pipeline.run_resolution_pipeline", "server_args")
 def finish(original: Callable[[Any], None], server_args: Any) -> None:
     """SGLang turns some flags on for others, and some models' defaults differ from the table's."""
     original(server_args)
@@ -95,9 +99,7 @@ def reporting(
         found.append(own_fault(consequence, error))
     if found.fatal:
         raise Refusal(*(finding for finding in found if finding.level == "error"))
-    news = [finding for finding in found if finding not in status.findings]
-    status.findings += news
-    log_findings(news)
+    log_findings(status.add(found))
 
 
 def _with_final_tree(plan: Plan, server_args: Any, is_governed: bool, found: Findings) -> Plan:
@@ -135,3 +137,23 @@ def _with_resolved_backends(plan: Plan, server_args: Any, found: Findings) -> Pl
     if DRAFT in plan.changed_backends:
         declare(server_args, speculative_draft_attention_backend=plan.draft_attention_backend)
     return plan
+
+
+class _PluginLoader:
+    """SGLang loads no plugin in Ray's actors or in tokenizer workers, but each unpickles this."""
+
+    def __reduce__(self) -> tuple[Callable[[], "_PluginLoader"], tuple[()]]:
+        return _arrive, ()
+
+
+def _arrive() -> _PluginLoader:
+    load_plugins()
+    return _PluginLoader()
+
+
+@Resolution("srt.arg_groups.speculative_hook.handle_speculative_decoding")
+def send_the_plugin_along(server_args: Any, step: Callable[[Any], None]) -> None:
+    step(server_args)
+    args = resolving_view(server_args)
+    if status_of(server_args) and (args.use_ray or args.tokenizer_worker_num > 1):
+        server_args._eagle3_plugin_loader = _PluginLoader()

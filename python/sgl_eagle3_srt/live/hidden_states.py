@@ -10,8 +10,6 @@ import safetensors.torch
 import torch
 from fastapi import Response
 from pydantic import BaseModel, Field
-from sglang.srt.layers.aux_hidden_states import pack_aux_hidden_states
-from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_disagg
 from torch import Tensor
@@ -20,9 +18,11 @@ from sgl_eagle3.errors import sanitized
 from sgl_eagle3.findings import refusal
 from sgl_eagle3.servers.connection import BUSY_HEADER, MOST_TEXTS, MOST_TOKENS
 from sgl_eagle3_srt.base.reporting import logger
-from sgl_eagle3_srt.base.requests import new_request_id
+from sgl_eagle3_srt.base.scope import new_request_id
 from sgl_eagle3_srt.base.status import Status
+from sgl_eagle3_srt.compat.protocols import Batch, Request, Scheduler
 from sgl_eagle3_srt.live.ranks import Ranks
+from sgl_eagle3_srt.models.aux_hidden_states import logits_processors, states_among
 
 # Decoding waits while states are serialised, so they leave in portions.
 _PORTION_BYTES, _PIECE_TOKENS = 8 << 20, 64
@@ -105,7 +105,7 @@ def _in_order(portions: list[dict[str, Any]], requests: list[str], texts: list[l
 class StateCapture:
     """Takes the states from a prefill of the server that is serving."""
 
-    def __init__(self, scheduler: Any, status: Status) -> None:
+    def __init__(self, scheduler: Scheduler, status: Status) -> None:
         self._scheduler, self._status = scheduler, status
         # For each request that is being read: the taps and final states of its pieces, by start.
         self.wanted: dict[str, dict[int, tuple[Tensor, ...]]] = {}
@@ -136,7 +136,7 @@ class StateCapture:
         }
 
     @contextlib.contextmanager
-    def reading(self, batch: Any) -> Iterator[None]:
+    def reading(self, batch: Batch) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             ours = [each for each in batch.reqs if each.rid in self.wanted]
             if ours and batch.forward_mode.is_extend():
@@ -153,14 +153,11 @@ class StateCapture:
         """Of a replica's first rank only, since every rank has the whole states."""
         if not self._scheduler.metrics_collector_context.is_stats_logging_rank:
             return []
-        model = self._scheduler.tp_worker.model_runner.model
-        return [part for part in model.modules() if isinstance(part, LogitsProcessor)]
+        return logits_processors(self._scheduler.tp_worker.model_runner.model)
 
-    def _keep(self, chunks: list[tuple[Any, int, int]], inputs: tuple[Any, ...]) -> None:
+    def _keep(self, chunks: list[tuple[Request, int, int]], inputs: tuple[Any, ...]) -> None:
         try:
-            _, final, _, _, *aux = inputs
-            has_taps = aux and aux[0] is not None
-            parts, row = [pack_aux_hidden_states(aux[0]), final] if has_taps else [final], 0
+            parts, row = states_among(inputs), 0
             for request, start, length in chunks:
                 if request.rid in self.wanted:
                     copies = (_to_host(part[row : row + length]) for part in parts)

@@ -8,12 +8,13 @@ from typing import Any
 from sglang.srt.runtime_context import get_model
 
 from sgl_eagle3_srt.base.status import Status, status_of
+from sgl_eagle3_srt.compat.hooks import Around
+from sgl_eagle3_srt.compat.protocols import Batch, Scheduler, StepResult
 from sgl_eagle3_srt.live import traffic
 from sgl_eagle3_srt.live.hidden_states import StateCapture, TeacherRoutes
 from sgl_eagle3_srt.live.monitor import Monitor
-from sgl_eagle3_srt.live.ranks import Actions, Ranks
-from sgl_eagle3_srt.live.swap_routes import SwapRoutes
-from sgl_eagle3_srt.live.swapper import Swapper
+from sgl_eagle3_srt.live.ranks import Actions, Endpoint, Ranks
+from sgl_eagle3_srt.live.swap import Swapper, SwapRoutes
 from sgl_eagle3_srt.weight_sync.head_updater import head_updater_of
 
 # A process has one scheduler. These are the parts that watch its steps.
@@ -22,6 +23,7 @@ _traffic: traffic.Traffic | None = None
 _capture: StateCapture | None = None
 
 
+@Around("srt.managers.tokenizer_control_mixin.TokenizerControlMixin.init_communicators")
 def in_http_server(original: Callable[[Any], None], manager: Any) -> None:
     original(manager)
     server = sys.modules.get("sglang.srt.entrypoints.http_server")  # sglang.Engine has none
@@ -44,12 +46,15 @@ def in_http_server(original: Callable[[Any], None], manager: Any) -> None:
 
     swaps, teacher = SwapRoutes(ranks), TeacherRoutes(ranks)
     ranks.route("GET", status)
-    ranks.route("POST", swaps.swap, swaps.rollback, pause, resume)
+    endpoints: list[Endpoint] = [swaps.swap, swaps.rollback, pause, resume]
     if traffic.limits_of(manager.server_args):
-        ranks.route("POST", teacher.answer, teacher.hidden_states)
+        endpoints += [teacher.answer, teacher.hidden_states]
+    for endpoint in endpoints:
+        ranks.route("POST", endpoint)
 
 
-def in_scheduler(original: Callable[[Any], None], scheduler: Any) -> None:
+@Around("srt.managers.scheduler.Scheduler.init_request_dispatcher")
+def in_scheduler(original: Callable[[Any], None], scheduler: Scheduler) -> None:
     global _monitor, _traffic, _capture
     original(scheduler)
     if (status := status_of(scheduler.server_args)) is None:
@@ -71,14 +76,20 @@ def in_scheduler(original: Callable[[Any], None], scheduler: Any) -> None:
     _monitor.publish()
 
 
-def run_batch(original: Callable[..., Any], scheduler: Any, batch: Any, *a: Any, **kw: Any) -> Any:
+@Around("srt.managers.scheduler.Scheduler.run_batch", "batch")
+def run_batch(
+    original: Callable[..., Any], scheduler: Scheduler, batch: Batch, *a: Any, **kw: Any
+) -> Any:
     if not (_capture and _capture.wanted):
         return original(scheduler, batch, *a, **kw)
     with _capture.reading(batch):
         return original(scheduler, batch, *a, **kw)
 
 
-def process_result(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
+@Around("srt.managers.scheduler.Scheduler.process_batch_result", "batch result")
+def process_result(
+    original: Callable[..., Any], scheduler: Scheduler, batch: Batch, result: StepResult
+) -> Any:
     """Processing ends requests and drops their images, so each part looks at them first."""
     if _monitor is None or not batch.reqs:
         return original(scheduler, batch, result)
@@ -93,7 +104,7 @@ def process_result(original: Callable[..., Any], scheduler: Any, batch: Any, res
     return returned
 
 
-def _target(scheduler: Any, status: Status) -> dict[str, Any]:
+def _target(scheduler: Scheduler, status: Status) -> dict[str, Any]:
     """For a client on this machine, whose working directory is another."""
     model = get_model()
     path, cache = model.model_path, model.download_dir

@@ -16,7 +16,11 @@ from sgl_eagle3.errors import HIDDEN
 from sgl_eagle3.findings import Refusal, refusal
 from sgl_eagle3.launch.options import redacted
 from sgl_eagle3.servers.connection import ADMIN_KEY_VARIABLE
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import Around
 
+_MANAGER = "srt.managers.tokenizer_manager.TokenizerManager"
+_WATERMARKS = "srt.sampling.watermarking.core"
 _SECRET_ARGUMENTS = (
     *("api_key", "admin_api_key", "ssl_keyfile_password"),
     *("hicache_storage_backend_extra_config", "unified_cache_external_linker_config"),
@@ -65,6 +69,7 @@ def _is_loopback(host: str) -> bool:
     return all(ipaddress.ip_address(address).is_loopback for address in addresses)
 
 
+@Around(f"{_WATERMARKS}.redact_watermark_secrets", "value", when=versions.SHOWS_KEYS)
 def hide_in_arguments(original: Callable[..., Any], value: Any, **options: Any) -> Any:
     """SGLang passes all that it shows of its arguments through here, level by level."""
     value = original(value, **options)
@@ -73,11 +78,13 @@ def hide_in_arguments(original: Callable[..., Any], value: Any, **options: Any) 
     return value
 
 
+@Around(f"{_WATERMARKS}.redact_watermark_command_line", "argv", when=versions.SHOWS_KEYS)
 def hide_in_command(original: Callable[..., str], argv: Sequence[str], *more: Any) -> str:
     first_flag = next((at for at, word in enumerate(argv) if word.startswith("-")), len(argv))
     return original([*argv[:first_flag], *redacted(argv[first_flag:])], *more)
 
 
+@Around(f"{_MANAGER}._server_args_for_dump", when=versions.SHOWS_KEYS)
 def hide_in_dump(original: Callable[[Any], Any], manager: Any) -> Any:
     """Dumps of requests would pickle the arguments as they are."""
     from sglang.srt.sampling.watermarking.core import redact_watermark_secrets

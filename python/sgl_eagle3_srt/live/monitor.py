@@ -1,8 +1,9 @@
 """What one scheduler's speculation is doing: its counters, the watch on its head, and pausing."""
 
+import functools
 import time
 from collections import Counter
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +16,15 @@ from sgl_eagle3.errors import sanitized
 from sgl_eagle3.findings import refusal
 from sgl_eagle3.monitoring import trial
 from sgl_eagle3.monitoring.advice import CHECK_THE_MTP_LAYER, MTP
-from sgl_eagle3.monitoring.counters import DraftCounters
+from sgl_eagle3.monitoring.counters import HEAD, SOURCES, Draft, DraftCounters, RequestStep
 from sgl_eagle3.monitoring.watch import HeadRecord
+from sgl_eagle3_srt.base.draft_trace import trace_of
 from sgl_eagle3_srt.base.reporting import log_findings, logger
-from sgl_eagle3_srt.base.requests import is_a_users, is_running, wants_drafts
+from sgl_eagle3_srt.base.scope import is_a_users, is_running, wants_drafts
 from sgl_eagle3_srt.base.status import Status
+from sgl_eagle3_srt.compat.hooks import Around
+from sgl_eagle3_srt.compat.protocols import Batch, Request, Scheduler, StepResult
 from sgl_eagle3_srt.live.metrics import Metrics
-from sgl_eagle3_srt.live.rounds import rounds_of
 
 _PUBLISH_SECONDS = 1
 _CAP_NAMED_SECONDS = 60
@@ -45,8 +48,10 @@ class _ZeroSteps:
 
 
 class Monitor:
-    def __init__(self, scheduler: Any, status: Status) -> None:
+    def __init__(self, scheduler: Scheduler, status: Status) -> None:
         self.status, self._worker = status, scheduler.draft_worker
+        self._governor = getattr(getattr(self._worker, "draft_worker", None), "governor", None)
+        self._is_paused = False
         reporting = scheduler.metrics_collector_context
         self.speaks = reporting.is_stats_logging_rank
         self._metrics = None
@@ -67,7 +72,9 @@ class Monitor:
         """What was measured lately says nothing of other weights."""
         self.head, self.record, self.is_on_trial = head, HeadRecord(), is_on_trial
         self._is_failing = self._has_warned = False
-        self.status.needs_drafts, self.status.speedup = is_on_trial, None
+        self._require_drafts(is_on_trial)
+        if self._governor:
+            self._governor.policy.forget_speedup()
         self.status.withdraw(_FAILING)
         self.counters.forget_recent()
 
@@ -76,10 +83,16 @@ class Monitor:
         self.start_over(HeadIdentity())
         self.publish()
 
-    def counted(self, requests: list[Any]) -> list[bool]:
+    def counted(self, requests: list[Request]) -> list[bool]:
         return [is_running(each) and is_a_users(each) and wants_drafts(each) for each in requests]
 
-    def count(self, requests: list[Any], is_counted: list[bool], result: Any, queue: Sized) -> None:
+    def count(
+        self,
+        requests: list[Request],
+        is_counted: list[bool],
+        result: StepResult | None,
+        queue: Sized,
+    ) -> None:
         """`result` is a decode step's, or else None."""
         if not self._is_counting:
             return
@@ -92,13 +105,14 @@ class Monitor:
             self.publish(at_once=not any(map(is_running, requests)))
         except Exception as error:  # no counter is worth a server
             logger.debug("counting failed", exc_info=True)
-            self._is_counting = self.status.needs_drafts = False
+            self._is_counting = False
+            self._require_drafts(False)
             cause = f"{type(error).__name__}: {sanitized(error)}"
             message = f"drafts are no longer counted or watched\n{cause}"
             remedy = "please report this, with your flags; serving goes on"
             self.report(Finding("not-counted", "warning", message, remedy))
 
-    def _observe(self, requests: list[Any], is_counted: list[bool], result: Any) -> None:
+    def _observe(self, requests: list[Request], is_counted: list[bool], result: StepResult) -> None:
         record, rounds = self.record, []
         record.steps += 1
         for request, counts, each in zip(requests, is_counted, rounds_of(result), strict=True):
@@ -108,9 +122,8 @@ class Monitor:
                     record.observe(request.rid, request.spec_verify_ct, each.is_first_choice_right)
         if rounds:
             self.counters.add(rounds)
-        self.status.needs_drafts = record.watch.has_a_suspicion or (
-            self.is_on_trial and trial.needs_drafts(record.guesses, record.hits)
-        )
+        is_untried = self.is_on_trial and trial.needs_drafts(record.guesses, record.hits)
+        self._require_drafts(is_untried or record.watch.has_a_suspicion)
         if record.watch.is_failing != self._is_failing:
             self._is_failing = record.watch.is_failing
             self.status.withdraw(_FAILING)
@@ -120,6 +133,10 @@ class Monitor:
                     finding = replace(finding, remedy=CHECK_THE_MTP_LAYER)
                 self.report(finding, logs=not self._has_warned)
                 self._has_warned = True
+
+    def _require_drafts(self, is_required: bool) -> None:
+        if self._governor:
+            self._governor.policy.must_draft = is_required
 
     @property
     def can_pause(self) -> bool:
@@ -134,10 +151,12 @@ class Monitor:
                 "launch with --eagle3-governor on, or with --speculative-adaptive and a step of 0",
             )
         controller = self._worker.adaptive_controller
-        if controller and is_paused != self.status.is_paused:
+        if controller and is_paused != self._is_paused:
             policy = controller.params
             controller.params = _ZeroSteps(policy) if is_paused else policy.policy
-        self.status.is_paused = is_paused
+        if self._governor:
+            self._governor.is_paused = is_paused
+        self._is_paused = is_paused
         self.counters.forget_recent()
         self.publish()
 
@@ -155,14 +174,14 @@ class Monitor:
     def state(self) -> str:
         if self.status.plain:
             return "plain"
-        if self.status.is_paused:
+        if self._is_paused:
             return "paused"
         if self._is_failing:
             return "failing"
         return "stepped_aside" if self.counters.rarely_drafts else "drafting"
 
     def to_json(self) -> dict[str, Any]:
-        steps, nodes = self.status.draft_size or (
+        steps, nodes = (self._governor and self._governor.size) or (
             getattr(self._worker, "speculative_num_steps", 0),
             getattr(self._worker, "speculative_num_draft_tokens", 1),
         )
@@ -175,7 +194,7 @@ class Monitor:
             "swaps": dict(self.swaps),
             "draft_size": {"steps": steps, "draft_tokens": nodes},
             "held_at": self._cap if time.monotonic() < self._names_cap_until else None,
-            "speedup": self.status.speedup,
+            "speedup": self._governor and self._governor.policy.speedup,
             "first_choice_rate": self.record.watch.rate,
             **self.counters.to_json(),
         }
@@ -189,3 +208,66 @@ def _launched_head() -> HeadIdentity:
     except Exception:  # SGLang loads from more places than we can read
         logger.debug("cannot identify the head", exc_info=True)
         return HeadIdentity()
+
+
+@Around("srt.speculative.eagle_worker_v2.EAGLEWorkerV2.verify", "batch")
+def trace_tree(
+    original: Callable[..., Any], worker: Any, batch: Batch, *args: Any, **kw: Any
+) -> Any:
+    """A chain's shape is known, and needs no copy."""
+    if worker.topk == 1 or not worker.speculative_num_steps or batch.forward_mode.is_idle():
+        return original(worker, batch, *args, **kw)
+    tree = batch.spec_info
+    result = original(worker, batch, *args, **kw)
+    trace = trace_of(result)
+    trace.positions, trace.first_choices = (
+        tree.positions,
+        tree.draft_token[1 :: tree.draft_token_num],
+    )
+    return result
+
+
+def rounds_of(result: StepResult) -> list[RequestStep]:
+    """Each request's part in a decode step."""
+    trace, counts = trace_of(result), result.num_correct_drafts_per_req_cpu
+    nodes = result.speculative_num_draft_tokens
+    lens = [nodes] * len(counts) if trace.verify_lens is None else trace.verify_lens.tolist()
+    if trace.first_choices is None and trace.looked_up is None:
+        return list(map(_round_of_a_chain, lens, counts))
+
+    def rows(values: Any, otherwise: Any) -> Any:
+        if values is None:
+            return [otherwise] * len(counts)
+        return values.reshape(len(counts), -1).tolist()
+
+    rounds = []
+    for count, verified, token, [first_choice], (root, *positions), looked_up, path in zip(
+        counts,
+        lens,
+        result.next_token_ids.tolist()[::nodes],
+        rows(trace.first_choices, [None]),
+        rows(trace.positions, range(nodes)),
+        rows(trace.looked_up, [False] * (nodes - 1)),
+        rows(trace.paths, None),
+        strict=True,
+    ):
+        has_head = first_choice is not None
+        sources = (SOURCES[own or not has_head] for own in looked_up[: verified - 1])
+        drafted = [(source, at - root) for source, at in zip(sources, positions, strict=False)]
+        accepted = _chain(count)
+        if path:
+            accepted = tuple(drafted[node % nodes - 1] for node in path[1 : count + 1])
+        rounds.append(RequestStep(drafted, accepted, token == first_choice if has_head else None))
+    return rounds
+
+
+@functools.cache
+def _round_of_a_chain(verified: int, accepted: int) -> RequestStep:
+    return RequestStep(
+        _chain(verified - 1), _chain(accepted), accepted > 0 if verified > 1 else None
+    )
+
+
+@functools.cache
+def _chain(length: int) -> tuple[Draft, ...]:
+    return tuple((HEAD, position) for position in range(1, length + 1))

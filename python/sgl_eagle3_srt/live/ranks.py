@@ -14,6 +14,8 @@ from sgl_eagle3.findings import Finding, Refusal, refusal
 from sgl_eagle3_srt.base.reporting import logger, sendable
 from sgl_eagle3_srt.base.tp_group import gather_in_replica
 from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import SetUp
+from sgl_eagle3_srt.compat.protocols import Scheduler
 from sgl_eagle3_srt.live.keys import GuardedRoute, refusing
 
 Endpoint = Callable[..., Awaitable[Any]]
@@ -29,6 +31,7 @@ class Eagle3Reply(BaseReq, kw_only=True):  # type: ignore[call-arg]
     outcomes: list[dict[str, Any]]
 
 
+@SetUp("srt.managers.io_struct.hook_custom_types")
 def register_messages() -> None:
     hook_custom_types(Eagle3Request, Eagle3Reply)
 
@@ -55,12 +58,9 @@ class Ranks:
             raise Refusal(*dict.fromkeys(findings))
         return [outcome["result"] for outcome in outcomes]
 
-    def route(self, method: str, *endpoints: Endpoint) -> None:
-        """Each at /eagle3/ and its own name."""
-        for endpoint in endpoints:
-            self._add_route(method, endpoint)
+    def route(self, method: str, endpoint: Endpoint) -> None:
+        """At /eagle3/ and its own name."""
 
-    def _add_route(self, method: str, endpoint: Endpoint) -> None:
         @functools.wraps(endpoint)
         async def answer(**body: Any) -> Any:
             try:
@@ -79,7 +79,7 @@ class Ranks:
 class Actions:
     """A scheduler's end. No action's fault ends the scheduler."""
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._offered: dict[str, tuple[Callable[..., Any], bool]] = {}
         dispatcher = type(scheduler._request_dispatcher)
         scheduler._request_dispatcher += dispatcher([(Eagle3Request, self._answer)])

@@ -10,12 +10,15 @@ from sgl_eagle3.traffic.recorder import Limits, Recorder
 from sgl_eagle3.traffic.segments import Exchange
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.reporting import log_findings, logger
-from sgl_eagle3_srt.base.requests import is_a_users
+from sgl_eagle3_srt.base.scope import is_a_users
 from sgl_eagle3_srt.base.status import Status, status_of
+from sgl_eagle3_srt.compat.hooks import Around
+from sgl_eagle3_srt.compat.protocols import Request
 
 _FAULT = "record-failed"
 
 
+@Around("srt.server_args.ServerArgs.check_server_args")
 def check_flags(original: Callable[[Any], None], server_args: Any) -> None:
     """Before the weights load."""
     original(server_args)
@@ -42,10 +45,10 @@ class Traffic:
         self._recorder = Recorder(limits, target, self._report)
         status.sections.append(lambda: {"recording": self._recorder.to_json()})
 
-    def recordable(self, requests: list[Any]) -> list[Any]:
+    def recordable(self, requests: list[Request]) -> list[Request]:
         return [each for each in requests if not each.finished() and _is_plain_text(each)]
 
-    def record_finished(self, requests: list[Any]) -> None:
+    def record_finished(self, requests: list[Request]) -> None:
         for request in requests:
             is_whole = request.finished() and request.finished_reason.to_json()["type"] != "abort"
             if is_whole and is_a_users(request):
@@ -61,7 +64,7 @@ class Traffic:
             log_findings([finding])
 
 
-def _is_plain_text(request: Any) -> bool:
+def _is_plain_text(request: Request) -> bool:
     """Whether its tokens alone give its hidden states again."""
     return (
         request.multimodal_inputs is None

@@ -8,12 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.layers.aux_hidden_states import AuxHiddenStateList
+from sglang.srt.layers.aux_hidden_states import AuxHiddenStateList, pack_aux_hidden_states
+from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.runtime_context import get_server_args
 from torch import Tensor
 
 from sgl_eagle3.checkpoint.families import FAMILIES, USUAL
 from sgl_eagle3_srt.base.status import plan_of
+from sgl_eagle3_srt.compat.hooks import Around
+
+_PARTS = "srt.model_executor.model_runner_components"
 
 
 class _FinalTap:
@@ -42,6 +46,10 @@ class _FinalTap:
         self._decoder.forward = self._forward
 
 
+@Around(
+    f"{_PARTS}.attention_backend_setup.configure_aux_hidden_state_capture",
+    "model eagle_use_aux_hidden_state eagle_aux_hidden_state_layer_ids",
+)
 def follow_the_plan(original: Callable[..., None], *, model: Any, **choice: Any) -> None:
     plan = plan_of(get_server_args())
     if plan and choice["eagle_use_aux_hidden_state"]:
@@ -68,6 +76,7 @@ def enable_aux_hidden_states(
         decoders[0].layers_to_capture = native
 
 
+@Around("srt.layers.layer_boundary.residual.batch.final_norm", "layernorm capture")
 def final_norm(
     original: Callable[..., Tensor], hidden: Tensor, batch: Any, norm: Any, *args: Any, **kw: Any
 ) -> Tensor:
@@ -86,3 +95,14 @@ def disable_aux_hidden_states(model: torch.nn.Module) -> None:
                 setattr(part, name, False)
         if hasattr(part, "layers_to_capture"):
             part.layers_to_capture = []
+
+
+def logits_processors(model: torch.nn.Module) -> list[LogitsProcessor]:
+    """Their inputs hold every token's states. A vision model may use its text model's."""
+    return [part for part in model.modules() if isinstance(part, LogitsProcessor)]
+
+
+def states_among(inputs: tuple[Any, ...]) -> list[Tensor]:
+    """Of a logits processor: the taps side by side, if there are any, and the final states."""
+    _, final, _, _, *aux = inputs
+    return [pack_aux_hidden_states(aux[0]), final] if aux and aux[0] is not None else [final]

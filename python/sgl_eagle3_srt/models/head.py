@@ -19,8 +19,10 @@ from torch import Tensor
 from sgl_eagle3.check import Plan
 from sgl_eagle3.checkpoint.export import MLA_ARCHITECTURE
 from sgl_eagle3_srt.base.status import plan_of
-from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat.hooks import Around, patched
+from sgl_eagle3_srt.compat.protocols import Batch
 from sgl_eagle3_srt.models.planned import PlannedHead, norm_the_residual
+from sgl_eagle3_srt.models.validate import is_known_head
 
 
 class Eagle3Head(PlannedHead, LlamaForCausalLMEagle3):
@@ -125,6 +127,7 @@ def _always_project_taps(model: Any) -> None:
     model.forward = forward  # not a module hook, which prefill graphs would skip
 
 
+@Around("srt.model_loader.utils.get_model_architecture", "model_config")
 def choose_class(original: Callable[[Any], Any], model_config: Any) -> tuple[type, str]:
     cls, architecture = original(model_config)
     if plan := plan_of(get_server_args()):
@@ -136,3 +139,33 @@ def choose_class(original: Callable[[Any], Any], model_config: Any) -> tuple[typ
 
             cls = Eagle3MlaHead
     return cls, architecture
+
+
+@Around(
+    "srt.speculative.eagle_worker_v2.EagleDraftWorker._draft_extend_for_prefill",
+    "batch target_hidden_states next_token_ids mm_input_embeds",
+)
+def with_fitting_embeddings(
+    original: Callable[..., Any],
+    worker: Any,
+    batch: Batch,
+    target_hidden_states: Tensor,
+    next_token_ids: Tensor,
+    mm_input_embeds: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Keeps a vision target's embeddings from a head of another width, which they would crash."""
+    head = worker.draft_runner.model
+    if (
+        mm_input_embeds is not None
+        and is_known_head(head)
+        and mm_input_embeds.shape[-1] != head.config.hidden_size
+    ):
+        # An image's ids are hashes, far above the vocabulary.
+        with torch.no_grad():
+            mm_input_embeds = head.model.embed_tokens(
+                batch.input_ids.clamp(0, head.config.vocab_size - 1)
+            )
+    inputs = (batch, target_hidden_states, next_token_ids, mm_input_embeds)
+    return original(worker, *inputs, *args, **kwargs)

@@ -1,23 +1,31 @@
-"""What both classes of head take from the Plan: any dialect's tensors, and whose embedding."""
+"""What both classes of head take from the Plan: config, tensors in any dialect, and embedding."""
 
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from sglang.srt.runtime_context import get_server_args
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.runtime_context import get_server_args, publish_role
 from torch import Tensor
+from transformers import DeepseekV3Config, LlamaConfig
 
 from sgl_eagle3.checkpoint import canonical_name, required_tensors
+from sgl_eagle3.checkpoint.export import sglang_config
 from sgl_eagle3_srt.base.status import plan_of
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import Around, Resolution
+from sgl_eagle3_srt.models.validate import BORROWABLE
 
 Weights = Iterable[tuple[str, Tensor]]
 
-_BORROWABLE = ("embed_tokens.weight", "lm_head.weight")
 
 if TYPE_CHECKING:
     from sglang.srt.models.llama_eagle3 import LlamaForCausalLMEagle3 as _StockHead
 else:
     _StockHead = object
+# get_config is told nothing but a path, and the launcher asks before it publishes its arguments.
+_resolving: Any = None
 
 
 class PlannedHead(_StockHead):
@@ -81,7 +89,7 @@ class PlannedHead(_StockHead):
                 name, tensor = "d2t", _offsets(tensor)
             if name == "d2t":
                 tensor = tensor.cpu()  # SGLang adds it to a range on the host
-            elif sent_name in plan.unused_tensors or name in _BORROWABLE and name not in shapes:
+            elif sent_name in plan.unused_tensors or name in BORROWABLE and name not in shapes:
                 continue
             if name in shapes and tensor.shape != shapes[name] and not plan.quantization:
                 sent, served = list(tensor.shape), list(shapes[name])
@@ -97,3 +105,33 @@ def _offsets(t2d: Tensor) -> Tensor:
 def norm_the_residual(_norm: object, inputs: tuple[Tensor, ...], normed: Tensor) -> None:
     """The layer has taken its input as the residual, so that is overwritten in place."""
     inputs[0].copy_(normed)
+
+
+class _HeadConfig(LlamaConfig):
+    def validate_architecture(self) -> None:
+        """A head's width need not divide by its attention heads, since it states head_dim."""
+
+    def validate(self) -> None:
+        """The check has judged these values."""
+
+
+class _MlaHeadConfig(DeepseekV3Config):
+    def validate(self) -> None:
+        """The check has judged these values."""
+
+
+@Resolution("srt.arg_groups.speculative_hook.handle_speculative_decoding")
+def resolve_draft(server_args: Any, step: Callable[[Any], None]) -> None:
+    global _resolving
+    _resolving = server_args
+    step(server_args)
+
+
+@Around(versions.GET_CONFIG, "model")
+def read_config(original: Callable[..., Any], model: str, *args: Any, **kwargs: Any) -> Any:
+    """From the Plan. The head's own config.json is never read here."""
+    launch = get_server_args() if publish_role() == "scheduler" else _resolving
+    plan = plan_of(launch)
+    if plan is None or resolving_view(launch).speculative_draft_model_path != model:
+        return original(model, *args, **kwargs)
+    return (_MlaHeadConfig if plan.mla else _HeadConfig)(**copy.deepcopy(sglang_config(plan)))

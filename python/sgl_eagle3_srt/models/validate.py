@@ -10,7 +10,7 @@ from sgl_eagle3.check import Plan
 from sgl_eagle3.checkpoint.export import MLA_ARCHITECTURE, STOCK_ARCHITECTURE
 
 _DEFAULT_TAP_COUNT = 3
-_BORROWED = ("embed_tokens.weight", "lm_head.weight")
+BORROWABLE = ("embed_tokens.weight", "lm_head.weight")
 
 
 class HeadMismatch(Exception):
@@ -73,7 +73,7 @@ def _fc_shape(fc: Any) -> tuple[int, int]:
 
 def validate_values(head: torch.nn.Module, plan: Plan | None) -> None:
     suppliers = (plan.embedding, plan.lm_head) if plan else ("target", "target")
-    unloaded = tuple(name for name, by in zip(_BORROWED, suppliers, strict=True) if by == "target")
+    unloaded = tuple(name for name, by in zip(BORROWABLE, suppliers, strict=True) if by == "target")
     for name, weight in head.named_parameters():
         is_plain = weight.is_floating_point() and weight.element_size() > 1 and weight.numel() > 0
         is_loaded = name.endswith(("weight", "bias")) and not name.endswith(unloaded)

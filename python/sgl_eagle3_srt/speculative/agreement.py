@@ -15,6 +15,7 @@ from sgl_eagle3.check import Finding, Plan
 from sgl_eagle3_srt.base.status import Status
 from sgl_eagle3_srt.base.tp_group import TpGroup
 from sgl_eagle3_srt.compat import tier
+from sgl_eagle3_srt.compat.protocols import Scheduler
 from sgl_eagle3_srt.speculative import fallback
 
 # These may differ between ranks that serve the same head, or are compared on their own.
@@ -35,7 +36,7 @@ class _Resolved:
     tiers: dict[str, bool]
 
 
-def agree(scheduler: Any, status: Status, group: TpGroup) -> None:
+def agree(scheduler: Scheduler, status: Status, group: TpGroup) -> None:
     schedule = get_schedule()
     scheduling = {
         "max_running_requests": schedule.max_running_requests,

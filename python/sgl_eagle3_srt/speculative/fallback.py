@@ -19,6 +19,7 @@ from sgl_eagle3_srt.base.reporting import NO_FALLBACK_ALONE, SERVING_PLAIN, log_
 from sgl_eagle3_srt.base.status import Status, no_speculation
 from sgl_eagle3_srt.base.tp_group import RankFailure, TpGroup
 from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.protocols import Scheduler
 from sgl_eagle3_srt.models.aux_hidden_states import disable_aux_hidden_states
 
 _MORE_MEMORY = "lower --mem-fraction-static or --cuda-graph-max-bs-decode"
@@ -31,8 +32,7 @@ def remedy_for(failure: RankFailure, otherwise: str = _MORE_DETAIL) -> str:
 
 def report(status: Status, group: TpGroup, findings: list[Finding]) -> None:
     """Every rank keeps the findings, and one logs them."""
-    news = [finding for finding in findings if finding not in status.findings]
-    status.findings += news
+    news = status.add(findings)
     if group.rank == 0:
         log_findings(news)
 
@@ -50,7 +50,7 @@ def draft_failed(failure: RankFailure) -> Finding:
     return Finding("draft-failed", "error", message, remedy)
 
 
-def to_plain(scheduler: Any, status: Status, group: TpGroup, findings: list[Finding]) -> None:
+def to_plain(scheduler: Scheduler, status: Status, group: TpGroup, findings: list[Finding]) -> None:
     """Undoes speculation in whatever the scheduler has built so far."""
     report(status, group, findings)
     if any(group.all_gather(status.stops_on_fault)):
@@ -59,8 +59,7 @@ def to_plain(scheduler: Any, status: Status, group: TpGroup, findings: list[Find
         group.stop(findings[0].message.partition("\n")[0])
     if group.rank == 0:
         logger.error(SERVING_PLAIN)
-    status.plain, status.plan, status.graphs = True, None, {}
-    status.lookup = status.governor = False
+    status.go_plain()
 
     get_context().override("sgl_eagle3.fallback", **no_speculation(get_context().server_args))
     scheduler.spec_algorithm = SpeculativeAlgorithm.NONE
@@ -82,7 +81,8 @@ def portable_backend() -> str:
 def forget_graph_inputs() -> None:
     """The custom all-reduce keeps a failed capture's addresses, to register with the next."""
     all_reduce = getattr(get_parallel().tp_group, "ca_comm", None)
-    getattr(all_reduce, versions.PENDING_INPUTS, []).clear()
+    for name in versions.PENDING_INPUTS:
+        getattr(all_reduce, name, []).clear()
 
 
 def drop_target_graphs(target: Any) -> None:

@@ -8,6 +8,8 @@ from sglang.srt.runtime_context import get_device
 from sgl_eagle3_srt.base.reporting import announce
 from sgl_eagle3_srt.base.status import Status, status_of
 from sgl_eagle3_srt.base.tp_group import RankFailure, TpGroup
+from sgl_eagle3_srt.compat.hooks import Around
+from sgl_eagle3_srt.compat.protocols import Scheduler
 from sgl_eagle3_srt.speculative import fallback
 from sgl_eagle3_srt.speculative.agreement import agree
 
@@ -21,7 +23,8 @@ def current() -> tuple[TpGroup, Status]:
     return _current
 
 
-def start(original: Stage, scheduler: Any) -> None:
+@Around("srt.managers.scheduler.Scheduler.init_model_worker")
+def start(original: Stage, scheduler: Scheduler) -> None:
     global _current
     status = status_of(scheduler.server_args)
     if status is None:
@@ -37,7 +40,7 @@ def start(original: Stage, scheduler: Any) -> None:
         announce(status)
 
 
-def _draft_survives(stage: Stage, scheduler: Any) -> bool:
+def _draft_survives(stage: Stage, scheduler: Scheduler) -> bool:
     try:
         stage(scheduler)
         return True
@@ -49,20 +52,20 @@ def _draft_survives(stage: Stage, scheduler: Any) -> bool:
     return False
 
 
-def load_draft(original: Stage, scheduler: Any) -> None:
+@Around("srt.managers.scheduler.Scheduler.maybe_init_draft_worker")
+@Around("srt.managers.scheduler.Scheduler.init_memory_pools")
+def load_or_go_plain(original: Stage, scheduler: Scheduler) -> None:
     _draft_survives(original, scheduler)
 
 
-def allocate_pools(original: Stage, scheduler: Any) -> None:
-    _draft_survives(original, scheduler)
-
-
-def build_backends(original: Stage, scheduler: Any) -> None:
+@Around("srt.managers.scheduler.Scheduler.init_all_attention_backends")
+def build_backends(original: Stage, scheduler: Scheduler) -> None:
     if not _draft_survives(original, scheduler):
         original(scheduler)  # the target's were built to verify
 
 
-def capture_graphs(original: Stage, scheduler: Any) -> None:
+@Around("srt.managers.scheduler.Scheduler.init_all_cuda_graphs")
+def capture_graphs(original: Stage, scheduler: Scheduler) -> None:
     while _draft_survives(original, scheduler):
         draft: Any = getattr(scheduler.draft_worker, "draft_worker", None)
         if not getattr(draft, "must_recapture", False):

@@ -1,22 +1,31 @@
 """SGLang's EAGLE worker, with every start-up stage checked and voted on. A step is SGLang's."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from sglang.srt.speculative import eagle_worker_common as stock_steps
 from sglang.srt.speculative import eagle_worker_v2 as stock
 from torch import Tensor
 
+from sgl_eagle3.drafting.budget import cut_paths
+from sgl_eagle3.drafting.device import to_device
 from sgl_eagle3_srt.base.draft_trace import trace_of
+from sgl_eagle3_srt.base.scope import wants_drafts
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.base.tp_group import RankFailure
-from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import Around, patched
+from sgl_eagle3_srt.compat.protocols import Batch
 from sgl_eagle3_srt.models.validate import validate_head
 from sgl_eagle3_srt.speculative import fallback, startup
-from sgl_eagle3_srt.speculative.draft_extend_runner import Eagle3DraftExtendGraphRunner
-from sgl_eagle3_srt.speculative.draft_runner import Eagle3DraftGraphRunner
-from sgl_eagle3_srt.speculative.guarded_capture import eager_would_fail_too, strands_memory
-from sgl_eagle3_srt.speculative.verify_lens import accepting_within, requested_lens
+from sgl_eagle3_srt.speculative.graph_runners import (
+    Eagle3DraftExtendGraphRunner,
+    Eagle3DraftGraphRunner,
+    eager_would_fail_too,
+    strands_memory,
+)
 
 _RUNNERS = {
     stock.EAGLEDraftCudaGraphRunner: Eagle3DraftGraphRunner,
@@ -108,20 +117,43 @@ class Eagle3Worker(stock.EAGLEWorkerV2):
         with self.group.sync_errors("graphs"):
             super().init_cuda_graphs()
 
-    def verify_lens(self, batch: Any) -> Tensor | None:
+    def verify_lens(self, batch: Batch) -> Tensor | None:
         """How many of each request's nodes count in this step, unless all do."""
         nodes = self.speculative_num_draft_tokens
         return requested_lens(batch, nodes) if nodes > 1 else None
 
-    def verify(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def verify(self, batch: Batch, *args: Any, **kwargs: Any) -> Any:
         if (verify_lens := self.verify_lens(batch)) is None:
             return super().verify(batch, *args, **kwargs)
-        with accepting_within(verify_lens, self):
+        with _accepting_within(verify_lens, self):
             result = super().verify(batch, *args, **kwargs)
         trace_of(result).verify_lens = verify_lens
         return result
 
 
+@Around("srt.speculative.spec_info.SpeculativeAlgorithm.create_worker", "server_args")
 def choose_class(original: Any, algorithm: Any, server_args: Any) -> Any:
     worker = original(algorithm, server_args)
     return Eagle3Worker if worker is stock.EAGLEWorkerV2 and status_of(server_args) else worker
+
+
+def requested_lens(batch: Batch, nodes: int) -> Tensor | None:
+    """The root alone for a request that wants no drafts. None, and no work, if all want them."""
+    if all(map(wants_drafts, batch.reqs)):
+        return None
+    lens = [nodes if wants_drafts(request) else 1 for request in batch.reqs]
+    return to_device(lens, batch.seq_lens.device)
+
+
+@contextlib.contextmanager
+def _accepting_within(verify_lens: Tensor, worker: Any) -> Iterator[None]:
+    """After sampling, since SGLang's fused kernels accept a chain without reading its links."""
+    sample = stock_steps.eagle_sample
+
+    def sample_and_cut(trees: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        tokens, _, paths = sample(trees, *args, **kwargs)
+        paths, counts = cut_paths(paths, verify_lens, trees.draft_token_num)
+        return tokens, counts, paths
+
+    with patched(stock_steps, "eagle_sample", sample_and_cut), versions.sampling_eagerly(worker):
+        yield

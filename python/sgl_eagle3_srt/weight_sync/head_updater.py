@@ -16,7 +16,8 @@ from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import plan_of
 from sgl_eagle3_srt.base.tp_group import gather_in_step
 from sgl_eagle3_srt.base.weight_events import weights_changed
-from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat.hooks import Around, patched
+from sgl_eagle3_srt.compat.protocols import Scheduler
 from sgl_eagle3_srt.models.planned import Weights
 from sgl_eagle3_srt.models.validate import validate_values
 
@@ -76,14 +77,6 @@ class HeadUpdater:
     def load_weights_from_distributed(self, named_tensors: Any) -> Outcome:
         """SGLang's own would catch an error, and call the weights half updated."""
         return self.update_weights_from_tensor(named_tensors)
-
-    @contextlib.contextmanager
-    def selected_by_all(self) -> Iterator[None]:
-        self.is_selected_by_all = True
-        try:
-            yield
-        finally:
-            self.is_selected_by_all = False
 
     def own_tensors_only(self) -> contextlib.AbstractContextManager[None]:
         return _without_borrowed(self._draft.draft_runner.model, self._target.model)
@@ -181,7 +174,8 @@ def is_separate_head(model_config: Any) -> bool:
     return any("Eagle3" in name for name in model_config.hf_config.architectures)
 
 
-def install(original: Callable[[Any], None], scheduler: Any) -> None:
+@Around("srt.managers.scheduler.Scheduler.init_model_worker")
+def install(original: Callable[[Any], None], scheduler: Scheduler) -> None:
     """After start-up, when no fallback can drop the draft. Also for SGLang's own worker."""
     original(scheduler)
     worker = scheduler.draft_worker

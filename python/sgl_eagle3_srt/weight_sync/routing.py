@@ -18,11 +18,16 @@ from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.base.tp_group import gather_in_step
+from sgl_eagle3_srt.compat.hooks import Around, patched
 from sgl_eagle3_srt.weight_sync.head_updater import head_updater_of, is_separate_head
 
+_MANAGER = "srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_UPDATER = "srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
+_PARTS = "srt.model_executor.model_runner_components"
 _ONLY_IN_HEADS = ("d2t", "t2d", "fc.weight", "layers.0.hidden_norm.weight")
 
 
+@Around(f"{_MANAGER}._select_runners", "selector")
 def select_runners(original: Callable[..., Any], manager: Any, selector: str = "all") -> Any:
     head = head_updater_of(manager.draft_worker)
     if selector == "all" and head and not head.is_selected_by_all:
@@ -30,6 +35,7 @@ def select_runners(original: Callable[..., Any], manager: Any, selector: str = "
     return original(manager, selector)
 
 
+@Around(f"{_MANAGER}.end_weight_update")
 def end_update(original: Callable[..., Any], manager: Any, request: Any) -> Any:
     """A session that began without the head may have updated it all the same."""
     reply = original(manager, request)
@@ -39,6 +45,7 @@ def end_update(original: Callable[..., Any], manager: Any, request: Any) -> Any:
     return reply
 
 
+@Around(f"{_MANAGER}.check_weights")
 def check_weights(original: Callable[..., Any], manager: Any, request: Any) -> Any:
     """Checks that only read cover the head. A reset spoils only what the same selector updates."""
     head = head_updater_of(manager.draft_worker)
@@ -47,10 +54,11 @@ def check_weights(original: Callable[..., Any], manager: Any, request: Any) -> A
     if request.action == "reset_tensors":
         with head.own_tensors_only():
             return original(manager, request)
-    with head.selected_by_all():
+    with patched(head, "is_selected_by_all", True):
         return original(manager, request)
 
 
+@Around(f"{_PARTS}.load_model_utils.load_model_with_memory_saver", "model_config is_draft_worker")
 def back_up_the_head(
     original: Callable[..., Any], *, model_config: Any, is_draft_worker: bool, **options: Any
 ) -> Any:
@@ -61,6 +69,7 @@ def back_up_the_head(
     return original(model_config=model_config, is_draft_worker=is_draft_worker, **options)
 
 
+@Around(f"{_MANAGER}.update_weights_from_disk")
 def from_disk(original: Callable[..., Any], manager: Any, request: Any) -> Any:
     if _is_guarded() and any(gather_in_step(_is_a_head(request.model_path))):
         refusal = UserError(
@@ -75,11 +84,13 @@ def from_disk(original: Callable[..., Any], manager: Any, request: Any) -> Any:
     return reply
 
 
+@Around(f"{_MANAGER}.update_weights_from_ipc")
 def from_ipc(original: Callable[..., Any], manager: Any, request: Any) -> Any:
     _note_update(is_on_disk=False)
     return original(manager, request)
 
 
+@Around(f"{_UPDATER}.end_weight_update", "run_post_load")
 def end_session(original: Callable[..., Any], updater: Any, *, run_post_load: bool) -> Any:
     """A session in which SGLang loaded nothing is one in which a trainer wrote in place."""
     if run_post_load and not updater.get_model_runner().is_draft_worker:
@@ -87,6 +98,8 @@ def end_session(original: Callable[..., Any], updater: Any, *, run_post_load: bo
     return original(updater, run_post_load=run_post_load)
 
 
+@Around(f"{_UPDATER}.update_weights_from_tensor", "named_tensors")
+@Around(f"{_UPDATER}.load_weights_from_distributed", "named_tensors")
 def from_tensors(
     original: Callable[..., Any], updater: Any, named_tensors: Any, *args: Any, **kwargs: Any
 ) -> Any:

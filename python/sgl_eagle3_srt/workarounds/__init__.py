@@ -1,1 +1,1 @@
-"""Corrections of faults in SGLang. Each is a tier of its own."""
+"""Corrections of faults in SGLang."""

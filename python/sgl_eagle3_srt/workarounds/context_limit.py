@@ -12,18 +12,29 @@ from typing import Any
 from sglang.srt.mem_cache import allocation_sizing
 
 from sgl_eagle3_srt.base.scope import speculates
-from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import Around, patched
+from sgl_eagle3_srt.compat.protocols import Scheduler
+
+_SCHEDULER = "srt.managers.scheduler.Scheduler"
 
 
+@Around("srt.managers.utils.compute_num_reserved_tokens")
 def reserve_nothing(original: Callable[[], int]) -> int:
     return 0 if speculates() else original()
 
 
+@Around(
+    "srt.mem_cache.allocation_sizing.get_req_to_token_extra_context_len",
+    when=versions.HAS_SHORT_ROWS,
+)
 def spare_columns(original: Callable[[], int]) -> int:
     return original() + _overshoot()
 
 
-def widen_tables(original: Callable[[Any], None], scheduler: Any) -> None:
+@Around(f"{_SCHEDULER}.init_all_attention_backends", when=versions.HAS_SHORT_ROWS)
+@Around(f"{_SCHEDULER}.init_all_cuda_graphs", when=versions.HAS_SHORT_ROWS)
+def widen_tables(original: Callable[[Any], None], scheduler: Scheduler) -> None:
     """Around each stage that builds attention backends, which read the context's length then."""
     head = getattr(scheduler.draft_worker, "draft_worker", None)
     runners = [scheduler.tp_worker.model_runner, *([head.draft_runner] if head else [])]

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from sgl_eagle3.drafting.device import to_device
+from sgl_eagle3_srt.compat.protocols import Request
 
 
-def penalize(logits: Tensor, requests: Sequence[Any], trees: Any = None) -> None:
+def penalize(logits: Tensor, requests: Sequence[Request], trees: Any = None) -> None:
     """In place. There is one row for each request, or for each node of its tree."""
     logits = logits.unflatten(0, (len(requests), -1))  # [requests, nodes, vocabulary]
     nodes, vocabulary, device = logits.shape[1], logits.shape[2], logits.device
@@ -78,7 +79,7 @@ def _reachable(links: Tensor) -> Tensor:
     return reached
 
 
-def _stops(request: Any, vocabulary: int) -> list[int]:
+def _stops(request: Request, vocabulary: int) -> list[int]:
     tokenizer = request.tokenizer
     kinds = (
         request.sampling_params.stop_token_ids,

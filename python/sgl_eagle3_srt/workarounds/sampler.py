@@ -15,20 +15,25 @@ from typing import Any
 import torch
 from sglang.srt.layers import sampler as plain
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.speculative import eagle_utils
 from sglang.srt.speculative import eagle_worker_common as stock
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from torch import Tensor
 
 from sgl_eagle3.drafting.budget import cut_paths
 from sgl_eagle3.drafting.device import to_device
-from sgl_eagle3_srt.base.requests import grammars_roll_back, needs_plain_sampler
-from sgl_eagle3_srt.base.scope import speculates
+from sgl_eagle3_srt.base.scope import grammars_roll_back, needs_plain_sampler, speculates
 from sgl_eagle3_srt.compat import versions
-from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat.hooks import Around, patched
+from sgl_eagle3_srt.compat.protocols import Batch, Request, Scheduler
 from sgl_eagle3_srt.workarounds.penalties import penalize
 
+_SCHEDULER = "srt.managers.scheduler.Scheduler"
 
+
+@Around(f"{_SCHEDULER}.run_batch", "batch")
 def run_batch(
-    original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kw: Any
+    original: Callable[..., Any], scheduler: Scheduler, batch: Batch, *args: Any, **kw: Any
 ) -> Any:
     if not (batch.reqs and speculates()):
         return original(scheduler, batch, *args, **kw)
@@ -46,6 +51,7 @@ def run_batch(
         return original(scheduler, batch, *args, **kw)
 
 
+@Around(versions.TRAVERSE_TREE, "retrieve_next_token retrieve_next_sibling")
 def mask_root_alone(original: Callable[..., None], children: Tensor, *args: Any, **kw: Any) -> None:
     """Around the walk of a request's grammar through its tree."""
     if not grammars_roll_back() and speculates():
@@ -55,9 +61,9 @@ def mask_root_alone(original: Callable[..., None], children: Tensor, *args: Any,
 
 @dataclass
 class _Step:
-    scheduler: Any
+    scheduler: Scheduler
     runner: Any
-    requests: list[Any]
+    requests: list[Request]
     is_plain: list[bool]
     only_scores: bool
 
@@ -75,7 +81,7 @@ class _Step:
         self,
         original: Callable[..., Any],
         trees: Any,
-        batch: Any,
+        batch: Batch,
         output: Any,
         *args: Any,
         **kw: Any,
@@ -119,7 +125,7 @@ class _Step:
                 patches.enter_context(patched(info, "acc_scaling_penalties", None))
             yield
 
-    def _queued_tokens(self) -> Iterator[tuple[Any, list[int]]]:
+    def _queued_tokens(self) -> Iterator[tuple[Request, list[int]]]:
         """What the overlap scheduler has yet to append to the outputs.
 
         This step's forward is already launched, so the device works while the last is waited for.
@@ -134,3 +140,63 @@ class _Step:
             for request, row, count in zip(batch.reqs, rows, counts, strict=True):
                 if request in running and request.inflight_middle_chunks <= 0:
                     yield request, row[:count]
+
+
+@Around(
+    "srt.speculative.eagle_utils.eagle_sample", "verify_input batch", when=versions.HAS_OLD_SAMPLER
+)
+def filter_jointly(
+    original: Callable[..., Any], trees: Any, batch: Batch, *args: Any, **kwargs: Any
+) -> Any:
+    """Applies top_k, top_p and min_p to the same distribution, as the plain sampler does.
+
+    0.5.23 verifies with top_k first and renormalises, so top_p then cuts too much, and it ignores
+    min_p. Ranks and ratios survive renormalising, so all three are exact if top_p comes first.
+    """
+    info = batch.sampling_info
+    is_wrong = info is not None and (
+        info.need_min_p_sampling or (info.need_top_k_sampling and info.need_top_p_sampling)
+    )
+    if not (is_wrong and speculates()):
+        return original(trees, batch, *args, **kwargs)
+    softmax, has_top_p = eagle_utils.sampling_softmax, info.need_top_p_sampling
+    nodes = trees.draft_token_num
+
+    def all_but_top_k(*args: Any, **kwargs: Any) -> Tensor:
+        probs: Tensor = softmax(*args, **kwargs)
+        if has_top_p:
+            probs = eagle_utils.top_p_renorm_prob(probs, info.top_ps.repeat_interleave(nodes))
+        if info.need_min_p_sampling:
+            floor = probs.amax(1) * info.min_ps.repeat_interleave(nodes)
+            probs = probs * (probs >= floor[:, None])
+            probs /= probs.sum(1, keepdim=True)
+        return probs
+
+    with (
+        patched(eagle_utils, "sampling_softmax", all_but_top_k),
+        patched(info, "need_top_p_sampling", False),
+    ):
+        return original(trees, batch, *args, **kwargs)
+
+
+@Around(f"{_SCHEDULER}._handle_generate_request", "recv_req", when=not versions.HAS_OLD_SAMPLER)
+def admit_min_p(
+    original: Callable[..., Any], scheduler: Scheduler, recv_req: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """1.0.1 applies it in verification, but refuses it. Only a sampling mask does lack it."""
+    is_refused = recv_req.sampling_params.min_p > 0 and not recv_req.return_sampling_mask
+    if not (is_refused and speculates()):
+        return original(scheduler, recv_req, *args, **kwargs)
+    with patched(scheduler, "spec_algorithm", SpeculativeAlgorithm.NONE):
+        return original(scheduler, recv_req, *args, **kwargs)
+
+
+@Around("srt.speculative.eagle_worker_v2.EAGLEWorkerV2._build_trivial_verify_input")
+def with_int64_candidates(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A step without drafts verifies the last token, which 0.5.23 keeps in int32.
+
+    CUDA's verify kernels refuse that type. Only the overlap scheduler converts it.
+    """
+    verify_input = original(*args, **kwargs)
+    verify_input.draft_token = verify_input.draft_token.long()
+    return verify_input

@@ -33,7 +33,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative import eagle_worker_v2
 
-from sgl_eagle3_srt import tiers
+from sgl_eagle3_srt import plugin
 from sgl_eagle3_srt.base import watchdog
 from sgl_eagle3_srt.compat.hooks import Requires
 from sgl_eagle3_srt.compat.versions import ragged_layout
@@ -308,9 +308,11 @@ def fuse_lookup():
 
 def break_tiers(names):
     """This plugin lies earlier on the path than ours, and so is loaded first."""
-    for tier in tiers.wanted(on_cpu=True, is_enabled=True):
+    for tier in plugin.TIERS:
         if tier.name in names:
-            object.__setattr__(tier, "seams", [*tier.seams, Requires("srt.server_args.renamed")])
+            object.__setattr__(
+                tier, "relies_on", [*tier.relies_on, Requires("srt.server_args.renamed")]
+            )
 
 
 def propagate_patch(original, wrapped, _source):

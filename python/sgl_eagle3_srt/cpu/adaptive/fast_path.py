@@ -21,6 +21,8 @@ from sgl_eagle3_srt.adaptive.merger import Draft
 from sgl_eagle3_srt.adaptive.worker import AdaptiveWorker
 from sgl_eagle3_srt.base.draft_trace import trace_of
 from sgl_eagle3_srt.compat import versions
+from sgl_eagle3_srt.compat.hooks import SetUp
+from sgl_eagle3_srt.compat.protocols import Batch, StepResult
 from sgl_eagle3_srt.cpu.adaptive.ngram_drafter import fastest_ngram_drafter
 from sgl_eagle3_srt.cpu.attention import CpuAttentionBackend
 from sgl_eagle3_srt.cpu.graph_backend import Array, RunnerGraphs, as_array
@@ -30,6 +32,7 @@ from sgl_eagle3_srt.cpu.kernels.rowwise import Filters, sample
 Draw = Callable[[list[int]], list[int]]  # the target's token after each of these nodes
 
 
+@SetUp("srt.speculative.eagle_worker_v2.EAGLEWorkerV2")
 def register() -> None:
     AdaptiveWorker.fast_path_cls = CpuFastPath
     AdaptiveWorker.new_ngram_drafter = staticmethod(fastest_ngram_drafter)
@@ -64,7 +67,7 @@ class CpuFastPath:
         graphs = filter(None, (self._draft, self._verify, self._extend))
         self._most_requests = min(each.most_requests for each in graphs)
 
-    def takes(self, batch: Any) -> bool:
+    def takes(self, batch: Batch) -> bool:
         wants_more = batch.return_logprob or batch.return_hidden_states or batch.has_grammar
         return (
             0 < len(batch.reqs) <= self._most_requests
@@ -75,7 +78,7 @@ class CpuFastPath:
             and not any(request.return_sampling_mask for request in batch.reqs)
         )
 
-    def draft_and_verify(self, batch: Any) -> Any:
+    def draft_and_verify(self, batch: Batch) -> Any:
         """As in SGLang's step, each request's accepted path ends up at the front of its block."""
         rows, lengths, nodes = batch.req_pool_indices.numpy(), batch.seq_lens.numpy(), self._nodes
         slots = self._table[rows[:, None], lengths[:, None] + self._columns].astype(np.int64)
@@ -130,7 +133,7 @@ class CpuFastPath:
             trace.positions, trace.verify_lens = depths, verify_lens
         return result
 
-    def extend(self, batch: Any, result: Any) -> None:
+    def extend(self, batch: Batch, result: StepResult) -> None:
         """Runs the head over the accepted tokens, which gives the next draft's first step."""
         lengths, counts = batch.seq_lens.numpy(), result.accept_lens.numpy()
         rows, nodes = batch.req_pool_indices.numpy(), self._nodes
@@ -164,7 +167,7 @@ class CpuFastPath:
         state.topk_p, state.topk_index = torch.from_numpy(logits).softmax(-1).topk(self._topk)
         state.hidden_states = self._as_states(as_array(output.hidden_states)[last])
 
-    def _drafted(self, batch: Any, slots: Array) -> Draft:
+    def _drafted(self, batch: Batch, slots: Array) -> Draft:
         state, lengths, topk = batch.spec_info, batch.seq_lens.numpy(), self._topk
         if self._draft is None:  # one step, whose guesses the draft extend has made
             tokens, scores = (x[:, : self._nodes - 1] for x in (state.topk_index, state.topk_p))
@@ -248,7 +251,7 @@ def _is_plain_launch(worker: Any) -> bool:
         and args.tp_size == args.pp_size == target.page_size == 1
         and not (target.model_config.model_is_mrope or versions.translates_kv_slots(target))
         and not (args.enable_lora or args.lora_paths or args.enable_return_routed_experts)
-        and not versions.was_given(args, "enable_prefill_weight_versions")
+        and not getattr(args, "enable_prefill_weight_versions", False)  # not in every version
         and not {"SGLANG_SIMULATE_ACC_LEN", "SGLANG_SANITIZE_NAN_LOGITS"} & os.environ.keys()
     )
 

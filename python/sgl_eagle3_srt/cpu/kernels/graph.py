@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from sgl_eagle3_srt.compat.protocols import StepResult
 from sgl_eagle3_srt.cpu.kernels.library import library
 from sgl_eagle3_srt.cpu.kernels.signatures import Argument
 
@@ -155,7 +156,9 @@ def _depends_on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return torch.Tag.data_dependent_output in func.tags
 
 
-def _replay_step(func: Any, call: functools.partial[Any], result: Any) -> Callable[[], Any] | None:
+def _replay_step(
+    func: Any, call: functools.partial[Any], result: StepResult
+) -> Callable[[], Any] | None:
     """None for an operator that only makes a view or reserves memory."""
     if torch.Tag.inplace_view in func.tags or "empty" in func.__name__:
         return None

@@ -19,6 +19,10 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_eagle3_srt.base.scope import speculates
 from sgl_eagle3_srt.compat import hooks, versions
+from sgl_eagle3_srt.compat.hooks import Around
+
+_CHAT = "srt.entrypoints.openai.serving_chat.OpenAIServingChat"
+_RESPONSES = "srt.entrypoints.openai.serving_responses.OpenAIServingResponses"
 
 Chunk = dict[str, Any]
 Stream = AsyncGenerator[Chunk, None]
@@ -29,6 +33,7 @@ _COUNTS = ("completion_tokens", "reasoning_tokens", "output_token_logprobs_lengt
 _SETTINGS = "stop stop_regex stream_interval skip_special_tokens spaces_between_special_tokens"
 
 
+@Around(f"{_CHAT}._generate_chat_stream", "adapted_request request")
 def mark_chat(
     original: Callable[..., Any],
     chat: Any,
@@ -43,6 +48,7 @@ def mark_chat(
     return original(chat, adapted_request, request, *args, **kw)
 
 
+@Around(f"{_RESPONSES}._generate_with_builtin_tools", "request_id request_prompt adapted_request")
 def mark_response(
     original: Callable[..., Any],
     responses: Any,
@@ -56,6 +62,7 @@ def mark_response(
     return original(responses, request_id, prompt, *args, **kw)
 
 
+@Around("srt.managers.tokenizer_manager.TokenizerManager.generate_request", "obj")
 def cut_stream(
     original: Callable[..., Stream], manager: Any, obj: Any, *args: Any, **kw: Any
 ) -> Stream:

@@ -1,12 +1,17 @@
-"""What both graph runners share: buffers are checked first, and all ranks capture in step."""
+"""The head's two graph runners: buffers are checked first, and all ranks capture in step."""
 
+import contextlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
+from sglang.srt.speculative import eagle_draft_cuda_graph_runner as stock_draft
+from sglang.srt.speculative import eagle_draft_extend_cuda_graph_runner as stock_extend
+
 from sgl_eagle3_srt.base.tp_group import RankFailure, TpGroup
-from sgl_eagle3_srt.compat.patching import patched
-from sgl_eagle3_srt.models.validate import Widths
+from sgl_eagle3_srt.compat.hooks import patched
+from sgl_eagle3_srt.models.validate import Widths, validate_buffer
 
 WARM_UP = "warm-up"
 _BUFFERS = "buffers"
@@ -25,10 +30,8 @@ class GuardedCapture:
 
     def capture(self) -> None:
         group: TpGroup = self.eagle_worker.group
-        backend, autotune = (
-            self.backend,
-            self.stock_module.maybe_flashinfer_autotune_speculative_draft,
-        )
+        backend = self.backend
+        autotune = self.stock_module.maybe_flashinfer_autotune_speculative_draft
 
         def autotune_together(*args: Any, **kwargs: Any) -> None:
             group.vote()  # it runs the head, and so the model's collectives
@@ -90,3 +93,34 @@ def eager_would_fail_too(failure: RankFailure) -> bool:
 def strands_memory(failure: RankFailure) -> bool:
     """What a capture took stays in the pool that all graphs share, until the last one is gone."""
     return any(f.out_of_memory and not f.stage.endswith(_BUFFERS) for f in failure.faults)
+
+
+class Eagle3DraftGraphRunner(GuardedCapture, stock_draft.EAGLEDraftCudaGraphRunner):
+    """The graphs of the draft steps, whose input is the head's own state."""
+
+    phase, stock_module = "draft", stock_draft
+
+    def validate_buffers(self, widths: Widths) -> None:
+        dtype = self.model_runner.dtype
+        validate_buffer("hidden-state", self.buffers.hidden_states, widths.hidden, dtype)
+
+
+class Eagle3DraftExtendGraphRunner(GuardedCapture, stock_extend.EAGLEDraftExtendCudaGraphRunner):
+    """The graphs of draft extend, whose input is the target's taps."""
+
+    phase, stock_module = "extend", stock_extend
+
+    def __init__(self, eagle_worker: Any, **options: Any) -> None:
+        # Stock reckons this width from the draft's config, and never asks the target.
+        widths: Widths | None = eagle_worker.widths
+        with (
+            patched(stock_extend, "get_draft_input_from_target_hidden_dim", lambda _: widths.taps)
+            if widths
+            else contextlib.nullcontext()
+        ):
+            super().__init__(eagle_worker, **options)
+
+    def validate_buffers(self, widths: Widths) -> None:
+        buffers = self.buffers
+        validate_buffer("hidden-state", buffers.hidden_states, widths.taps, self.model_runner.dtype)
+        validate_buffer("logits", buffers.next_token_logits_buffer, widths.logits, torch.float32)

@@ -1,8 +1,4 @@
-"""Places the sliding window by a draft token's depth when SGLang's triton backend verifies.
-
-The kernel counts a token's distance from a key by its slot in the batch, and in a tree most slots
-lie beyond their depth. So its window is turned off, and it gets a mask with the right one in it.
-"""
+"""Corrects the sliding window of SGLang's triton backend, in decoding and in a tree."""
 
 import functools
 from collections.abc import Callable
@@ -15,9 +11,51 @@ from torch import Tensor
 from sgl_eagle3.launch.settings import tree_window_switch
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.compat import versions
-from sgl_eagle3_srt.compat.patching import patched
+from sgl_eagle3_srt.compat.hooks import Around, patched
 
 _NO_WINDOW = -1
+
+
+@Around("srt.layers.attention.triton_backend.TritonAttnBackend.__init__", "model_runner")
+def correct_backend(
+    original: Callable[..., None], backend: Any, model_runner: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Around the constructor, so that a backend that needs no correction runs none of our code."""
+    original(backend, model_runner, *args, **kwargs)
+    window = backend.sliding_window_size or 0
+    if window <= 0 or model_runner.is_draft_worker or status_of(model_runner.server_args) is None:
+        return
+    # A chain's slots are its depths, but the deterministic kernel misreads even a chain's mask.
+    is_wrong = backend.topk > 1 or backend.enable_deterministic
+    if is_wrong and tree_window_switch(model_runner.device):
+        backend.forward_extend = _WindowByDepth(backend)
+    if getattr(model_runner.model_config.hf_text_config, "sliding_window", None) == window + 1:
+        _widen_for_decoding(backend, window)
+
+
+def _widen_for_decoding(backend: Any, window: int) -> None:
+    """GPT-OSS and Gemma report the keys before the current token; decoding counts it among them.
+
+    Prefill and verification are right, so this shows after a fallback to plain.
+    """
+
+    def widened(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with versions.listing_one_more(backend, window):
+                return method(*args, **kwargs)
+
+        return call
+
+    def widened_to_decode(plan: Callable[..., Any]) -> Callable[..., Any]:
+        def call(forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
+            decodes = forward_batch.forward_mode.is_decode_or_idle()
+            return (widened(plan) if decodes else plan)(forward_batch, *args, **kwargs)
+
+        return call
+
+    backend.init_cuda_graph_state = widened(backend.init_cuda_graph_state)
+    for name in ("init_forward_metadata", "init_forward_metadata_out_graph"):
+        setattr(backend, name, widened_to_decode(getattr(backend, name)))
 
 
 def windowed_masks(
@@ -53,7 +91,11 @@ def windowed_masks(
 
 
 class _WindowByDepth:
-    """Stands in for one backend's `forward_extend`."""
+    """Stands in for one backend's `forward_extend`, and places the window by a token's depth.
+
+    The kernel counts a token's distance from a key by its slot in the batch, and in a tree most
+    slots lie beyond their depth. So its window is turned off, and its mask gets the right one.
+    """
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
@@ -92,16 +134,3 @@ class _WindowByDepth:
 
 def _with(kernel: Callable[..., None], **overrides: object) -> Callable[..., None]:
     return lambda *args, **kwargs: kernel(*args, **kwargs | overrides)
-
-
-def correct_backend(
-    original: Callable[..., None], backend: Any, model_runner: Any, *args: Any, **kwargs: Any
-) -> None:
-    """Around the constructor, so that a backend that needs no correction runs none of our code."""
-    original(backend, model_runner, *args, **kwargs)
-    # A chain's slots are its depths, but the deterministic kernel misreads even a chain's mask.
-    is_wrong = backend.topk > 1 or backend.enable_deterministic
-    has_window = (backend.sliding_window_size or 0) > 0 and not model_runner.is_draft_worker
-    is_ours = status_of(model_runner.server_args) is not None
-    if is_wrong and has_window and is_ours and tree_window_switch(model_runner.device):
-        backend.forward_extend = _WindowByDepth(backend)
