@@ -30,11 +30,6 @@ COMBINATIONS = [
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    return tmp_path_factory.mktemp("checkpoints")
-
-
-@pytest.fixture(scope="module")
 def serve(host, root):
     def serve(cases, *, plugin=True, speculates=True, missing=None):
         outcomes = {}

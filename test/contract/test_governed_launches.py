@@ -7,14 +7,18 @@ import pytest
 
 from support import sglang_gates
 from support.gpu_launches import (
+    BLOCKS,
     BOTH_ON,
     DETERMINISTIC,
     GOVERNOR,
     LATENT,
+    ON_POLICY,
     PATHS,
+    REJECTION,
     SHARED,
     Case,
     differences,
+    every_case,
 )
 
 CHAIN = ("--speculative-num-steps", 3, "--speculative-eagle-topk", 1)
@@ -41,6 +45,23 @@ def sized(host, tmp_path_factory):
         return outcome
 
     return sized
+
+
+def test_lookup_and_the_governor_go_by_the_final_arguments(resolve):
+    flags = [(), (BLOCKS,), (REJECTION,), (DETERMINISTIC,), ON_POLICY]
+    cases = every_case(gpus=("9.0", "gfx942"), topk=[None], flags=[BOTH_ON + f for f in flags])
+    for case, outcome in resolve(cases, plugin=True).items():
+        can_run = case.flags == BOTH_ON
+        assert can_run != (
+            outcome["speculative_use_rejection_sampling"]
+            or outcome["enable_deterministic_inference"]
+        )
+        assert (outcome.refusal, outcome.status.lookup, outcome.status.governor) == (
+            None,
+            can_run,
+            can_run,
+        ), case
+        assert outcome.findings.count("warning[not-steered]") == (0 if can_run else 2), case
 
 
 def test_the_governors_reserve_grows_with_the_context_and_leaves_a_kv_pool(sized):

@@ -6,6 +6,8 @@ import json
 import random
 from dataclasses import dataclass
 
+import pytest
+
 from sgl_eagle3.cli.demo import HEAD
 from sgl_eagle3.launch.flags import HEAD as HEAD_PATH
 from sgl_eagle3.launch.flags import TARGET as TARGET_PATH
@@ -15,6 +17,9 @@ from support.checkpoints import TARGET, Pair, Tensor
 SHARED, DRAFT = "--attention-backend", "--speculative-draft-attention-backend"
 PREFILL, DECODE = "--prefill-attention-backend", "--decode-attention-backend"
 DETERMINISTIC, KV = "--enable-deterministic-inference", "--kv-cache-dtype"
+BLOCKS, REJECTION = "--speculative-use-block-verification", "--speculative-use-rejection-sampling"
+ON_POLICY = ("--rl-on-policy-target", "fsdp")
+TREE = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
 WINDOW = 16  # of a windowed head
 GOVERNOR = ("--eagle3-governor", "on")
 BOTH_ON = ("--eagle3-lookup", "on", *GOVERNOR)
@@ -139,6 +144,11 @@ def pairwise_cases(**values):
             unmet -= pairs(row)
             cases.append(Case(**row))
     return cases
+
+
+sampled_and_whole = pytest.mark.parametrize(
+    "cases", [pairwise_cases, pytest.param(every_case, marks=pytest.mark.slow)]
+)
 
 
 def differences(ours, stock):

@@ -1,44 +1,42 @@
-"""Our backend table and launch hook, against the installed SGLang on faked GPUs."""
+"""Our table of attention backends, and our choice from it, against SGLang on faked GPUs."""
 
 from dataclasses import replace
 from importlib.metadata import version
 
 import pytest
 
-from sgl_eagle3.check import Launch, Tree
+from sgl_eagle3.check import Launch
 from sgl_eagle3.check.backend_table import BACKENDS, Device, Needs, obstacle, upstream_default
 from sgl_eagle3.check.backends import changed_arguments
 from sgl_eagle3.launch.settings import USUAL_KERNELS
 from support import real_backends, sglang_gates
 from support.gpu_launches import (
-    BOTH_ON,
+    BLOCKS,
     DECODE,
     DETERMINISTIC,
     DRAFT,
     KV,
-    PATHS,
+    ON_POLICY,
     PREFILL,
+    REJECTION,
     SHARED,
     TARGETS,
+    TREE,
     WINDOW,
     Case,
     differences,
     every_case,
     pairwise_cases,
+    sampled_and_whole,
 )
 
 pytestmark = pytest.mark.both_versions
-sampled_and_whole = pytest.mark.parametrize(
-    "cases", [pairwise_cases, pytest.param(every_case, marks=pytest.mark.slow)]
-)
+
 
 VERSION = tuple(map(int, version("sglang").split(".")[:3]))
 GENERATIONS = ("8.0", "9.0", "10.0", "11.0", "12.0", "gfx942")
 MIXED = ("8.0 9.0", "9.0 10.0")
-BLOCKS, REJECTION = "--speculative-use-block-verification", "--speculative-use-rejection-sampling"
-ON_POLICY, DRAFT_WINDOW = ("--rl-on-policy-target", "fsdp"), "--speculative-draft-window-size"
-ADAPTIVE = "--speculative-adaptive"
-TREE = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
+ADAPTIVE, DRAFT_WINDOW = "--speculative-adaptive", "--speculative-draft-window-size"
 USER_FLAGS = [
     (),
     *((SHARED, name) for name in ("triton", "fa3", "fa4", "trtllm_mha", "flashinfer", "aiter")),
@@ -70,27 +68,6 @@ UNGATED_FAULTS = (
     ),
     *("cannot verify a tree", "cannot read an fp8_e5m2", "dtype of the sinks", "sinks in float32"),
 )
-
-
-@pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    return tmp_path_factory.mktemp("checkpoints")
-
-
-@pytest.fixture(scope="module")
-def resolve(host, root):
-    """Maps each case to its outcome."""
-
-    def resolve(cases, *, plugin, broken=None):
-        outcomes = {}
-        for gpus in {case.gpus for case in cases}:
-            batch = [case for case in dict.fromkeys(cases) if case.gpus == gpus]
-            commands = [case.command(root) for case in batch]
-            found = host.run(gpus, sglang_gates.outcomes, commands, broken, plugin=plugin)
-            outcomes.update(zip(batch, found, strict=True))
-        return {case: outcomes[case] for case in cases}
-
-    return resolve
 
 
 def needs_of(case):
@@ -261,115 +238,6 @@ def test_on_stock_these_draft_with_a_window_only_from_1_0_1(host, root, name):
     assert ("num_wrappers == 1" in error) if VERSION < (1, 0, 1) else error is None
 
 
-def test_a_bad_head_gives_a_plain_server_whatever_the_speculative_flags(host, root, resolve):
-    flags = host.run("9.0", sglang_gates.speculative_flags, plugin=False)
-    flags = [flag for flag in flags if "--speculative-draft-model-path" not in flag]
-    # With a format that we cannot read, nobody knows that the head is bad.
-    flags.remove(next(flag for flag in flags if "--speculative-draft-load-format" in flag))
-    cases = [Case(head="misfit", flags=flag) for flag in flags]
-    command = [*cases[0].command(root)[:2], "--random-seed", 0]
-    [plain] = host.run("9.0", sglang_gates.outcomes, [command], plugin=False)
-    assert (BLOCKS,) in flags
-    for case, outcome in resolve(cases, plugin=True).items():
-        public = [name for name in differences(outcome, plain) if not name.startswith("_")]
-        assert (outcome.refusal, public, outcome.status.mode) == (None, [], "plain"), case
-
-
-@pytest.mark.parametrize("algorithm", ["EAGLE", "NEXTN"])
-def test_a_misfit_launched_as_another_algorithm_falls_back_or_stops(resolve, algorithm):
-    case = Case(head="misfit", flags=("--speculative-algorithm", algorithm))
-    stopping = replace(case, flags=(*case.flags, "--eagle3-on-fault", "error"))
-    plain, stopped = resolve([case, stopping], plugin=True).values()
-    assert plain["speculative_algorithm"] is None and "error[fc-width]" in plain.findings
-    assert stopped.refusal == "SystemExit(1)"
-
-
-def test_lookup_and_the_governor_go_by_the_final_arguments(resolve):
-    flags = [(), (BLOCKS,), (REJECTION,), (DETERMINISTIC,), ON_POLICY]
-    cases = every_case(gpus=("9.0", "gfx942"), topk=[None], flags=[BOTH_ON + f for f in flags])
-    for case, outcome in resolve(cases, plugin=True).items():
-        can_run = case.flags == BOTH_ON
-        assert can_run != (
-            outcome["speculative_use_rejection_sampling"]
-            or outcome["enable_deterministic_inference"]
-        )
-        assert (outcome.refusal, outcome.status.lookup, outcome.status.governor) == (
-            None,
-            can_run,
-            can_run,
-        ), case
-        assert outcome.findings.count("warning[not-steered]") == (0 if can_run else 2), case
-
-
-@pytest.mark.parametrize(
-    ("broken", "feature"),
-    [
-        ("arguments.local_gpus", "--eagle3-governor"),
-        ("check.steers", "--eagle3-governor"),
-        ("resolved.steers", "--eagle3-lookup"),
-    ],
-)
-def test_a_fault_in_our_hook_passes_the_launch_through(resolve, broken, feature):
-    [stock] = resolve([Case()], plugin=False).values()
-    broken = f"sgl_eagle3_srt.launch.{broken}"
-    case = Case(flags=(feature, "on", "--eagle3-on-fault", "error"))
-    [ours] = resolve([case], plugin=True, broken=broken).values()
-    assert ours.status.stops_on_fault  # so a later fault of the head's still ends the server
-    assert (ours.refusal, differences(ours, stock)) == (None, {})
-    assert ours.findings == ["warning[check-failed]"]
-    assert not ours.status.lookup and not ours.status.governor
-
-
-def test_a_recommended_tree_changes_nothing_but_the_tree(resolve):
-    cases = every_case(gpus=("9.0", "10.0"), topk=[None], head=["recommending"])
-    stock = resolve(cases, plugin=False)
-    for case, ours in resolve(cases, plugin=True).items():
-        assert differences(ours, stock[case]).keys() == set(TREE)
-        assert Tree(*(ours[name] for name in TREE)) == Tree(4, 2, 6)
-
-
-def test_the_largest_draft_needs_the_governor_and_no_tree_costs_hopper_the_window(resolve):
-    chain, tree = Tree(3, 1, 4), Tree(3, 4, 8)
-    expected = {
-        (): chain,
-        (SHARED, "triton"): chain,
-        BOTH_ON: chain,
-        (*BOTH_ON, SHARED, "triton"): tree,
-        (*BOTH_ON, SHARED, "triton", DETERMINISTIC): chain,
-    }
-    cases = {Case(topk=None, head="as bundled", flags=f): size for f, size in expected.items()}
-    cases[Case(topk=None, head="older")] = chain
-    cases[Case(topk=None, head="older", flags=(SHARED, "triton"))] = tree
-    for case, ours in resolve(list(cases), plugin=True).items():
-        assert Tree(*(ours[name] for name in TREE)) == ours.status.plan.tree == cases[case], case
-        assert ours.status.plan.window and "warning[window-unused]" not in ours.findings, case
-
-
-@sampled_and_whole
-def test_a_recommended_window_changes_no_argument_and_its_backends_build(
-    host, root, resolve, cases
-):
-    names = ("triton", "fa3", "trtllm_mha", "flashinfer")
-    flags = [(), *((SHARED, name) for name in names), (DRAFT, "triton"), (DECODE, "flashinfer")]
-    launches = cases(gpus=("9.0", "10.0"), topk=(1, 4), flags=flags, head=["long"])
-    # No version has a window here, whichever launches the sample holds.
-    launches += every_case(gpus=["9.0"], topk=[4], flags=[(DRAFT, "fa3")], head=["long"])
-    without = resolve([replace(case, head="sound") for case in launches], plugin=True)
-    windowed = {}
-    for case, ours in resolve(launches, plugin=True).items():
-        usual = without[replace(case, head="sound")]
-        assert (ours.refusal, usual.refusal) == (None, None), case
-        assert differences(ours, usual).keys() <= PATHS, case
-        is_windowed = ours.status.plan.window == WINDOW
-        assert ours.findings == usual.findings + ["warning[window-unused]"] * (not is_windowed)
-        if is_windowed:
-            windowed.setdefault(case.gpus, []).append(case.command(root))
-    assert 0 < sum(map(len, windowed.values())) < len(launches)
-    for gpus, commands in windowed.items():
-        built = host.run(gpus, real_backends.build_all, commands, plugin=True)
-        assert [error for _, error in built if error] == []
-
-
 def test_the_ranks_gpus_count_and_so_does_the_first(resolve):
     placements = {
         ("--tp-size", 1): "fa3",
@@ -387,42 +255,3 @@ def test_the_ranks_gpus_count_and_so_does_the_first(resolve):
 
 def test_like_gpus_are_identified_without_initialising_cuda(host):
     assert host.run("10.3 10.3", sglang_gates.gpus_without_cuda, plugin=False) == ("10.3", "10.3")
-
-
-@pytest.mark.parametrize(
-    ("switch", "is_live", "expected"),
-    [
-        ("", True, ("repaired[tree-window]", 1, False)),
-        ("1", True, ("repaired[backend]", 4, True)),
-        ("1", False, ("repaired[tree-window]", 1, False)),
-    ],
-)
-def test_a_tree_in_a_window_is_corrected_or_a_chain(host, root, switch, is_live, expected):
-    command = Case("gpt_oss", 4).command(root)
-    assert (
-        host.run("9.0", sglang_gates.tree_window, command, switch, is_live, plugin=True) == expected
-    )
-
-
-def test_cuda_gets_our_worker_and_runners(host, root):
-    command = Case("gpt_oss", 4, flags=(SHARED, "triton")).command(root)
-    assert host.run("9.0", sglang_gates.classes_built, command, plugin=True) == [
-        "CudaSRTPlatform",
-        "Eagle3Worker",
-        "Eagle3DraftWorker",
-        "Eagle3DraftGraphRunner",
-        "Eagle3DraftExtendGraphRunner",
-    ]
-
-
-def test_a_request_has_the_whole_context(host, root):
-    limits = (sglang_gates.length_limits, Case(topk=4).command(root), 512)
-    reserved, stock_limit = host.run("9.0", *limits, plugin=False)
-    assert reserved == 12 and host.run("9.0", *limits, plugin=True) == (0, stock_limit)
-
-
-@pytest.mark.parametrize("flags", [("--use-ray",), ("--tokenizer-worker-num", 2)])
-def test_the_plugin_follows_the_arguments_into_processes_that_load_none(host, root, flags):
-    command = Case(flags=flags).command(root)
-    pickled = host.run("9.0", sglang_gates.pickled_arguments, command, plugin=True)
-    assert host.run("9.0", sglang_gates.worker_for, pickled, plugin=False) == "Eagle3Worker"
