@@ -54,8 +54,8 @@ class ParsedFlags:
         return Launch(**environment_fields(environment, values.get("device")) | values | given)
 
 
-def parse_launch_flags(flags: Sequence[str], gpus: tuple[str, ...] = ()) -> Launch:
-    return read_flags(flags).launch(gpus=gpus)
+def parse_launch_flags(flags: Sequence[str]) -> Launch:
+    return read_flags(flags).launch()
 
 
 def read_flags(words: Sequence[str], versions: Sequence[str] = VERSIONS) -> ParsedFlags:
