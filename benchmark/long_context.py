@@ -60,7 +60,7 @@ def main() -> None:
                 plan = replace(subject.plan, draft_window=window)
                 drafter = load_drafter(plan, subject.head, weights).to(DEVICE)
                 seen = [in_view(sample, window) for sample in samples]
-                drafted = list(itertools.chain(*rounds(drafter, seen, STEPS)))
+                drafted = rounds(drafter, seen, STEPS)
                 lengths[str(window or "none")] = round(accept_length(drafted), 3)
             table[context] = {"earlier_tokens": len(history), "accept_length_by_window": lengths}
             print(context, table[context], flush=True)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 import torch
 
-from sgl_eagle3.checkpoint.export import write_head
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.values import HeadIdentity
@@ -30,16 +29,14 @@ from sgl_eagle3.learn.texts import (
 from sgl_eagle3.model import acceptance
 from sgl_eagle3.model.acceptance import FEWEST_CHATS, Comparison
 from sgl_eagle3.model.drafter import Drafter, TargetWeights, load_drafter
-from sgl_eagle3.samples import Sample, answer_tokens, passes
+from sgl_eagle3.samples import Sample, answer_tokens
 from sgl_eagle3.servers.connection import AdminClient, Overloaded, Unreachable
 from sgl_eagle3.train.fit import Learner, Progress, fit
 from sgl_eagle3.train.settings import Recipe
 from sgl_eagle3.train.student import Student, channel_sizes
-
-Say = Callable[[str], None]
+from sgl_eagle3.train.timetable import Say
 
 _MOST_HELD_OUT = 256
-_SAMPLED_TOKENS = 16_000  # for the sizes of the states
 # Shares of the time, and of the disk, at which reading ends.
 _HELD_OUT_SHARE, _READING_SHARE = 0.15, 0.5
 _FITTING_SHARE = 0.95
@@ -193,8 +190,7 @@ class _Run:
         if count := refresh_vocabulary(drafter.cpu(), target, texts):
             self._say(f"{count:,} of the traffic's tokens join the draft vocabulary")
         recipe = Recipe(self._served.steps).for_traffic(drafter.head.plan)
-        sizes = channel_sizes(next(passes(texts, _SAMPLED_TOKENS)))
-        student = Student(drafter, target, sizes, recipe, self._device)
+        student = Student(drafter, target, channel_sizes(texts), recipe, self._device)
         fit(
             Learner(student, TrainGroup(device=self._device)),
             texts,
@@ -209,16 +205,15 @@ class _Run:
         self._say(f"{progress.done:4.0%}  loss {progress.loss:.3f}")
         _look(self._server, self._heads)  # the last run's head may have passed its trial by now
 
-    def _rounds(self, drafter: Drafter, texts: list[Sample]) -> list[list[acceptance.Round]]:
+    def _rounds(self, drafter: Drafter, texts: list[Sample]) -> acceptance.Rounds:
         return acceptance.rounds(drafter.to(self._device), texts, self._served.steps)
 
     def _swap(self, drafter: Drafter, provenance: dict[str, Any]) -> HeadIdentity:
         target = _look(self._server, self._heads)[0]["target"]
         if target["updates"] != self._served.target_updates:
             raise refusal("the target's weights were updated during this run", "run `learn` again")
-        plan, folder = drafter.head.plan, self._heads.next_head()
-        mapped = plan if plan.token_map == "none" else replace(plan, token_map="d2t")
-        write_head(mapped, drafter.tensors(), folder, provenance, private=True)
+        folder = self._heads.next_head()
+        drafter.write(drafter.head.plan, folder, provenance)
         reply = self._server.act("swap", head=str(folder), replaces=self._served.head.id)
         return HeadIdentity(**reply["head"])
 

@@ -1,7 +1,7 @@
 """What a server would accept, with an interval: of one head, and of two on the same texts."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -32,7 +32,7 @@ class Round:
 Rounds = Sequence[Sequence[Round]]  # of each text
 
 
-def rounds(drafter: Drafter, samples: Sequence[Sample], steps: int) -> list[list[Round]]:
+def rounds(drafter: Drafter, samples: Iterable[Sample], steps: int) -> Rounds:
     """Each sample's rounds, for chains of `steps` drafts. The answers must be the target's own."""
     return [
         list(walk(counts, sample.prompt_length + 1))
@@ -48,12 +48,13 @@ def walk(counts: Sequence[int], context: int) -> Iterator[Round]:
         at += counts[at] + 1
 
 
-def accept_length(rounds: Sequence[Round]) -> float:
-    return sum(each.gained for each in rounds) / len(rounds)
+def accept_length(texts: Rounds) -> float:
+    return sum(each.gained for each in chain(*texts)) / sum(map(len, texts))
 
 
-def by_position(rounds: Sequence[Round], steps: int) -> list[float]:
+def by_position(texts: Rounds, steps: int) -> list[float]:
     """The share of drafts accepted at each position, given that those before it were."""
+    rounds = list(chain(*texts))
     reached = [[r for r in rounds if r.accepted >= at and r.left > at] for at in range(steps)]
     return [
         sum(r.accepted > at for r in some) / max(1, len(some)) for at, some in enumerate(reached)
@@ -91,7 +92,7 @@ class Comparison:
     def of(cls, old: Rounds, new: Rounds, chats: Sequence[Hashable]) -> "Comparison":
         """Both heads cover the same tokens, in more rounds or in fewer."""
         low, high = _ratio_interval(list(map(len, old)), list(map(len, new)), chats)
-        before, after = (accept_length([*chain(*head)]) for head in (old, new))
+        before, after = accept_length(old), accept_length(new)
         return cls(len(old), len(set(chats)), before, after, (low - 1, high - 1))
 
     @property

@@ -4,16 +4,18 @@ Its weights come through the same inert readers as the check's.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sgl_eagle3.checkpoint import Plan
+from sgl_eagle3.checkpoint.export import write_head
 from sgl_eagle3.checkpoint.head import HeadSpec, map_tensors, planned_ids
 from sgl_eagle3.checkpoint.source import Folder, Source
-from sgl_eagle3.checkpoint.tensors import DTYPES, PLAIN_FLOATS, StoredTensor, TensorBytes
+from sgl_eagle3.checkpoint.tensors import DTYPES, PLAIN_FLOATS, StoredTensor
 from sgl_eagle3.checkpoint.values import read_bytes
 from sgl_eagle3.checkpoint.weights import find_embedding, find_tensor
 from sgl_eagle3.devices import matmul_dtype, mixed_precision
@@ -73,20 +75,24 @@ class Drafter(nn.Module):
         """For each sample and answer token: how many of a chain drafted there are right."""
         with mixed_precision(self.lm_head.device):
             right = [
-                step.real & (self._guess(step.output) == step.token)
+                step.real & (self._guess(step) == step.token)
                 for step in self.unroll(samples, steps)
             ]
         counts = torch.stack(right).cumprod(0).sum(0)
         return [part.tolist() for part in counts.split([len(s.answer) - 1 for s in samples])]
 
-    def _guess(self, output: Tensor) -> Tensor:
-        lm_head = self.lm_head.to(matmul_dtype(output.device))
-        parts = output.to(lm_head.dtype).split(max(1, _LOGITS_AT_ONCE // len(lm_head)))
-        return self.target_ids[torch.cat([(part @ lm_head.T).max(-1).indices for part in parts])]
+    def logits(self, step: Step) -> Iterator[tuple[Tensor, Tensor]]:
+        """For a few drafts at a time, with the tokens that they should guess."""
+        lm_head = self.lm_head.to(matmul_dtype(self.lm_head.device))
+        size = max(1, _LOGITS_AT_ONCE // len(lm_head))
+        for output, token in zip(step.output.split(size), step.token.split(size), strict=True):
+            yield output.to(lm_head.dtype) @ lm_head.T, token
 
-    def tensors(self) -> dict[str, Tensor | TensorBytes]:
-        """What a checkpoint of this head holds, under the canonical names."""
-        plan = self.head.plan
+    def _guess(self, step: Step) -> Tensor:
+        return self.target_ids[torch.cat([part.max(-1).indices for part, _ in self.logits(step)])]
+
+    def write(self, plan: Plan, folder: Path, provenance: dict[str, Any] | None = None) -> None:
+        """For its owner alone, since a head holds traces of the text that it has learned."""
         tensors = self.head.state_dict()
         if plan.embedding == "head":
             tensors["embed_tokens.weight"] = self.embedding
@@ -95,7 +101,8 @@ class Drafter(nn.Module):
         tensors = {name: t.to("cpu", getattr(torch, plan.dtype)) for name, t in tensors.items()}
         if plan.token_map != "none":  # both forms, so that every loader finds its own
             tensors |= map_tensors(self.target_ids.tolist(), plan.vocab_size)
-        return tensors
+            plan = replace(plan, token_map="d2t")
+        write_head(plan, tensors, folder, provenance, private=True)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Literal
 
 from sgl_eagle3.errors import sanitized
 from sgl_eagle3.findings import USE_ANOTHER_HEAD
-from sgl_eagle3.model.acceptance import Round, accept_length, by_position
+from sgl_eagle3.model.acceptance import Rounds, accept_length, by_position
 from sgl_eagle3.probe.scoring import Candidate, Scorer
 from sgl_eagle3.probe.search import LEAST_GAIN, LongContext, Search, find_window, name_of
 from sgl_eagle3.probe.subject import Subject
@@ -116,11 +117,11 @@ def _window_change(
     return Change(WINDOW, old, new, gain)
 
 
-def _by_context(rounds: Sequence[Round]) -> dict[int, float]:
+def _by_context(texts: Rounds) -> dict[int, float]:
     ranges = defaultdict(list)
-    for each in sorted(rounds, key=lambda each: each.context):
+    for each in sorted(chain(*texts), key=lambda each: each.context):
         ranges[_CONTEXT_EDGES[bisect.bisect(_CONTEXT_EDGES, each.context) - 1]].append(each)
-    return {at: accept_length(some) for at, some in ranges.items() if len(some) >= _FEWEST_ROUNDS}
+    return {at: accept_length([some]) for at, some in ranges.items() if len(some) >= _FEWEST_ROUNDS}
 
 
 def render(diagnosis: Diagnosis, is_written: bool) -> str:

@@ -18,7 +18,6 @@ from sgl_eagle3.samples import Sample, passes, states_of
 
 _SWITCHES = ("norm_before_residual", "norm_output")
 
-_LOGITS_AT_ONCE = 1 << 22
 _BLOCK_TOKENS = 32  # neighbours are alike, so only such blocks count as independent
 
 
@@ -84,16 +83,9 @@ class Scorer:
         self._lm_head, self._ids = drafter.lm_head.to(matmul_dtype(device)), drafter.target_ids
         self._sorted_ids, self._order = self._ids.sort()
 
-    def rounds(
-        self, candidate: Candidate, texts: Sequence[Text], steps: int
-    ) -> list[acceptance.Round]:
-        drafter = self._drafter(candidate)
-        return [
-            each
-            for some in passes(text.tapped(candidate.taps) for text in texts)
-            for text in acceptance.rounds(drafter, some, steps)
-            for each in text
-        ]
+    def rounds(self, candidate: Candidate, texts: Sequence[Text], steps: int) -> acceptance.Rounds:
+        samples = (text.tapped(candidate.taps) for text in texts)
+        return acceptance.rounds(self._drafter(candidate), samples, steps)
 
     def accepted(self, candidate: Candidate, sample: Sample, steps: int) -> list[int]:
         """`sample` holds the states at the candidate's taps."""
@@ -107,16 +99,18 @@ class Scorer:
         drafter, samples = self._drafter(candidate), (text.tapped(candidate.taps) for text in texts)
         with mixed_precision(self._lm_head.device):
             parts = [
-                sum(-self._ranks(step).log() * step.real for step in drafter.unroll(some, steps))
+                sum(
+                    -self._ranks(drafter, step).log() * step.real
+                    for step in drafter.unroll(some, steps)
+                )
                 for some in passes(_scramble(samples) if scrambled else samples)
             ]
         return Score(torch.cat(parts).cpu() / steps)
 
-    def _ranks(self, step: Step) -> Tensor:
+    def _ranks(self, drafter: Drafter, step: Step) -> Tensor:
         """From 1. A tie, a NaN and a token that the head cannot draft all count against it."""
-        size, ranks = max(1, _LOGITS_AT_ONCE // len(self._ids)), []
-        for output, token in zip(step.output.split(size), step.token.split(size), strict=True):
-            logits = output.to(self._lm_head.dtype) @ self._lm_head.T
+        ranks = []
+        for logits, token in drafter.logits(step):
             rows = torch.searchsorted(self._sorted_ids, token).clamp(max=len(self._ids) - 1)
             rows = self._order[rows]
             beaten = (logits < logits.gather(1, rows[:, None])).sum(1, dtype=torch.int32)

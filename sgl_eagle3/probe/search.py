@@ -47,7 +47,7 @@ class Search:
         on_score: Callable[[], None],
     ) -> None:
         choosing, self._confirming = texts[::2], texts[1::2]
-        lengths = itertools.accumulate(len(t.tokens) - t.prompt_length for t in choosing)
+        lengths = itertools.accumulate(len(text.answer) for text in choosing)
         quick = choosing[: 1 + sum(length < _QUICK_TOKENS for length in lengths)]
 
         def scoring(some: Sequence[Text], steps: int) -> Callable[[Candidate], Score]:
@@ -209,4 +209,4 @@ def _score(turns: Counts) -> Score:
 
 
 def _accept_length(turns: Counts) -> float:
-    return accept_length([each for turn in turns for each in walk(turn, 0)])
+    return accept_length([list(walk(turn, 0)) for turn in turns])

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -28,9 +28,7 @@ Turn = tuple[TokenIds, TokenIds]  # the question and its answer
 
 
 @dataclass(frozen=True)
-class Text:
-    tokens: Tensor
-    prompt_length: int
+class Text(Sample):
     layers: Tensor  # [boundaries + 1, length - 1, hidden], the final state last; memory-mapped
 
     def tapped(self, taps: Sequence[int]) -> Sample:
@@ -74,7 +72,7 @@ def record(
                 path = folder / f"{number}.pt"
                 torch.save(states.unflatten(1, (-1, hidden)).transpose(0, 1).contiguous(), path)
                 layers = torch.load(path, mmap=True, weights_only=True)
-                yield Text(sample.tokens, sample.prompt_length, layers)
+                yield Text(sample.tokens, None, sample.prompt_length, layers)
 
 
 class NoLongChat(Exception):
@@ -117,12 +115,9 @@ def read_long_chat(
 
 
 def _turns(
-    chat: Chat, conversations: Sequence[Conversation], texts: Collection[Text | Sample]
+    chat: Chat, conversations: Sequence[Conversation], texts: Sequence[Sample]
 ) -> Iterator[Turn]:
-    answers = {
-        tuple(text.tokens[: text.prompt_length].tolist()): text.tokens[text.prompt_length :]
-        for text in texts
-    }
+    answers = {tuple(text.prompt): text.answer for text in texts}
     for conversation in conversations:
         if not answers:
             return

@@ -61,19 +61,9 @@ def teacher_rows(final: Tensor, objective: Objective) -> Tensor:
 def fused_loss(
     output: Tensor, final: Tensor, rows: Tensor, weights: Tensor, objective: Objective
 ) -> Tensor:
-    """`plain_loss`, given `teacher_rows(final)`. It keeps only the gradient."""
+    """The weighted sum over tokens. `rows` is `teacher_rows(final)`. It keeps only the gradient."""
     loss: Tensor = _FusedLoss.apply(output, final, rows, weights, objective)
     return loss
-
-
-def plain_loss(output: Tensor, final: Tensor, weights: Tensor, objective: Objective) -> Tensor:
-    """The weighted sum over tokens, for the head's outputs and the target's final states."""
-    teacher = final @ objective.target_rows.T
-    wanted = teacher.softmax(-1).lerp((teacher * SHARP_POWER).softmax(-1), objective.sharp_share)
-    losses = -(wanted * (output @ objective.lm_head.T).log_softmax(-1)).sum(-1)
-    if objective.state_weights is not None:
-        losses = losses + ((output - final).square() * objective.state_weights).sum(-1)
-    return (losses * weights).sum()
 
 
 class _FusedLoss(torch.autograd.Function):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from pathlib import Path
 import torch
 
 from sgl_eagle3.checkpoint import Tree
-from sgl_eagle3.checkpoint.export import stock_gaps, write_head
+from sgl_eagle3.checkpoint.export import stock_gaps
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.devices import TrainGroup, join_ranks
@@ -49,7 +48,6 @@ from sgl_eagle3.train.workspace import (
 
 _MEASURING_SHARE = 0.1  # of the time
 _SAMPLED_CHATS = 256  # for the estimate
-_SAMPLED_TOKENS = 16_000  # for the sizes of the states
 
 
 def train(
@@ -242,7 +240,7 @@ class _Run:
     def _student(self, samples: list[Sample], teacher: Teacher | None, is_resumed: bool) -> Student:
         torch.manual_seed(0)
         plan, recipe, weights = self.plan, self.recipe, TargetWeights.load(self.folder)
-        sizes = channel_sizes(with_states(next(passes(samples, _SAMPLED_TOKENS)), teacher))
+        sizes = channel_sizes(samples, teacher)
         if self.first_head:
             drafter = load_drafter(plan, read_head(Folder(self.first_head)), weights)
         else:
@@ -252,7 +250,7 @@ class _Run:
 
     def _measure(
         self, drafter: Drafter, held_out: Sequence[Sample], teacher: Teacher | None
-    ) -> list[list[acceptance.Round]]:
+    ) -> acceptance.Rounds:
         """Each text's rounds, in the order of `held_out`."""
         self.output.doing = "measuring on the held-out answers"
         mine = [
@@ -262,10 +260,9 @@ class _Run:
         ]
         return in_turn(self.ranks.all_gather(mine))
 
-    def _figures(self, texts: list[list[acceptance.Round]]) -> str:
-        rounds, steps = list(itertools.chain(*texts)), self.recipe.steps
-        rates = " ".join(f"{rate:.3f}" for rate in acceptance.by_position(rounds, steps))
-        return f"acceptance {rates}  accept length {acceptance.accept_length(rounds):.3f}"
+    def _figures(self, texts: acceptance.Rounds) -> str:
+        rates = " ".join(f"{rate:.3f}" for rate in acceptance.by_position(texts, self.recipe.steps))
+        return f"acceptance {rates}  accept length {acceptance.accept_length(texts):.3f}"
 
     def _export(self, drafter: Drafter, verdict: Verdict) -> list[str]:
         self.output.doing = "writing the head"
@@ -277,8 +274,7 @@ class _Run:
         plan = replace(self.plan, recommended=chain, recommended_largest=largest)
         out = self.settings.out
         if self.ranks.rank == 0:
-            mapped = plan if plan.token_map == "none" else replace(plan, token_map="d2t")
-            write_head(mapped, drafter.tensors(), self.work / "head", private=True)
+            drafter.write(plan, self.work / "head")
             if kept := publish_head(self.work / "head", out):
                 self.say(f"the head that was there before is now in {sanitized(kept)}")
             spare = disposable_folder(self.work)

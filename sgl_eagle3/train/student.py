@@ -11,11 +11,12 @@ from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.devices import TrainGroup, matmul_dtype, mixed_precision
 from sgl_eagle3.model import Head
 from sgl_eagle3.model.drafter import Drafter, TargetWeights
-from sgl_eagle3.samples import Sample, states_of
+from sgl_eagle3.samples import Sample, Teacher, passes, states_of, with_states
 from sgl_eagle3.train.loss import Objective, fused_loss, pointing_loss, teacher_rows
 from sgl_eagle3.train.settings import Recipe
 
 _ALONE = TrainGroup()
+_SAMPLED_TOKENS = 16_000  # for the sizes of the states
 _COPIED_LOGIT = 8.0
 _RIDGE = 1e-2  # of the mean variance; real embeddings have directions with almost none
 
@@ -84,8 +85,9 @@ class Student(nn.Module):
         return self.drafter
 
 
-def channel_sizes(samples: Sequence[Sample]) -> Tensor:
-    """The root mean square of each channel of the states."""
+def channel_sizes(samples: Sequence[Sample], teacher: Teacher | None = None) -> Tensor:
+    """The root mean square of each channel of the states, in the first texts."""
+    samples = with_states(next(passes(samples, _SAMPLED_TOKENS)), teacher)
     # A text's first states are outliers, hundreds of times the size of the rest.
     answers = [states_of(sample)[sample.prompt_length - 1 :] for sample in samples]
     squares = torch.stack([states.float().square().sum(0) for states in answers]).sum(0)

@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from sgl_eagle3.checkpoint import Tree
 from sgl_eagle3.errors import printable, sanitized
@@ -12,7 +13,7 @@ from sgl_eagle3.launch.options import options_of, without_secrets
 from sgl_eagle3.model.acceptance import (
     FEWEST_CHATS,
     Comparison,
-    Round,
+    Rounds,
     accept_interval,
     accept_length,
     counted,
@@ -31,14 +32,14 @@ _MORE = 10  # times the data, for the next attempt
 @dataclass(frozen=True)
 class Verdict:
     settings: Settings
-    texts: list[list[Round]]  # the rounds of each held-out text
+    texts: Rounds  # the rounds of each held-out text
     chats: Sequence[Hashable]  # and the chat that it is a turn of
-    at_the_start: list[list[Round]] | None  # those of the head that was fine-tuned
+    at_the_start: Rounds | None  # those of the head that was fine-tuned
     limit: Limit
 
     def draft_size(self, verifies_trees: bool, earlier: Tree | None) -> Tree:
         """The largest worth drafting. `earlier` is that of the head that was fine-tuned."""
-        rounds, steps = self._rounds, self.settings.steps
+        rounds, steps = list(chain(*self.texts)), self.settings.steps
         shares = (sum(r.accepted > at for r in rounds) / len(rounds) for at in range(steps))
         depth = max(1, sum(share >= _WORTHWHILE_SHARE for share in shares))
         if earlier and depth == steps < earlier.steps:  # nothing measured speaks against it
@@ -62,12 +63,8 @@ class Verdict:
         return [*lines, f"next: {self._next()}"]
 
     @property
-    def _rounds(self) -> list[Round]:
-        return [each for text in self.texts for each in text]
-
-    @property
     def _pays(self) -> bool:
-        return accept_length(self._rounds) >= _BREAK_EVEN
+        return accept_length(self.texts) >= _BREAK_EVEN
 
     @property
     def _comparison(self) -> Comparison | None:
@@ -76,7 +73,7 @@ class Verdict:
 
     def _headline(self) -> str:
         count, steps = len(set(self.chats)), self.settings.steps
-        figure = f"accept length {accept_length(self._rounds):.3f} with chains of {steps}"
+        figure = f"accept length {accept_length(self.texts):.3f} with chains of {steps}"
         if count == 1:
             return f"{figure}, on 1 held-out chat, which gives no interval"
         low, high = accept_interval(self.texts, self.chats)

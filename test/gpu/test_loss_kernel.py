@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from sgl_eagle3.train import loss
+from support.plain_loss import plain_loss
 
 
 @pytest.mark.parametrize("columns", [1, 4096, 32_000, 201_088])
@@ -28,6 +29,6 @@ def test_the_loss_in_value_and_gradient(device):
         output, final = torch.randn(tokens, hidden, requires_grad=True), torch.randn(tokens, hidden)
         counted = torch.rand(tokens)
     fused = loss.fused_loss(output, final, loss.teacher_rows(final, objective), counted, objective)
-    plain = loss.plain_loss(output, final, counted, objective)
+    plain = plain_loss(output, final, counted, objective)
     assert_close(fused, plain, atol=0, rtol=1e-4)
     assert_close(*(torch.autograd.grad(y, output) for y in (fused, plain)), atol=1e-5, rtol=1e-3)

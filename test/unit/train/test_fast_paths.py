@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from sgl_eagle3.model import attention
 from sgl_eagle3.train import loss
 from sgl_eagle3.train.fit import orthogonalized
+from support.plain_loss import plain_loss
 
 KERNEL_AGAINST_TORCH = """
 import torch
@@ -35,7 +36,7 @@ def test_the_fused_loss_is_the_plain_one_in_value_and_gradient(width, state_loss
     output, final = torch.randn(23, width, requires_grad=True), torch.randn(23, 16)
     counted = torch.rand(23) * (torch.rand(23) > 0.3)
     fused = loss.fused_loss(output, final, loss.teacher_rows(final, objective), counted, objective)
-    plain = loss.plain_loss(output, final, counted, objective)
+    plain = plain_loss(output, final, counted, objective)
     assert_close(fused, plain)
     assert_close(
         *(torch.autograd.grad(3 * y, output) for y in (fused, plain)), atol=1e-4, rtol=1e-4
