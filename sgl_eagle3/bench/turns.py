@@ -1,4 +1,7 @@
-"""Gives engines the same prompts in turn, so that a noisy machine slows all of them alike."""
+"""Gives engines the same prompts in turn, so that a noisy machine slows all of them alike.
+
+SGLang's bench_serving suits one server, and compares no token ids.
+"""
 
 import contextlib
 import time

@@ -78,7 +78,11 @@ def with_exact_window(
 
 
 def _unproven(backends: Backends, launch: Launch) -> set[str | None]:
-    """The target's backends, but for those that verify any draft rightly. None is one unknown."""
+    """The target's backends, but for those that verify any draft rightly. None is one unknown.
+
+    Uncorrected, triton places a node's window by its slot. By their source, fa3 and fa4 verify a
+    tree in two passes, and give the sinks to both.
+    """
     if launch.device == "cpu":
         on_cpu = replace(launch, **repair_cpu_flags(launch, drafts=True, found=Findings()))
         used: set[str | None] = {name or CPU_ATTENTION for name in phases(on_cpu)}

@@ -17,7 +17,7 @@ from sgl_eagle3.drafting.device import to_device
 LONGEST_MATCH = 24
 
 GRAMS = (1, 2, 4, 8)
-_SLOTS_PER_TOKEN = 4
+_SLOTS_PER_TOKEN = 4  # at 100,000 tokens, a step misses about one in ten of the oldest matches
 MOST_BYTES = 384 << 20
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 8, 1 << 17
 _NO_TOKEN = -1

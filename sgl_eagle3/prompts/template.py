@@ -20,6 +20,7 @@ _TAKES_PARTS = re.compile(
     r"|\bfor\s+\w+\s+in\s+(message|msg|m)(\.content\b|\[['\"]content['\"]\])"
 )
 # It also rewrites the types of Python, which many tool schemas use, into those of JSON Schema.
+# Unlike SGLang, we leave the names of databases' types, such as varchar.
 _TYPES = {
     "string": r"str|string|text",
     "integer": r"u?int(\d*|eger)|long",

@@ -40,6 +40,7 @@ def penalize(logits: Tensor, requests: Sequence[Request], trees: Any = None) -> 
     columns = tokens[:, None].expand_as(counts)
     scores = logits.gather(2, columns)
     lowered = scores - (frequency * counts + presence)
+    # Last, as on 1.0.1. A plain 0.5.23 applies it first or last, by chance at each launch.
     scaled = torch.where(lowered < 0, lowered * repetition, lowered / repetition)
     logits.scatter_(2, columns, torch.where(counts > 0, scaled.to(scores.dtype), scores))
 
