@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from sglang.srt.arg_groups.choices import add_deterministic_attention_backend_choices
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
@@ -143,6 +144,7 @@ class CpuDraftBackend(AttentionBackend):
 def register() -> None:
     register_attention_backend(NAME)(CpuAttentionBackend)
     add_attention_backend_choices([NAME])
+    add_deterministic_attention_backend_choices([NAME])
 
 
 def _is_chosen(factory: Any) -> bool:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.arg_groups.choices import add_deterministic_attention_backend_choices
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.model_executor.cuda_graph_config import Backend
@@ -22,7 +21,7 @@ from sgl_eagle3.findings import Findings
 from sgl_eagle3_srt.base.reporting import log_findings
 from sgl_eagle3_srt.base.status import status_of
 from sgl_eagle3_srt.compat import versions
-from sgl_eagle3_srt.compat.hooks import Around, Replace, Resolution, SetUp
+from sgl_eagle3_srt.compat.hooks import Around, Replace, Resolution
 from sgl_eagle3_srt.cpu.activation import NAME, require_cpu
 
 # SGLang would fill the machine's memory with KV cache.
@@ -66,11 +65,6 @@ def choose_attention_backend(server_args: Any, step: Callable[[Any], None]) -> N
     if resolving_view(server_args).attention_backend == "intel_amx":
         declare_resolution(server_args, NAME, attention_backend=NAME)
     step(server_args)
-
-
-@SetUp("srt.arg_groups.choices.add_deterministic_attention_backend_choices")
-def allow_deterministic_inference() -> None:
-    add_deterministic_attention_backend_choices([NAME])
 
 
 @Replace("srt.model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode")

@@ -50,13 +50,6 @@ def _check(server_args: Any, is_eagle3: bool) -> None:
     args = resolving_view(server_args)
     launch = launch_of(server_args)
     report = check(args.model_path, args.speculative_draft_model_path, launch)
-    if launch.feature_left_to_sglang:  # no worker of ours, and no fallback that needs a vote
-        log_findings(report.findings)
-        if report.verdict == "unusable" and flags.choice(server_args, "on_fault") == "error":
-            fallback.stop(server_args, report.findings)
-        if is_eagle3:  # resolved.py then makes it plain
-            attach(server_args, Status(None, [], fallback.stops_on_fault(server_args)))
-        return
     is_unusable = report.verdict == "unusable"
     served = replace(launch, speculative_algorithm=report.plan.algorithm) if report.plan else launch
     lookup, governor = (not is_unusable and steers(feature, served) for feature in FEATURES)

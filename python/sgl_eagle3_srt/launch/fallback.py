@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
 
-from sgl_eagle3.check import Finding, Launch
+from sgl_eagle3.check import Finding
 from sgl_eagle3.check.features import refused_by_sglang
 from sgl_eagle3.errors import UserError, printable, without_credentials
 from sgl_eagle3.findings import Refusal
@@ -63,8 +63,6 @@ def _or_plain(step: Step, server_args: Any, resolve_again: Step) -> None:
         if isinstance(cause, Refusal):
             raise
         raise cause from None  # not for speculation's sake, so SGLang speaks as it would without us
-    if Launch.from_server_args(resolving_view(server_args)).feature_left_to_sglang:
-        attach(server_args, None)  # its ranks cannot vote
     status.findings += errors
     log_findings(errors)
     stop_or_go_on(server_args, status, errors)
@@ -87,12 +85,8 @@ def stop_or_go_on(server_args: Any, status: Status, findings: Sequence[Finding])
     if resolving_view(server_args).disaggregation_mode != "null":
         logger.error(NO_FALLBACK_ALONE)
     if status.stops_on_fault:
-        stop(server_args, findings)
+        if flags.from_command_line(server_args):
+            raise SystemExit(1)  # a traceback would bury the findings
+        first = next(finding for finding in findings if finding.level == "error")
+        raise UserError(first.message, first.remedy)
     logger.error(SERVING_PLAIN)
-
-
-def stop(server_args: Any, findings: Sequence[Finding]) -> None:
-    if flags.from_command_line(server_args):
-        raise SystemExit(1)  # a traceback would bury the findings
-    first = next(finding for finding in findings if finding.level == "error")
-    raise UserError(first.message, first.remedy)

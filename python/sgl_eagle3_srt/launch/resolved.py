@@ -49,7 +49,11 @@ def finish(original: Callable[[Any], None], server_args: Any) -> None:
     """SGLang turns some flags on for others, and some models' defaults differ from the table's."""
     original(server_args)
     status = status_of(server_args)
-    if status is None or status.plain:
+    if status is None:
+        return
+    if status.plain:
+        if Launch.from_server_args(resolving_view(server_args)).feature_left_to_sglang:
+            attach(server_args, None)  # its ranks cannot vote
         return
     with reporting(status) as found:
         status.plan = status.plan and _with_resolved_backends(status.plan, server_args, found)

@@ -28,7 +28,6 @@ from sgl_eagle3.findings import Finding, Refusal, refusal
 from sgl_eagle3.monitoring.trial import Score, has_passed, is_clearly_worse
 from sgl_eagle3.monitoring.watch import HeadRecord
 from sgl_eagle3_srt.base.reporting import logger
-from sgl_eagle3_srt.base.tp_group import gather_in_replica
 from sgl_eagle3_srt.compat.protocols import Scheduler
 from sgl_eagle3_srt.live.monitor import Monitor
 from sgl_eagle3_srt.live.ranks import Actions, Ranks
@@ -186,7 +185,7 @@ class Swapper:
         """Returns for how many seconds decoding stood still. All ranks refuse alike, or vote."""
         monitor, new = self._monitor, self._reading(ticket).result()
         started = self._between_steps()
-        before = self._updater.replace(_named_tensors(new), gather_in_replica)
+        before = self._updater.replace(_named_tensors(new))
         self._unconfirmed = _Earlier(ticket, monitor.head, monitor.record, before)
         return self._between_steps() - started
 

@@ -14,7 +14,7 @@ from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import plan_of
-from sgl_eagle3_srt.base.tp_group import gather_in_step
+from sgl_eagle3_srt.base.tp_group import gather_in_replica, gather_in_step
 from sgl_eagle3_srt.base.weight_events import weights_changed
 from sgl_eagle3_srt.compat.hooks import Around, patched
 from sgl_eagle3_srt.compat.protocols import Scheduler
@@ -81,7 +81,7 @@ class HeadUpdater:
     def own_tensors_only(self) -> contextlib.AbstractContextManager[None]:
         return _without_borrowed(self._draft.draft_runner.model, self._target.model)
 
-    def replace(self, named_tensors: Weights, gather: Gather) -> Snapshot:
+    def replace(self, named_tensors: Weights) -> Snapshot:
         """From the host, one tensor at a time. Returns the head before, or raises `UserError`."""
         head = self._draft.draft_runner.model
 
@@ -94,7 +94,7 @@ class HeadUpdater:
             weights_changed(list(head.parameters()))
             return True, "Success"
 
-        return self._all_or_nothing(load, gather)
+        return self._all_or_nothing(load, gather_in_replica)
 
     def _all_or_nothing(self, load: Callable[[], Outcome], gather: Gather) -> Snapshot:
         head, served_ids = self._draft.draft_runner.model, self._draft.hot_token_id
@@ -176,7 +176,7 @@ def is_separate_head(model_config: Any) -> bool:
 
 @Around("srt.managers.scheduler.Scheduler.init_model_worker")
 def install(original: Callable[[Any], None], scheduler: Scheduler) -> None:
-    """After start-up, when no fallback can drop the draft. Also for SGLang's own worker."""
+    """After start-up, when no fallback can drop the draft."""
     original(scheduler)
     worker = scheduler.draft_worker
     if isinstance(worker, EAGLEWorkerV2):
