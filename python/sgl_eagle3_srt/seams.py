@@ -93,6 +93,10 @@ _OLD_SAMPLER = [
     Requires("srt.layers.sampler.apply_custom_logit_processor"),
 ]
 _NEW_SAMPLER = [Requires(f"{_EAGLE_UTILS}.min_p_renorm_prob")]  # verification does apply min_p
+_SHORT_ROWS = [
+    Requires("srt.mem_cache.allocation_sizing.get_alloc_reserve_per_decode"),
+    Attributes(_MODEL_CONFIG, "context_len"),
+]
 
 CORRECTIONS = [
     *_STEP,
@@ -105,8 +109,7 @@ CORRECTIONS = [
     Attributes(_EAGLE_UTILS, "_is_cpu _is_hip _is_xpu"),
     Attributes(_MODEL_RUNNER, "sample compute_logprobs_only"),
     Requires("srt.layers.sampler.Sampler.forward", "sampling_info return_logprob positions"),
-    Requires("srt.mem_cache.allocation_sizing.get_alloc_reserve_per_decode"),
-    Attributes(_MODEL_CONFIG, "context_len"),
+    *(_SHORT_ROWS if versions.HAS_SHORT_ROWS else ()),
     Attributes(_SAMPLING_PARAMS, "stop_strs stop_regex_strs"),
     Attributes(versions.REQUEST, "check_match_stop_str_prefix"),
     Attributes(

@@ -12,8 +12,8 @@ from support import source_scan
 
 pytestmark = pytest.mark.both_versions
 
-OLD_SAMPLER = (
-    *("sampling_softmax", "need_top_p_sampling"),
+ONLY_ON_0_5_23 = (
+    *("context_len", "sampling_softmax", "need_top_p_sampling"),
     *("acc_additive_penalties", "acc_scaling_penalties"),
 )
 
@@ -158,9 +158,9 @@ def test_every_name_that_the_source_relies_on_is_listed(tiers):
         "cpu/adaptive": ["cpu_adaptive"],
         "live": ["live", "keys", "recording"],
     }
-    # What only the other version's sampler has is listed only there.
+    # What only the corrections of 0.5.23 rely on is listed only there.
     is_old = "penalizer_orchestrator" in listed("corrections")
-    other_versions = () if is_old else OLD_SAMPLER
+    other_versions = () if is_old else ONLY_ON_0_5_23
     unlisted = {}
     for path in source_scan.ROOT.rglob("*.py"):
         module = path.relative_to(source_scan.ROOT).with_suffix("")
