@@ -174,6 +174,8 @@ def test_without_a_correction_the_server_is_plain(serve, flags):
     ).values()
     assert (ours.refusal, ours["speculative_algorithm"]) == (None, None)
     assert stopped.refusal == "SystemExit(1)"
+    # Ranks vote wherever they have a status, and those of multi-layer EAGLE cannot.
+    assert (ours.status is None) == ("--enable-multi-layer-eagle" in flags)
 
 
 def test_eagle3_as_a_way_to_tap_without_a_draft_is_sglangs_alone(host, root):

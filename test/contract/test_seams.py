@@ -64,7 +64,7 @@ run("parameter", lambda: setattr(
     hooks.theirs("srt.model_loader.utils"), "get_model_architecture", lambda config: None
 ))
 run("attribute", lambda: setattr(
-    hooks.theirs("srt.managers.schedule_batch"), "Req", type("Req", (), {"kv": None})
+    hooks.theirs(versions.REQUEST.removesuffix(".Req")), "Req", type("Req", (), {"kv": None})
 ))
 """
 
