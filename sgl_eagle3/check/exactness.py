@@ -154,6 +154,13 @@ def _check_corrections(launch: Launch, found: Findings) -> None:
             "the corrections of streams are in the Python server",
             remedy=f"unset {RUST_SERVER}; SGL_EAGLE3=0 drafts regardless",
         )
+    if launch.grpc_mode or launch.smg_grpc_mode:
+        found.error(
+            "not-exact",
+            "behind the gRPC servicer, drafts could change streamed replies",
+            "the corrections of streams are in the HTTP server, which it replaces",
+            remedy="drop --grpc-mode or --smg-grpc-mode; SGL_EAGLE3=0 drafts regardless",
+        )
 
 
 def _warn_of_choices(launch: Launch, found: Findings) -> None:

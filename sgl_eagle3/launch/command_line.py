@@ -5,8 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from sgl_eagle3.errors import sanitized
 from sgl_eagle3.findings import Findings
 from sgl_eagle3.launch.flags import CONFIG, HEAD, TARGET, read_flags
 from sgl_eagle3.launch.options import VERSIONS, FlagError, find_flag, is_flag, options_of
@@ -22,8 +24,13 @@ _PYTHON = re.compile(r"(.*/)?python[\d.]*")
 _ASSIGNMENT = re.compile(r"(?:--env=|-e=?)?([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _OF_SERVE_ONLY = {"--model-type": 1, "--dry-run": 0}  # and how many values each takes
 _MOST_SHELLS = 4  # within each other
-
-_PLUGIN = "SGL_EAGLE3"
+# Wrappers that change neither variables nor paths, and their subcommands.
+_HARMLESS = (
+    *("$", "bash", "sh", "command", "env", "exec", "nice", "ionice", "nohup", "numactl", "setsid"),
+    *("srun", "stdbuf", "taskset", "time", "timeout", "uv", "poetry", "run", "sglang", "serve"),
+)
+_PATH_FLAGS = ("--model-path", "--speculative-draft-model-path", CONFIG)
+_PLUGIN, _ALLOWED_PLUGINS = "SGL_EAGLE3", "SGLANG_PLUGINS"
 
 
 @dataclass
@@ -32,6 +39,7 @@ class CommandLine:
     models: list[str] = field(default_factory=list)  # TARGET and HEAD, where given as such
     flags: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # of what wraps the program
+    mounts: dict[str, str] | None = None  # in a container: the host's folder, by its path there
     is_whole: bool = False  # it names the program, so what it leaves out is really off
 
 
@@ -53,6 +61,7 @@ def read_command_line(words: Sequence[str]) -> CommandLine:
     if (end := flags_start(words)) is not None:
         _pass_through(words[:end], line)
         line.flags = _flags_of_serve(words[end:]) if words[end - 1] == "serve" else words[end:]
+        line.flags = [_on_the_host(*pair, line) for pair in pairwise(["", *line.flags])]
         line.is_whole = True
         return line
     while words and _ASSIGNMENT.fullmatch(words[0]) and not os.path.exists(words[0]):
@@ -108,6 +117,7 @@ def _pass_through(wrappers: Sequence[str], line: CommandLine) -> None:
             line.environment[assignment[1]] = assignment[2]
         elif program in CONTAINERS:
             outer, line.environment = line.environment, dict(folder)
+            line.mounts = {}
         elif program in _WITH_THEIR_OWN_ENVIRONMENT or (program == "env" and is_flag(word)):
             doubt = unknown(f"what `{program}` passes on")
             line.environment = dict.fromkeys(line.environment, doubt) | folder
@@ -116,8 +126,48 @@ def _pass_through(wrappers: Sequence[str], line: CommandLine) -> None:
         elif previous in ("-e", "--env") or word.startswith("--env="):
             name = word.removeprefix("--env=")
             line.environment |= {name: outer[name]} if name in outer else {}
+        elif line.mounts is not None:
+            _note_mount(previous, word, line.mounts, line.unread)
+        elif not _is_harmless(previous, word):
+            line.unread.append(f"what `{sanitized(program)}` does to the launch")
         if not assignment:
             line.unread += unknowns([word])
+
+
+def _is_harmless(previous: str, word: str) -> bool:
+    """Also true of a wrapper's flags and values, and of an unknown, which is named as such."""
+    is_value = (is_flag(previous) and previous != "--") or word[:1].isdigit()
+    is_program = _PYTHON.fullmatch(word) or _MODULE.fullmatch(word)
+    is_known = os.path.basename(word) in _HARMLESS or is_program or unknowns([word])
+    return bool(is_flag(word) or is_value or is_known)
+
+
+def _note_mount(previous: str, word: str, mounts: dict[str, str], unread: list[str]) -> None:
+    if word.startswith(("--mount", "--volumes-from")):
+        unread.append(f"the folder from {word.partition('=')[0]}")
+    elif previous in ("-v", "--volume") or word.startswith(("-v", "--volume=")):
+        outside, _, rest = re.sub(r"^(--volume=|-v=?)", "", word).partition(":")
+        if inside := rest.partition(":")[0]:
+            is_folder = outside.startswith(("/", ".", "~"))  # else the name of a volume
+            source = os.path.expanduser(outside) if is_folder else unknown("a container's volume")
+            mounts[os.path.normpath(inside)] = source
+
+
+def _on_the_host(previous: str, word: str, line: CommandLine) -> str:
+    """A word of the flags, with a container's path to a model or a --config file as the host's."""
+    name, equals, path = word.partition("=") if is_flag(word) else (previous, "", word)
+    flag = find_flag(name) if is_flag(name) else None
+    if line.mounts is None or not (flag and flag.name in _PATH_FLAGS and path):
+        return word
+    if flag.name == CONFIG and not line.models:
+        line.unread.append(f"what the paths in {CONFIG} mean in the container")
+    for inside in sorted(line.mounts, key=len, reverse=True):
+        if PurePath(path).is_relative_to(inside):
+            outside = PurePath(line.mounts[inside], PurePath(path).relative_to(inside))
+            return f"{name}={outside}" if equals else str(outside)
+    if os.path.exists(path) and not line.models:
+        line.unread.append(f"the image's own {sanitized(path)}")
+    return word
 
 
 def _could_be_model(word: str) -> bool:
@@ -140,7 +190,7 @@ def _flags_of_serve(words: Sequence[str]) -> list[str]:
 
 def vet_unknowns(line: CommandLine) -> None:
     """No report rests on an unknown. One that is only an ignored flag's value leaves a warning."""
-    for name in (_PLUGIN, *VARIABLES):
+    for name in (_PLUGIN, _ALLOWED_PLUGINS, *VARIABLES):
         if what := unknowns([line.environment.get(name, "")]):
             raise not_read(f"{what[0]}, which decides {name},")
     needed = {*Launch.__dataclass_fields__, *(TARGET, HEAD)[len(line.models) :]}
@@ -150,7 +200,7 @@ def vet_unknowns(line: CommandLine) -> None:
             is_plain = flag and flag.takes(len(option.values)) and not flag.choices
             if not (flag and is_plain) or flag.field in needed or flag.name == CONFIG:
                 raise not_read(what[0])
-            line.unread += what
+            line.unread += [] if option.is_secret else what  # a key is never written out
     if what := unknowns(line.models):
         raise not_read(what[0])
 
@@ -193,11 +243,13 @@ def launch_to_check(line: CommandLine, gpus: tuple[str, ...], version: str | Non
     for what in dict.fromkeys(line.unread):
         remedy = "write it out, or set the variable for the check too"
         found.warning("unknown-value", f"{what} is not read", remedy=remedy)
-    if switch(_PLUGIN, line.environment) is False:
+    allowed = line.environment.get(_ALLOWED_PLUGINS)
+    is_left_out = allowed and "sgl_eagle3" not in map(str.strip, allowed.split(","))
+    if is_left_out or switch(_PLUGIN, line.environment) is False:
         found.warning(
             "plugin-off",
             "this launch has the plugin off, so the server would make no repairs",
-            remedy=f"leave out {_PLUGIN}",
+            remedy=f"add sgl_eagle3 to {_ALLOWED_PLUGINS}" if is_left_out else f"unset {_PLUGIN}",
         )
     launch = reading.launch(line.environment, **given)
     return LaunchToCheck(target, head, launch, found, reading.ignored)

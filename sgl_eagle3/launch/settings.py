@@ -104,6 +104,8 @@ class Launch:
     rl_on_policy_target: str | None = None
     enable_mixed_chunk: bool = False
     grammar_backend: str | None = None
+    grpc_mode: bool = False
+    smg_grpc_mode: bool = False
 
     # SGLang refuses some uses of these with speculation.
     dcp_size: int = 1

@@ -127,15 +127,46 @@ def test_what_is_not_read_is_named_and_gives_no_verdict(gate, script, named):
     ("script", "named"),
     [
         ("@ --host $(hostname -I | cut -f1)", "a command substitution on line 1 is not read"),
-        ("@ --api-key <your key>", "a placeholder on line 1 is not read"),
+        ("@ --host <your host>", "a placeholder on line 1 is not read"),
         ("docker run --env-file .env image @", "--env-file is not read"),
         ('MORE="--tp 2"\n@ "$MORE"', "unknown-flag"),
         ("export SGL_EAGLE3=0\n@", "plugin-off"),
+        ("SGLANG_PLUGINS=mine @", "plugin-off"),
+        ("systemd-run --setenv=SGL_EAGLE3=0 @", "`systemd-run` does to the launch is not read"),
+        ("nohup dotenv -f x run -- @", "`dotenv`"),
+        ("direnv exec . @", "`direnv`"),
+        ("docker run image @", "the image's own"),
+        ("docker run -v /:/ --mount type=bind,src=/a,dst=/b image @", "--mount is not read"),
+        ("@ --grpc-mode", "error[not-exact]"),
+        ("@ --smg-grpc-mode", "error[not-exact]"),
     ],
 )
 def test_a_doubt_that_leaves_the_head_judged_still_closes_the_gate(gate, script, named):
     status, out, _ = gate(script)
     assert status == 1 and named in out
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        '@ --api-key "$(cat /run/secrets/k)" --admin-api-key "$NOT_SET"',
+        "SGLANG_PLUGINS='mine, sgl_eagle3' @",
+        "exec nohup timeout 1h nice -n 5 uv run @",
+    ],
+)
+def test_keys_and_harmless_wrappers_leave_the_gate_open(gate, script):
+    assert gate(script)[0] == 0
+
+
+def test_a_containers_paths_are_followed_to_the_host(run):
+    def status(mounts, head):
+        launch = f"sglang serve /m --speculative-algo EAGLE3 --speculative-draft-model-path={head}"
+        line = f"docker run -v {{target}}:/m {mounts} image {launch}"
+        return run(f"check --strict --gpus H100 '{line}'")[0]
+
+    assert status("--volume={head}:/m/head:ro", "/m/head") == 0
+    assert status("-v {target}/absent:{head}", "{head}") == 1
+    assert status("-v named:/heads", "/heads/a") == 2
 
 
 def test_a_simulated_accept_length_counts_once_it_is_exported(gate):
