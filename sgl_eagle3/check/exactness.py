@@ -57,7 +57,7 @@ def with_exact_window(
     if used and tree and tree.topk > 1:
         chain = Tree.chain(tree.steps)
         found.repaired(
-            "tree-window",
+            "tree",
             f"drafting a chain, {chain}, instead of the tree {tree}",
             "with this target's sliding window or sinks, a tree could change the output",
             remedy="ask for --speculative-eagle-topk 1, which keeps SGLang's usual backend; "

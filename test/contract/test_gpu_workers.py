@@ -32,9 +32,9 @@ def test_the_plugin_follows_the_arguments_into_processes_that_load_none(host, ro
 @pytest.mark.parametrize(
     ("switch", "is_live", "expected"),
     [
-        ("", True, ("repaired[tree-window]", 1, False)),
+        ("", True, ("repaired[tree]", 1, False)),
         ("1", True, ("repaired[backend]", 4, True)),
-        ("1", False, ("repaired[tree-window]", 1, False)),
+        ("1", False, ("repaired[tree]", 1, False)),
     ],
 )
 def test_a_tree_in_a_window_is_corrected_or_a_chain(host, root, switch, is_live, expected):

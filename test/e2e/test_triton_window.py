@@ -131,7 +131,8 @@ def test_the_stock_deterministic_kernel_misreads_a_chain(run):
 def test_without_the_correction_we_draft_less_and_are_exact(run, flags):
     less = run(FULL_TREE, *flags, env={"SGL_EAGLE3_TREE_WINDOW": "0"})
     assert less.errors.max() < EXACT and (less.accept_length is None) == bool(flags)
-    assert {finding["code"] for finding in less.status["findings"]} == {"tree-window"}
+    codes = [finding["code"] for finding in less.status["findings"]]
+    assert codes == ["tree", "tree-window"][: 1 + len(flags)]
 
 
 @pytest.mark.slow

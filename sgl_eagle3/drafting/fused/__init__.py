@@ -1,1 +1,1 @@
-"""Lookup in Triton. `ngram`, `scoring` and `tree` follow the torch modules of the same names."""
+"""Lookup in Triton. `ngram` and `scoring` follow the torch modules of the same names."""

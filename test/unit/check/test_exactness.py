@@ -17,7 +17,7 @@ DETERMINISTIC = {"enable_deterministic_inference": True}
 CORRECTED, NEW = {"corrects_tree_window": True}, {"sglang_version": (1, 0, 1)}
 SPLIT = {"prefill_attention_backend": "fa4", "decode_attention_backend": "triton"}
 INTERPRETED = {"device": "cpu", "attention_backend": "triton", "interprets_triton": True}
-MOVED, LESS = "repaired[backend]", "repaired[tree-window]"
+MOVED, LESS, NONE = "repaired[backend]", "repaired[tree]", "repaired[tree-window]"
 CHAIN, WHOLE, NOTHING = Tree(3, 1, 4), Tree(3, 4, 8), Tree(0, 1, 1)
 
 
@@ -66,8 +66,8 @@ def test_no_plan_is_inexact_and_only_a_choice_changes_replies(tmp_path):
         ("10.0", TREE | CORRECTED, WHOLE, "triton", [MOVED]),
         ("12.0", TREE | CORRECTED, WHOLE, "triton", []),
         ("9.0", DETERMINISTIC, CHAIN, "fa3", []),
-        ("12.0", DETERMINISTIC | {"speculative_adaptive": True}, NOTHING, "triton", [LESS]),
-        ("10.0", {"rl_on_policy_target": "fsdp"}, NOTHING, "triton", [MOVED, LESS]),
+        ("12.0", DETERMINISTIC | {"speculative_adaptive": True}, NOTHING, "triton", [NONE]),
+        ("10.0", {"rl_on_policy_target": "fsdp"}, NOTHING, "triton", [MOVED, NONE]),
         ("12.0", DETERMINISTIC | NEW, CHAIN, "triton", []),
         ("12.0", DETERMINISTIC | CORRECTED, CHAIN, "triton", []),
         ("", TREE | {"device": "cpu"}, WHOLE, None, []),

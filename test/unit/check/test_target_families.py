@@ -151,7 +151,7 @@ def test_backends_and_the_chain_stay_sglangs_where_it_has_rules_of_its_own(pair,
             1,
             ["repaired[tree]"],
         ),
-        ("Gemma4ForCausalLM", {}, 1, ["repaired[tree-window]"]),
+        ("Gemma4ForCausalLM", {}, 1, ["repaired[tree]"]),
         ("Gemma4ForCausalLM", {"corrects_tree_window": True, "attention_backend": "triton"}, 2, []),
     ],
 )
