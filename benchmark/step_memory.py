@@ -6,8 +6,9 @@ import torch
 from machine import DEVICE, in_new_process, peak_growth, save
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.devices import TrainGroup, matmul_dtype
+from sgl_eagle3.devices import matmul_dtype
 from sgl_eagle3.model.drafter import TargetWeights
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.train import estimate
 from sgl_eagle3.train.fit import Learner

@@ -1,16 +1,10 @@
-"""Where a run computes: its device and precision, and the processes that torchrun has started."""
+"""Where a run computes, and in which precision."""
 
-import contextlib
 import logging
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 
 from sgl_eagle3.errors import UserError, sanitized
 
@@ -19,10 +13,6 @@ logger = logging.getLogger(__name__)
 _ROOT = Path("/")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _TO_USE_THE_CPU = 'to use the CPU, set CUDA_VISIBLE_DEVICES=""'
-
-_T = TypeVar("_T")
-# The others wait while rank 0's server loads and answers. torchrun ends them all if one dies.
-_PATIENCE = timedelta(days=1)
 
 
 def default_device(index: int = 0) -> torch.device:
@@ -86,42 +76,3 @@ def _torchs_reason() -> str:
     except (AssertionError, RuntimeError) as error:
         return sanitized(error)
     return "torch.cuda.is_available() is false"
-
-
-@dataclass(frozen=True)
-class TrainGroup:
-    rank: int = 0
-    count: int = 1
-    on_this_node: int = 1
-    device: torch.device = torch.device("cpu")
-
-    def broadcast(self, value: _T) -> _T:
-        """Rank 0's `value`. Returns only once every rank has asked."""
-        return self.all_gather(value)[0]
-
-    def wait_for_all(self) -> None:
-        self.all_gather(None)
-
-    def all_gather(self, value: _T) -> list[_T]:
-        values = [value] * self.count
-        if self.count > 1:
-            dist.all_gather_object(values, value)
-        return values
-
-
-@contextlib.contextmanager
-def join_ranks() -> Iterator[TrainGroup]:
-    device = default_device(int(os.environ.get("LOCAL_RANK", 0)))
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if not dist.is_available() or not dist.is_torchelastic_launched():
-        yield TrainGroup(device=device)
-        return
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
-    )
-    try:
-        on_this_node = int(os.environ["LOCAL_WORLD_SIZE"])
-        yield TrainGroup(dist.get_rank(), dist.get_world_size(), on_this_node, device)
-    finally:
-        dist.destroy_process_group()

@@ -21,12 +21,14 @@ TIERS = [
     # A launch on the CPU stops.
     Tier(
         "cpu",
-        "cpu.defaults cpu.graph_backend cpu.attention cpu.layers cpu.cache_ops cpu.tree_ops "
-        "cpu.sampling_ops cpu.distributed",
+        "cpu.defaults cpu.graph_backend cpu.attention cpu.layers cpu.weights cpu.cache_ops "
+        "cpu.tree_ops cpu.sampling_ops cpu.distributed",
         seams.CPU,
     ),
     # Stock EAGLE3 runs unchecked, or stops under --eagle3-on-fault error.
-    Tier("launch", "launch.check launch.resolved launch.fallback", seams.LAUNCH),
+    Tier(
+        "launch", "launch.check launch.resolved launch.plugin_loading launch.fallback", seams.LAUNCH
+    ),
     # /server_info has no `eagle3`, and the accept rate is wrong where the draft's size varies.
     Tier("reports", "workarounds.reports", seams.REPORTS, ("launch",)),
     # A tree in a sliding window becomes a chain, and plain decoding there is SGLang's own.

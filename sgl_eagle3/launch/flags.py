@@ -28,6 +28,8 @@ from sgl_eagle3.launch.settings import Launch, environment_fields
 
 TARGET, HEAD = "model_path", "speculative_draft_model_path"
 _TYPES = {each.name: each.type for each in fields(Launch)} | {TARGET: str, HEAD: str}
+_MAY_BE_ZERO = {"speculative_num_steps", "speculative_draft_sink_size"}
+_MAY_BE_ZERO |= {each.name for each in fields(Launch) if each.default == 0}
 _UNITS = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 _COUNT = re.compile(r"\+?(\d{1,10}(?:\.\d{1,9}(?=[kMG]$))?)(k|M|G|Ki|Mi|Gi|)")
 _AS_SGLANG = "write the flag as sglang.launch_server takes it"
@@ -110,12 +112,14 @@ def _value(flag: Flag, option: Option) -> Any:
         return True
     if kind == list[str] | None:
         return option.values
+    if kind == list[int] | None:
+        return [_count(flag, text) for text in option.values]
     if not option.values:
         raise FlagError(f"{flag.name} needs a value", _AS_SGLANG)
     text = option.values[0]
     if kind in (int, int | None):
         return _count(flag, text)
-    if kind is float:
+    if kind in (float, float | None):
         return _number(flag, text)
     # Other choices grow with SGLang's versions and plugins.
     if (flag.field == "dtype" or flag.name.startswith("--eagle3-")) and not flag.allows(text):
@@ -133,7 +137,7 @@ def _number(flag: Flag, text: str) -> float:
 
 
 def _count(flag: Flag, text: str) -> int:
-    least = 0 if flag.field in ("speculative_num_steps", "speculative_draft_sink_size") else 1
+    least = 0 if flag.field in _MAY_BE_ZERO else 1
     match = _COUNT.fullmatch(text.strip().replace("_", ""))
     if match and (count := int(Decimal(match[1]) * _UNITS.get(match[2], 1))) >= least:
         return count

@@ -14,7 +14,6 @@ import torch
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.values import HeadIdentity
-from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.findings import Refusal, refusal
 from sgl_eagle3.learn.heads import REJECTED, HeadFolder, Report, look_and_prune, open_head_folder
@@ -29,6 +28,7 @@ from sgl_eagle3.learn.texts import (
 from sgl_eagle3.model import acceptance
 from sgl_eagle3.model.acceptance import FEWEST_CHATS, Comparison
 from sgl_eagle3.model.drafter import Drafter, TargetWeights, load_drafter
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, answer_tokens
 from sgl_eagle3.servers.connection import AdminClient, Overloaded, Unreachable
 from sgl_eagle3.train.fit import Learner, Progress, fit

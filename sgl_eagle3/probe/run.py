@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.launch.flags import parse_launch_flags
 from sgl_eagle3.probe.search import SHORTEST_CHAT
@@ -26,6 +25,7 @@ from sgl_eagle3.probe.texts import (
     usable_prompts,
 )
 from sgl_eagle3.prompts import Conversation
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.servers.server import ServerFailed, Spawn, signals_unwind, spawn_sglang
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
 from sgl_eagle3.teacher.engines import Engine, TeacherSpec, open_teacher

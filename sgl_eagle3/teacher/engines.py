@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, cast
 
-from sgl_eagle3.devices import TrainGroup
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Teacher
 from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.connection import loopback

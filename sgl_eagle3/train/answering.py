@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import GoOn, Sample, Teacher, answer_tokens
 from sgl_eagle3.train.corpus import (
     PromptId,

@@ -11,8 +11,8 @@ import psutil
 import torch
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import PASS_TOKENS, READ_TOKENS
 from sgl_eagle3.train import estimate
 from sgl_eagle3.train.estimate import Forecast

@@ -12,8 +12,9 @@ import torch
 from sgl_eagle3.checkpoint import Plan, required_tensors
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.weights import weight_files
-from sgl_eagle3.devices import TrainGroup, matmul_dtype
+from sgl_eagle3.devices import matmul_dtype
 from sgl_eagle3.model.attention import QUERY_BLOCK, WHOLE_LENGTH
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.train.loss import logits_at_once
 from sgl_eagle3.train.settings import Recipe, Settings, batch_tokens
@@ -26,7 +27,7 @@ _MUON_PRODUCTS = 12  # operations in an update, for each weight and unit of widt
 _DECODE_STEP_SECONDS = 0.02  # a batch's steps come one after another, however fast the device
 _TIMED_WEIGHTS, _TIMED_WIDTH, _TIMED_ROWS = 1 << 25, 1024, 64  # more weights than a cache holds
 
-_FEWEST_TOKENS = 30_000  # for a new head; docs/speed.md says what they give
+_FEWEST_TOKENS = 30_000  # for a new head
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from sgl_eagle3.devices import TrainGroup, matmul_dtype
+from sgl_eagle3.devices import matmul_dtype
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.model.attention import WHOLE_LENGTH
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, Teacher, answer_tokens, passes, with_states
 from sgl_eagle3.train.settings import batch_tokens
 from sgl_eagle3.train.storage import read_checkpoint, write_checkpoint

@@ -14,12 +14,12 @@ from sgl_eagle3.checkpoint import Tree
 from sgl_eagle3.checkpoint.export import stock_gaps
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
-from sgl_eagle3.devices import TrainGroup, join_ranks
 from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.launch.flags import parse_launch_flags
 from sgl_eagle3.model import acceptance
 from sgl_eagle3.model.drafter import Drafter, TargetWeights, load_drafter
 from sgl_eagle3.prompts import read_prompts
+from sgl_eagle3.ranks import TrainGroup, join_ranks
 from sgl_eagle3.samples import Sample, Teacher, passes, with_states
 from sgl_eagle3.servers.flags import local_head, local_target
 from sgl_eagle3.servers.server import Spawn, spawn_sglang

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.devices import TrainGroup, matmul_dtype, mixed_precision
+from sgl_eagle3.devices import matmul_dtype, mixed_precision
 from sgl_eagle3.model import Head
 from sgl_eagle3.model.drafter import Drafter, TargetWeights
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, Teacher, passes, states_of, with_states
 from sgl_eagle3.train.loss import Objective, fused_loss, pointing_loss, teacher_rows
 from sgl_eagle3.train.settings import Recipe

@@ -14,8 +14,8 @@ from typing import Any
 from sgl_eagle3.checkpoint.export import HEAD_FILES, clear_scratch_folders
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.weights import weight_files
-from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.ranks import TrainGroup
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _RUN_NAME = re.compile(r"[0-9a-f]{12}")

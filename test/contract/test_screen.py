@@ -7,7 +7,7 @@ import pytest
 import torch
 from sglang.srt.models.registry import ModelRegistry
 
-from sgl_eagle3_srt.cpu.layers import SCREENED_MODELS, choose_accuracy
+from sgl_eagle3_srt.cpu.weights import SCREENED_MODELS, choose_accuracy
 
 pytestmark = pytest.mark.both_versions
 

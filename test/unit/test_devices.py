@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from sgl_eagle3 import devices
-from sgl_eagle3.devices import join_ranks
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.ranks import join_ranks
 from sgl_eagle3_srt.cpu.activation import NAME, activate
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this GPU")

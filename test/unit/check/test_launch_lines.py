@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sgl_eagle3.check import Launch
 from sgl_eagle3.cli.check import split_arguments
 from sgl_eagle3.launch.command_line import read_command_line
-from sgl_eagle3.launch.flags import parse_launch_flags, read_flags
+from sgl_eagle3.launch.flags import _TYPES, parse_launch_flags, read_flags
 from sgl_eagle3.launch.gpu_names import architecture_of
 from sgl_eagle3.launch.options import FlagError
 from sgl_eagle3.launch.shell import find_launch, unknowns
@@ -267,3 +267,16 @@ def test_a_removed_flag_names_its_successor():
 )
 def test_names_of_gpus(names, architecture):
     assert {architecture_of(name) for name in names.split(",")} == {architecture}
+
+
+@pytest.mark.parametrize(
+    ("kind", "words", "value"),
+    [
+        (float | None, ["--mem-fraction-static", "0.8"], 0.8),
+        (list[int] | None, ["--cuda-graph-bs-decode", "1", "2", "4"], [1, 2, 4]),
+    ],
+)
+def test_a_new_field_of_launch_gets_its_flags_value_in_its_type(monkeypatch, kind, words, value):
+    name = words[0].removeprefix("--").replace("-", "_")
+    monkeypatch.setitem(_TYPES, name, kind)
+    assert read_flags(words).values == {name: value}

@@ -13,9 +13,9 @@ from safetensors import safe_open
 from sgl_eagle3.checkpoint import tensors
 from sgl_eagle3.checkpoint.export import write_folder
 from sgl_eagle3.checkpoint.tensors import TensorBytes
-from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.model.drafter import TargetWeights
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
 from sgl_eagle3.train import corpus, fit, settings, storage, student, timetable

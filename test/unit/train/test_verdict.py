@@ -8,8 +8,8 @@ from sgl_eagle3.check import check
 from sgl_eagle3.checkpoint import Tree
 from sgl_eagle3.cli.main import parse_arguments
 from sgl_eagle3.cli.train import settings_from
-from sgl_eagle3.devices import TrainGroup
 from sgl_eagle3.model.acceptance import walk
+from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.train import estimate
 from sgl_eagle3.train.estimate import Forecast
 from sgl_eagle3.train.settings import Recipe
