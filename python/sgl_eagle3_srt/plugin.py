@@ -16,7 +16,7 @@ logger = logging.getLogger("sgl_eagle3")
 TIERS = [
     # Only their variables work.
     Tier("flags", "base.flags"),
-    # SGLang 0.5.23 shows its keys.
+    # SGLang 0.5.23 shows its keys, and ignores SGLANG_ADMIN_API_KEY.
     Tier("keys", "live.keys"),
     # A launch on the CPU stops.
     Tier(

@@ -6,6 +6,9 @@ import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
+from support import sglang_gates
+from support.gpu_launches import Case
+
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
@@ -22,7 +25,6 @@ def client_of(monkeypatch):
         app.get("/report")(lambda: "reported")
         return TestClient(app)
 
-    monkeypatch.delenv("SGLANG_ADMIN_API_KEY", raising=False)
     return client
 
 
@@ -41,15 +43,22 @@ def test_on_loopback_all_but_web_pages_may_change_it(client_of, host):
     assert client.post("/change", headers={"Origin": "https://example.com"}).status_code == 403
 
 
-def test_the_admin_key_comes_first_and_the_variable_last(client_of, monkeypatch):
+def test_the_admin_key_comes_first(client_of):
     def admitted(client):
-        keys = ("admin", "user", "variable", "")
+        keys = ("admin", "user", "")
         replies = {
             k: client.post("/change", headers={"Authorization": f"Bearer {k}"}) for k in keys
         }
         return [key for key, reply in replies.items() if reply.is_success]
 
-    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "variable")
     assert admitted(client_of("0.0.0.0", "user", "admin")) == ["admin"]
     assert admitted(client_of("0.0.0.0", "user")) == ["user"]
-    assert admitted(client_of("0.0.0.0")) == ["variable"]
+
+
+@pytest.mark.both_versions
+def test_the_variable_is_the_admin_key_unless_the_flag_is_given(host, root):
+    variables = [("SGLANG_ADMIN_API_KEY", "variable")]
+    given = [(), ("--api-key", "user"), ("--admin-api-key", "admin")]
+    launches = [(Case(flags=flags).command(root), variables) for flags in given]
+    outcomes = host.run("9.0", sglang_gates.validated, launches, plugin=True)
+    assert [each["admin_api_key"] for each in outcomes] == ["variable", "variable", "admin"]

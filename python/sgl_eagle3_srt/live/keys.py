@@ -10,6 +10,8 @@ from typing import Any
 from fastapi.datastructures import Headers
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.runtime_context import get_serving
 
 from sgl_eagle3.errors import HIDDEN
@@ -45,6 +47,15 @@ class GuardedRoute(APIRoute):
         await (denial or super().handle)(scope, receive, send)
 
 
+@Around("srt.arg_groups.pipeline.run_resolution_pipeline", "server_args")
+def take_admin_key(original: Callable[[Any], None], server_args: Any) -> None:
+    """From its variable, for SGLang's routes as for ours. 0.5.23 knows only the flag."""
+    key = os.environ.get(ADMIN_KEY_VARIABLE)
+    if key and resolving_view(server_args).admin_api_key is None:
+        declare_resolution(server_args, "sgl_eagle3", admin_api_key=key)
+    original(server_args)
+
+
 def refusing(refused: Refusal, status: int) -> JSONResponse:
     findings = [each.to_json() for each in refused.findings]
     return JSONResponse({"success": False, "findings": findings}, status)
@@ -52,7 +63,7 @@ def refusing(refused: Refusal, status: int) -> JSONResponse:
 
 def _denial(headers: Headers, only_reports: bool) -> JSONResponse | None:
     serving = get_serving()
-    if key := serving.admin_api_key or serving.api_key or os.environ.get(ADMIN_KEY_VARIABLE):
+    if key := serving.admin_api_key or serving.api_key:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         is_right = secrets.compare_digest(given.encode("latin-1"), os.fsencode(key))
         return None if is_right and scheme.lower() == "bearer" else refusing(_WRONG_KEY, 401)
