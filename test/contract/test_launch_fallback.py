@@ -40,7 +40,6 @@ def test_a_misfit_launched_as_another_algorithm_falls_back_or_stops(resolve, alg
 @pytest.mark.parametrize(
     ("broken", "feature"),
     [
-        ("arguments.local_gpus", "--eagle3-governor"),
         ("check.steers", "--eagle3-governor"),
         ("resolved.steers", "--eagle3-lookup"),
     ],
@@ -54,3 +53,12 @@ def test_a_fault_in_our_hook_passes_the_launch_through(resolve, broken, feature)
     assert (ours.refusal, differences(ours, stock)) == (None, {})
     assert ours.findings == ["warning[check-failed]"]
     assert not ours.status.lookup and not ours.status.governor
+
+
+@pytest.mark.parametrize("broken", ["arguments.local_gpus", "resolved.exact_arguments"])
+def test_a_fault_that_leaves_exactness_open_leaves_a_plain_server(resolve, broken):
+    cases = [Case("gpt_oss", 4, flags=flags) for flags in ((), ("--eagle3-on-fault", "error"))]
+    ours, stopped = resolve(cases, plugin=True, broken=f"sgl_eagle3_srt.launch.{broken}").values()
+    assert (ours.refusal, ours["speculative_algorithm"]) == (None, None)
+    assert ours.findings[-1] == "error[check-failed]"
+    assert stopped.refusal == "SystemExit(1)"

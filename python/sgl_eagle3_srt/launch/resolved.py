@@ -36,7 +36,8 @@ def fill_in_tree(server_args: Any, step: Callable[[Any], None]) -> None:
             if status.plan:
                 status.plan = _with_final_tree(status.plan, server_args, status.governor, found)
         if _is_ours(status, server_args):
-            with reporting(status, "leaving the draft's size and verification to SGLang") as found:
+            # Without lookup and the governor, another kind of draft is SGLang's alone.
+            with reporting(status, is_needed=launch_is_eagle3(server_args)) as found:
                 _keep_exact(status, server_args, found)
         if status.plan and status.plan.tree:
             declare(server_args, **tree_arguments(status.plan.tree))
@@ -89,17 +90,21 @@ def _steer(status: Status, server_args: Any, found: Findings) -> None:
 
 
 @contextlib.contextmanager
-def reporting(
-    status: Status, consequence: str = "going on without lookup and the governor"
-) -> Iterator[Findings]:
-    """Logs what is found, and ends this resolution on an error. A fault of ours is none."""
+def reporting(status: Status, is_needed: bool = False) -> Iterator[Findings]:
+    """Logs what is found, and ends this resolution on an error.
+
+    A fault of ours is an error only in a step that is needed for exact replies.
+    """
     found = Findings()
     try:
         yield found
     except Exception as error:
         status.lookup = status.governor = False
         status.withdraw("check-failed")
-        found.append(own_fault(consequence, error))
+        if is_needed:
+            found.append(replace(own_fault("drafts may change the replies", error), level="error"))
+        else:
+            found.append(own_fault("going on without lookup and the governor", error))
     if found.fatal:
         raise Refusal(*(finding for finding in found if finding.level == "error"))
     log_findings(status.add(found))
