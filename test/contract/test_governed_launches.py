@@ -22,6 +22,7 @@ from support.gpu_launches import (
 )
 
 CHAIN = ("--speculative-num-steps", 3, "--speculative-eagle-topk", 1)
+NO_GRAPHS = ("--cuda-graph-backend-decode", "disabled")
 
 pytestmark = pytest.mark.both_versions
 
@@ -75,6 +76,8 @@ def test_the_governors_reserve_grows_with_the_context_and_leaves_a_kv_pool(sized
     assert 3 + 118 * 256 * 2**17 / 2**30 < gib_reserved(*fixed) < 8
     assert 0 < gib_reserved(*fixed, gib=64) < 1.5
     assert gib_reserved("--mem-fraction-static", 0.75) == 0
+    assert 3 < gib_reserved(*fixed, "--quantization", "fp8", gib=80) < 8
+    assert 1.4 < gib_reserved(*fixed, *NO_GRAPHS) < 1.6  # an attention backend for each size
 
 
 def test_the_governor_lifts_the_cap_as_far_as_graphs_and_memory_go(sized):
@@ -85,7 +88,7 @@ def test_the_governor_lifts_the_cap_as_far_as_graphs_and_memory_go(sized):
     assert cap(*GOVERNOR, "--mem-fraction-static", 0.6) == 256
     assert cap(*GOVERNOR, "--cuda-graph-max-bs-decode", 96) == 96
     assert 48 < cap(*GOVERNOR, gib=44) < 256
-    assert cap(*GOVERNOR, "--max-running-requests", 48) == 48
+    assert cap(*GOVERNOR, "--max-running-requests", 48) == cap(*GOVERNOR, *NO_GRAPHS) == 48
     assert cap() == cap(*GOVERNOR, DETERMINISTIC) == cap(*GOVERNOR, gib=64) == 48
     assert cap(*GOVERNOR, "--mem-fraction-static", 0.9) == 48
 

@@ -13,6 +13,7 @@ from sglang.srt.arg_groups import memory_hook, overrides
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.environ import envs
+from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative import eagle_worker_v2 as stock
 
@@ -67,14 +68,17 @@ def _reserve(server_args: Any, may_rise: bool) -> int:
     requests: int = args.max_running_requests
     if not total:
         return requests
-    pool = max(0, total * fraction - _weights(args, otherwise=total / 2))
+    weights = _weights(args)
+    if weights is None or weights >= total * fraction:  # quantized while loading, or offloaded
+        weights = total / 2
+    pool = max(0, total * fraction - weights)
     spare = most_of_pool = pool * _SHARE_FOR_REQUESTS
     if is_given := server_args.mem_fraction_static is not None:
         sglangs = overrides.pre_capture_activation_reserve_mb_of(args, total)
         spare = total * (1 - fraction) - sglangs - memory_hook.reserve_for_graph_mb(server_args)
     states, most_dispatched = _states_of_a_request(server_args), _most_dispatched(args)
     # No further than the graphs: nothing is reserved for the activations of a larger batch.
-    for size in args.cuda_graph_config.decode.bs if may_rise else ():
+    for size in _graphed_batches(args) if may_rise else ():
         more_states = (size - args.max_running_requests) * states
         needed = _needed(server_args, size)
         fits = needed <= spare and more_states + needed * (not is_given) <= most_of_pool
@@ -101,7 +105,7 @@ def _needed(server_args: Any, requests: int) -> float:
 
     # Ragged graphs take the place of one or more of these sizes.
     *smaller, _ = Ladder.up_to(full, args.speculative_eagle_topk).sizes
-    graphed = min(requests, args.cuda_graph_config.decode.max_bs)
+    graphed = min(requests, max(_graphed_batches(args), default=0))
     sizes = sum(_BACKEND_MIB + graphed * (_GRAPH_MIB_PER_REQUEST + buffers(s)) for s in smaller)
     slots_and_logits = (4 * model.context_len + nodes * model.vocab_size * _LOGIT_BYTES) / _MIB
     more_requests = (requests - args.max_running_requests) * (buffers(full) + slots_and_logits)
@@ -142,13 +146,18 @@ def _most_dispatched(args: Any) -> float:
     return float(tokens * ranks / args.speculative_num_draft_tokens)
 
 
-def _weights(args: Any, otherwise: float) -> float:
+def _graphed_batches(args: Any) -> list[int]:
+    decode = args.cuda_graph_config.decode
+    return [] if decode.backend == Backend.DISABLED else list(decode.bs)
+
+
+def _weights(args: Any) -> float | None:
     try:
         source = open_source(args.model_path, args.revision, args.download_dir)
         return float(stored_bytes(source) / args.tp_size / _MIB)
     except Exception:  # SGLang loads from more places than we can read
         logger.debug("cannot tell the size of the target's weights", exc_info=True)
-        return otherwise
+        return None
 
 
 @contextlib.contextmanager
