@@ -122,10 +122,8 @@ def _states_of_a_request(server_args: Any) -> float:
         try:
             with get_parallel().override(**ranks, enable_cp_tp_group_sharing=False):
                 state = recurrent.mamba2_cache_params.mamba_cache_per_req
-        except (
-            AttributeError,
-            ValueError,
-        ):  # this family's size depends on settings that only the ranks know
+        except (AttributeError, ValueError):
+            # This family's size depends on settings that only the ranks know.
             return math.inf
         return float((1 + nodes) * state / _MIB)
     if model.is_hybrid_swa and args.disable_radix_cache:
