@@ -15,7 +15,7 @@ from sgl_eagle3.findings import Refusal
 from sgl_eagle3.launch.options import options_of, without_secrets
 
 COMMANDS = {name: f"{name}:" for name in ("demo", "check", "convert", "probe", "train", "bench")}
-COMMANDS |= {"status": "remote:Status", "swap": "remote:Swap", "learn": "remote:Learn"}
+COMMANDS |= {"status": "remote:Status", "swap": "remote:Swap", "learn": "learn:Learn"}
 _EXTRA_WITH_MODULE = {"sglang": "serve", "matplotlib": "plot"} | dict.fromkeys(
     ("jinja2", "psutil", "pyarrow", "torch", "transformers"), "train"
 )

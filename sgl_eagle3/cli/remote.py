@@ -1,15 +1,11 @@
-"""The commands that talk to a running server: `status`, `swap` and `learn`."""
+"""The commands that talk to a running server: `status` and `swap`."""
 
 import argparse
-import contextlib
 import json
 import os
-import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-from sgl_eagle3.cli.numbers import positive_amount
 from sgl_eagle3.errors import UserError, printable, sanitized
 from sgl_eagle3.findings import Finding, Refusal, refusal
 from sgl_eagle3.monitoring.advice import summarize
@@ -22,10 +18,8 @@ _OTHER_ACTIONS = {
     "resume": "draft again",
 }
 
-_NICENESS = 10  # the server shares this machine
 
-
-class _ServerCommand:
+class ServerCommand:
     run_on: Callable[[AdminClient, argparse.Namespace], int]
 
     @classmethod
@@ -43,28 +37,28 @@ class _ServerCommand:
         except (Refusal, UserError) as error:
             if args.json:  # a failure is a report too
                 why = error if isinstance(error, Refusal) else refusal(error.message, error.remedy)
-                _print_json({"success": False, "findings": [f.to_json() for f in why.findings]})
+                print_json({"success": False, "findings": [f.to_json() for f in why.findings]})
             raise
 
 
-def _print_json(report: dict[str, Any], indent: int | None = 2) -> None:
+def print_json(report: dict[str, Any], indent: int | None = 2) -> None:
     print(json.dumps(report, indent=indent), flush=True)
 
 
-class Status(_ServerCommand):
+class Status(ServerCommand):
     """Show what a running server's speculation earns, and what to do next."""
 
     @staticmethod
     def run_on(server: AdminClient, args: argparse.Namespace) -> int:
         report = summarize(server.replicas())
         if args.json:
-            _print_json(report)
+            print_json(report)
         else:
             print(render_status(report))
         return int(report["state"] in ("plain", "failing"))
 
 
-class Swap(_ServerCommand):
+class Swap(ServerCommand):
     """Replace a running server's head, restore the one before, or pause drafting."""
 
     @classmethod
@@ -87,7 +81,7 @@ class Swap(_ServerCommand):
             args.wrong_usage("--revision needs a HEAD")
         reply = server.act(args.action) if args.action else _swap(server, args.head, args.revision)
         if args.json:
-            _print_json(reply)
+            print_json(reply)
         else:
             print(_render(reply, args.action))
         return 0
@@ -119,66 +113,3 @@ def _render(reply: dict[str, Any], action: str | None) -> str:
     if action is None:
         lines += ["It is on trial: if it does clearly worse, the one before it is restored."]
     return "\n".join(lines)
-
-
-class Learn(_ServerCommand):
-    """Fine-tune a running server's head on its recorded traffic, and swap it in if it is better."""
-
-    @classmethod
-    def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
-        super().add_arguments(parser)
-        add = parser.add_argument
-        add("--out", type=Path, required=True, metavar="DIR", help="where the learned heads go")
-        add(
-            "--minutes",
-            type=positive_amount,
-            default=10,
-            metavar="N",
-            help="end a round within about this long (default: %(default)s)",
-        )
-        add("--watch", action="store_true", help="learn again whenever enough new traffic has come")
-        add(
-            "--device",
-            default="cpu",
-            help="where the head is trained, such as cuda:7 (default: cpu)",
-        )
-        add(
-            "--disk-gib",
-            type=positive_amount,
-            default=16,
-            metavar="N",
-            help="the most hidden states to hold in DIR during a round (default: %(default)s)",
-        )
-
-    @staticmethod
-    def run_on(server: AdminClient, args: argparse.Namespace) -> int:
-        from sgl_eagle3.learn.heads import look_and_prune
-
-        def say(line: str) -> None:
-            print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
-
-        out = args.out.expanduser().absolute()
-        look_and_prune(server, out)  # a wrong address or key shows before torch is imported
-        os.nice(_NICENESS)
-        with _explaining_the_disk(out):
-            from sgl_eagle3.learn.run import Settings, learn_rounds
-
-            settings = Settings(out, 60 * args.minutes, args.device, int(args.disk_gib * 2**30))
-            for outcome in learn_rounds(server, settings, say, args.watch):
-                say(outcome.render())
-                if args.json:
-                    _print_json(outcome.to_json(), indent=None if args.watch else 2)
-        return int(outcome.result == "too-little-data")
-
-
-@contextlib.contextmanager
-def _explaining_the_disk(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise UserError(
-            f"cannot use {sanitized(error.filename or out)}: {error.strerror or sanitized(error)}",
-            "choose an --out and a TMPDIR that you may write to, with free space and inodes",
-        ) from error

@@ -96,7 +96,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Settings:
-    """What the user asked for. cli/remote.py explains each field."""
+    """What the user asked for. cli/learn.py explains each field."""
 
     out: Path
     seconds: float  # of one round
