@@ -30,7 +30,7 @@ from sgl_eagle3.launch.settings import Launch
 _RESTART = "restart the server with it"
 # These say how the files are read or what the launch chose. All other fields shape the graphs.
 _FREE_TO_DIFFER = (
-    *("dialect", "taps_from", "token_map", "unused_tensors", "max_positions", "memory"),
+    *("dialect", "taps_from", "token_map", "unused_tensors", "max_positions", "memory", "blank"),
     *("recommended", "recommended_largest", "tree", "changed_backends"),
     *("recommended_window", "draft_window"),  # the served window stays
 )
