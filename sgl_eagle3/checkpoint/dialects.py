@@ -53,6 +53,7 @@ class Claims:
     dtype: str | None
     recommended: Tree | None
     recommended_largest: Tree | None
+    blank: bool
     target_name: str | None
     target_layers: int | None
     unmodelled: tuple[str, ...]  # settings that a Plan cannot express
@@ -91,10 +92,16 @@ def read_claims(config: Config, is_mla: bool = False) -> Claims:
         dtype=declared_dtype(config) or declared_dtype(layer),
         recommended=_recommended(config),
         recommended_largest=_tree(eagle.section("recommended_largest")),
+        blank=is_blank(eagle.values.get("provenance")),
         target_name=verifier.text("name_or_path") or config.text("target_model_name_or_path"),
         target_layers=eagle.count("target_layers") or config.count("num_target_layers"),
         unmodelled=_unmodelled(layer, eagle),
     )
+
+
+def is_blank(provenance: object) -> bool:
+    """Whether `init` wrote the head, so that its weights mean nothing."""
+    return isinstance(provenance, dict) and provenance.get("blank") is True
 
 
 def _dialect(config: Config) -> str:

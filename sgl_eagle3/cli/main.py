@@ -14,7 +14,8 @@ from sgl_eagle3.errors import UserError, printable
 from sgl_eagle3.findings import Refusal
 from sgl_eagle3.launch.options import options_of, without_secrets
 
-COMMANDS = {name: f"{name}:" for name in ("demo", "check", "convert", "probe", "train", "bench")}
+_MODULES = ("demo", "check", "convert", "probe", "train", "init", "bench")
+COMMANDS = {name: f"{name}:" for name in _MODULES}
 COMMANDS |= {"status": "remote:Status", "swap": "remote:Swap", "learn": "learn:Learn"}
 _EXTRA_WITH_MODULE = {"sglang": "serve", "matplotlib": "plot"} | dict.fromkeys(
     ("jinja2", "psutil", "pyarrow", "torch", "transformers"), "train"

@@ -58,6 +58,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"{meaning} (default: {default})",
         )
     add("--learning-rate", type=positive_amount, metavar="X", help="default: by the head's width")
+    add_design_arguments(parser)
+
+
+def add_design_arguments(parser: argparse.ArgumentParser, window: int | None = None) -> None:
+    add = parser.add_argument
     add(
         "--draft-vocab-size",
         type=positive,
@@ -74,7 +79,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--window",
         type=zero_or_from(2),
         metavar="N",
-        help="tokens that the head looks back over; 0 for all (default: by the texts' lengths)",
+        default=window,
+        help="tokens that the head looks back over; 0 for all "
+        f"(default: {window or 'by the lengths of the texts'})",
     )
 
 

@@ -42,6 +42,11 @@ class Subject:
                 raise UserError(
                     f"{sanitized(head_folder)} is quantized", "probe the unquantized head"
                 )
+            if head.claims.blank:
+                raise UserError(
+                    f"{sanitized(head_folder)} is blank, so no setting would make it draft well",
+                    "serve it and run `sgl-eagle3 learn`, or give it to `sgl-eagle3 train --from`",
+                )
             if head.kind is Kind.EAGLE3_MLA:
                 raise UserError(
                     f"{sanitized(head_folder)} has latent attention (MLA), which probe cannot run",

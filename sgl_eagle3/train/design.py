@@ -10,7 +10,8 @@ from sgl_eagle3.check.tree import CHAIN
 from sgl_eagle3.checkpoint import Plan, Tree
 from sgl_eagle3.checkpoint.config import Config, rope_for_a_head
 from sgl_eagle3.checkpoint.faults import NotUnderstood
-from sgl_eagle3.checkpoint.source import CONFIG, Folder, read_json
+from sgl_eagle3.checkpoint.locate import open_source
+from sgl_eagle3.checkpoint.source import CONFIG, read_json
 from sgl_eagle3.checkpoint.target import TargetSpec, read_target, text_config
 from sgl_eagle3.errors import UserError, sanitized
 
@@ -20,17 +21,20 @@ _MIN_LAYERS = 7  # below this the default taps fall together
 _RECOMMENDED = Tree(steps=3, topk=4, draft_tokens=8)
 
 
-def read_text_target(folder: Path) -> tuple[TargetSpec, Config]:
-    source = Folder(folder)
+def read_text_target(name: Path | str) -> tuple[TargetSpec, Config]:
+    """Of a Hugging Face id, only the config is fetched."""
     try:
+        source = open_source(str(name))
         target = read_target(source)
     except NotUnderstood as error:
         raise UserError(error.message, "train for a target that docs/reference.md lists") from error
     return target, text_config(read_json(source, CONFIG))
 
 
-def plan_new_head(folder: Path, draft_vocab_size: int | None, taps: Sequence[int] | None) -> Plan:
-    target, config = read_text_target(folder)
+def plan_new_head(
+    name: Path | str, draft_vocab_size: int | None, taps: Sequence[int] | None
+) -> Plan:
+    target, config = read_text_target(name)
     heads, kv_heads, head_dim = _attention(target, config)
     drafted = min(draft_vocab_size or _usual_vocabulary(target), target.vocab_size)
     return Plan(
