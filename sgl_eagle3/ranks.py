@@ -28,6 +28,11 @@ class TrainGroup:
         """Rank 0's `value`. Returns only once every rank has asked."""
         return self.all_gather(value)[0]
 
+    def copy_from(self, rank: int, tensor: torch.Tensor) -> None:
+        """Overwrites `tensor` with that rank's."""
+        if self.count > 1:
+            dist.broadcast(tensor, rank)
+
     def wait_for_all(self) -> None:
         self.all_gather(None)
 

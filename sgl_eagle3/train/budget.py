@@ -106,9 +106,8 @@ class Budget:
 
     def _learning_bytes(self, length: int, steps: int) -> int:
         plan, device = self.plan, self.ranks.device
-        buckets = 4 * estimate.learned_weights(plan) * (self.ranks.count > 1)
         step = estimate.step_bytes(plan, max(length, PASS_TOKENS), length, steps, device)
-        learning = estimate.resident_bytes(plan, device) + buckets + step
+        learning = estimate.resident_bytes(plan, device, self.ranks.count) + step
         return max(learning, estimate.setup_bytes(plan, device))
 
     @property

@@ -16,6 +16,7 @@ from sgl_eagle3.devices import matmul_dtype
 from sgl_eagle3.model.attention import QUERY_BLOCK, WHOLE_LENGTH
 from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample
+from sgl_eagle3.train import muon
 from sgl_eagle3.train.loss import logits_at_once
 from sgl_eagle3.train.settings import Recipe, Settings, batch_tokens
 from sgl_eagle3.train.timetable import ANSWERING_SHARE
@@ -23,7 +24,7 @@ from sgl_eagle3.train.timetable import ANSWERING_SHARE
 _FLOAT = 4
 _FROZEN = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
 _USUAL_SHARE_OF_PEAK = 0.6
-_MUON_PRODUCTS = 12  # operations in an update, for each weight and unit of width
+_EIGENVECTORS_SHARE = 0.5  # of the time that Muon's iteration would take in float32
 _DECODE_STEP_SECONDS = 0.02  # a batch's steps come one after another, however fast the device
 _TIMED_WEIGHTS, _TIMED_WIDTH, _TIMED_ROWS = 1 << 25, 1024, 64  # more weights than a cache holds
 
@@ -55,15 +56,28 @@ def state_bytes(plan: Plan) -> int:
 
 
 def learned_weights(plan: Plan) -> int:
-    shapes = required_tensors(plan)
-    return sum(math.prod(shape) for name, shape in shapes.items() if name not in _FROZEN)
+    return sum(map(math.prod, _learned_shapes(plan)))
 
 
-def resident_bytes(plan: Plan, device: torch.device) -> int:
+def _learned_shapes(plan: Plan) -> list[Sequence[int]]:
+    return [shape for name, shape in required_tensors(plan).items() if name not in _FROZEN]
+
+
+def largest_share(plan: Plan, ranks: int, cost: Callable[[Sequence[int]], int]) -> int:
+    """The most that one rank's matrices cost in the optimizer."""
+    shapes, shares = [shape for shape in _learned_shapes(plan) if len(shape) == 2], [0] * ranks
+    for shape, owner in zip(shapes, muon.owners(shapes, ranks), strict=True):
+        shares[owner] += cost(shape)
+    return max(shares)
+
+
+def resident_bytes(plan: Plan, device: torch.device, ranks: int = 1) -> int:
     """Weights, gradients and momentum; the embedding; and the three copies of the lm_head."""
+    copies = 3 if ranks > 1 else 2  # DDP holds the gradients again, in its buckets
+    floats = copies * learned_weights(plan) + largest_share(plan, ranks, math.prod)
     narrow = matmul_dtype(device).itemsize
     lm_heads = plan.draft_vocab_size * plan.hidden_size * (2 + 2 * narrow)
-    return 3 * _FLOAT * learned_weights(plan) + 2 * plan.vocab_size * plan.hidden_size + lm_heads
+    return _FLOAT * floats + 2 * plan.vocab_size * plan.hidden_size + lm_heads
 
 
 def setup_bytes(plan: Plan, device: torch.device) -> int:
@@ -120,11 +134,15 @@ class TargetCost:
         return max(_DECODE_STEP_SECONDS, streaming, self.seconds(rows, device))
 
 
-def learning_seconds(plan: Plan, recipe: Recipe, tokens: float, device: torch.device) -> float:
+def learning_seconds(
+    plan: Plan, recipe: Recipe, tokens: float, device: torch.device, ranks: int = 1
+) -> float:
     steps = sum(recipe.steps_at(percent / 100) for percent in range(100)) / 100
     logits = 4 * plan.draft_vocab_size * plan.hidden_size
-    per_token = logits + steps * (logits + 6 * learned_weights(plan))
-    per_token += _MUON_PRODUCTS * plan.hidden_size * learned_weights(plan) / batch_tokens(tokens)
+    per_token = (logits + steps * (logits + 6 * learned_weights(plan))) / ranks
+    update = largest_share(plan, ranks, muon.operations)
+    share = 1 if matmul_dtype(device) == torch.bfloat16 else _EIGENVECTORS_SHARE
+    per_token += share * update / batch_tokens(tokens)
     return recipe.epochs * tokens * per_token / _usual_flops(device)
 
 
@@ -175,8 +193,8 @@ class Forecast:
             answering = reading / ranks.count + decoding
         share = min(1, ANSWERING_SHARE * limit / answering)
         tokens = max(1, share * load.answer_tokens)
-        learning = learning_seconds(plan, recipe, tokens, device)
-        learning = (learning + share * reading * streamed * recipe.epochs) / ranks.count
+        learning = learning_seconds(plan, recipe, tokens, device, ranks.count)
+        learning += share * reading * streamed * recipe.epochs / ranks.count
         learned = min(1, (limit - share * answering) / learning)
         seconds = share * answering + learned * learning
         return cls(seconds, tokens, learned * recipe.epochs, load.answer_tokens)

@@ -1,4 +1,4 @@
-"""The training loop and its optimizer. It saves its place, so the same call resumes it."""
+"""The training loop. It saves its place, so the same call resumes it."""
 
 import contextlib
 import ctypes
@@ -9,19 +9,19 @@ import random
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from sgl_eagle3.devices import matmul_dtype
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.model.attention import WHOLE_LENGTH
 from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, Teacher, answer_tokens, passes, with_states
+from sgl_eagle3.train.muon import Muon
 from sgl_eagle3.train.settings import batch_tokens
 from sgl_eagle3.train.storage import read_checkpoint, write_checkpoint
 from sgl_eagle3.train.student import Student
@@ -31,10 +31,6 @@ _WARM_UP_UPDATES = 15
 _SAVE_SECONDS = 60
 _SAVING_SHARE = 0.02  # of the time. A wide head's checkpoint has gigabytes, and all ranks wait.
 _REPORTS = 10
-
-_MOMENTUM = 0.9
-_ADAM_RMS = 0.2  # of a typical AdamW update, so that both take the same learning rate
-_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 _LARGE_BYTES = 256 << 10
@@ -51,11 +47,9 @@ class Learner:
 
     def __init__(self, student: Student, ranks: TrainGroup, teacher: Teacher | None = None) -> None:
         self.student, self.ranks, self._teacher = student, ranks, teacher
-        recipe, weights = student.recipe, list(student.parameters())
-        matrices = [weight for weight in weights if weight.ndim == 2]
-        for_matrices = Muon if recipe.muon else torch.optim.AdamW
+        weights = list(student.parameters())
         self.optimizers = [
-            for_matrices(matrices, lr=0, weight_decay=recipe.weight_decay),
+            Muon([w for w in weights if w.ndim == 2], student.recipe.weight_decay, ranks),
             torch.optim.AdamW([w for w in weights if w.ndim != 2], lr=0, weight_decay=0),
         ]
         self._model = student
@@ -135,14 +129,20 @@ def fit(
         on_update(done)
         is_due = is_milestone or saving.seconds_since > _SAVE_SECONDS
         saves = done == 1 or (is_due and saving.stays_within(_SAVING_SHARE))
-        if checkpoint and ranks.rank == 0 and saves:
+        if checkpoint and ranks.broadcast(saves):
             place = {"update": update, "taken": taken, "done": done}
             with saving.timed():
-                write_checkpoint(checkpoint, place | {"states": [p.state_dict() for p in parts]})
+                _save(checkpoint, place, parts, ranks)
         if is_milestone:
             with reporting.timed():
                 report(Progress(done, statistics.mean(ranks.all_gather(statistics.mean(losses)))))
             losses.clear()
+
+
+def _save(path: Path, place: dict[str, float], parts: list[Any], ranks: TrainGroup) -> None:
+    states = [part.state_dict() for part in parts]  # which gathers the ranks' momentum
+    if ranks.rank == 0:
+        write_checkpoint(path, place | {"states": states})
 
 
 def _batches(samples: Iterator[Sample], tokens: int, at_least: int) -> Iterator[list[Sample]]:
@@ -152,48 +152,6 @@ def _batches(samples: Iterator[Sample], tokens: int, at_least: int) -> Iterator[
         if len(batch) >= at_least and answer_tokens(batch) >= tokens:
             yield batch
             batch = []
-
-
-class Muon(torch.optim.Optimizer):
-    """Momentum whose singular values are all set near one. It needs fewer tokens than AdamW.
-
-    torch's own always iterates in bfloat16, which most CPUs emulate.
-    """
-
-    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
-        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
-
-    @torch.no_grad()
-    def step(self) -> None:
-        for group in self.param_groups:
-            for matrix in group["params"]:
-                momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
-                momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
-                update = orthogonalized(matrix.grad.lerp(momentum, _MOMENTUM))
-                matrix.mul_(1 - group["lr"] * group["weight_decay"])
-                matrix.sub_(update, alpha=group["lr"] * _ADAM_RMS * max(matrix.shape) ** 0.5)
-
-
-def orthogonalized(x: Tensor) -> Tensor:
-    if x.shape[0] > x.shape[1]:
-        return orthogonalized(x.T).T
-    x = x / x.norm().clamp(min=1e-20)
-    return _by_iteration(x) if matmul_dtype(x.device) == torch.bfloat16 else _by_eigenvectors(x)
-
-
-def _by_iteration(x: Tensor) -> Tensor:
-    x, (linear, cubic, quintic) = x.bfloat16(), _NEWTON_SCHULZ
-    for _ in range(_ITERATIONS):
-        gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x
-
-
-def _by_eigenvectors(x: Tensor) -> Tensor:
-    """Much cheaper where products are slow. Like the iteration, it leaves tiny values small."""
-    squares, vectors = torch.linalg.eigh(x @ x.T)
-    gains = squares.clamp(min=_NEWTON_SCHULZ[0] ** (-2 * _ITERATIONS)).rsqrt()
-    return (vectors * gains) @ vectors.T @ x
 
 
 @functools.cache

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from sgl_eagle3.model import attention
 from sgl_eagle3.train import loss
-from sgl_eagle3.train.fit import orthogonalized
 from support.plain_loss import plain_loss
 
 KERNEL_AGAINST_TORCH = """
@@ -69,12 +68,3 @@ def test_attention_in_blocks_is_dense_attention_in_value_and_gradient(queries, r
     probes = [torch.randn_like(y) for y in dense]
     gradients = [torch.autograd.grad(ys, inputs, probes) for ys in (blocks, dense)]
     assert_close(*gradients, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
-def test_muon_keeps_directions_and_sets_singular_values_near_one(shape):
-    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    values = left.T @ orthogonalized(matrix).float() @ right.T
-    assert_close(values, torch.eye(12), atol=0.35, rtol=0)
-    assert_close(values, values.diag().diag(), atol=0.05, rtol=0)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
 from sgl_eagle3.train import fit
+from sgl_eagle3.train.storage import read_checkpoint
 from support import saved_gradients
 
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -105,3 +106,5 @@ def test_two_gloo_ranks_give_one_ranks_gradients(command, train, tmp_path, monke
     one, two = (load_file(tmp_path / f"{name}.safetensors") for name in ("one", "two"))
     assert all(gradient.any() for gradient in one.values())
     assert_close(two, one, atol=1e-3, rtol=2e-2)
+    saved = read_checkpoint(next(tmp_path.glob("two/work/*/fit-*")))["states"][1]["state"]
+    assert [bool(state["momentum"].any()) for state in saved.values()] == [True] * 8
