@@ -92,10 +92,11 @@ def fit(
     checkpoint: Path | None,
     report: Callable[[Progress], None],
     on_update: Callable[[float], None] = lambda _done: None,
-) -> None:
+) -> int:
     """Ends after the epochs or `seconds`, and the learning rate falls to zero at the earlier.
 
-    `seconds` includes the last checkpoint and the last report.
+    `seconds` includes the last checkpoint and the last report. Returns how many texts it has
+    learned from, counting each epoch's.
     """
     started = time.monotonic()
     recipe, ranks = learner.student.recipe, learner.ranks
@@ -137,6 +138,7 @@ def fit(
             with reporting.timed():
                 report(Progress(done, statistics.mean(ranks.all_gather(statistics.mean(losses)))))
             losses.clear()
+    return taken
 
 
 def _save(path: Path, place: dict[str, float], parts: list[Any], ranks: TrainGroup) -> None:
