@@ -25,6 +25,7 @@ from sgl_eagle3.probe.texts import (
     usable_prompts,
 )
 from sgl_eagle3.prompts import Conversation
+from sgl_eagle3.prompts.recorded import of_target
 from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.servers.server import ServerFailed, Spawn, signals_unwind, spawn_sglang
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
@@ -49,7 +50,8 @@ def recorded_texts(
     target, chat = subject.target, Chat(subject.folder, launch_flags)
     context = parse_launch_flags(launch_flags).context_length or target.context_length
     longest = min(MAX_PROMPT_TOKENS, context - MAX_NEW_TOKENS - 2)
-    shuffled = random.Random(seed).sample(conversations, len(conversations))
+    own = of_target(conversations, target.layers, target.hidden_size, target.vocab_size)
+    shuffled = random.Random(seed).sample(own, len(own))
     prompts = usable_prompts(chat, shuffled, longest, MOST_PROMPTS)
     _require_enough(len(prompts), f"have up to {longest:,} tokens and suit the chat template")
     boundaries = tuple(range(target.layers + 1))

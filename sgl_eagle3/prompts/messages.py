@@ -1,7 +1,8 @@
 """A chat as OpenAI's API spells it: its messages, its tools, and the options of its request."""
 
 import json
-from typing import Any, Literal, NotRequired, TypedDict
+from array import array
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 Json = dict[str, Any]
 
@@ -13,6 +14,12 @@ REQUEST_FIELDS = (
     *TOOL_FIELDS,
     *("tool_choice", "chat_template_kwargs", "enable_thinking", "reasoning_effort"),
 )
+
+
+class Tokens(NamedTuple):
+    prompt: "array[int]"
+    answer: "array[int]"
+    target: str | None  # that wrote the answer, as a recording names it
 
 
 class Message(TypedDict):
@@ -28,6 +35,7 @@ class Message(TypedDict):
     # Only on the user's first message, which every cut of a chat keeps:
     request: NotRequired[Json]  # tools, and the options that a template reads
     templated: NotRequired[Literal["opening", "whole"]]  # how much of a rendered chat to use
+    tokens: NotRequired[Tokens]  # if the text is not known; `content` then only describes it
 
 
 Conversation = list[Message]

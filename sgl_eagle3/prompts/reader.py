@@ -1,6 +1,7 @@
 """From a path to conversations, with an account of the rows that were left out."""
 
 import logging
+import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from sgl_eagle3.prompts.conversations import PROMPT_FIELDS, to_conversation
 from sgl_eagle3.prompts.formats import BadRow, read_rows
 from sgl_eagle3.prompts.hub_dataset import dataset_files, names_a_dataset
 from sgl_eagle3.prompts.messages import Conversation, UnusableRow
+from sgl_eagle3.prompts.recorded import as_chat, recorded_target, segment_files
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +26,31 @@ class PromptFile:
 
 
 def read_prompts(source: str | Path, whole: bool = False) -> list[Conversation]:
-    """The prompts of a file or a Hub dataset, in order; with `whole`, their answers too.
+    """The prompts of a file, a recording or a Hub dataset, in order; with `whole`, answers too.
 
     Bad rows are logged, and a file with no prompt is an error.
     """
+    if os.path.isdir(source):
+        return _read_recording(Path(source))
     files = dataset_files(source) if names_a_dataset(source) else [source]
     return [conversation for file in files for conversation in _read_file(file, whole)]
+
+
+def _read_recording(folder: Path) -> list[Conversation]:
+    """Its server may be writing: a file can go, or have no whole request yet."""
+    found: list[Conversation] = []
+    for path in segment_files(folder):
+        try:
+            found += _reported(path, scan_prompts(path))
+        except UserError:
+            if path.exists():
+                raise
+    if not found:
+        raise UserError(
+            f"{folder} is a folder, and holds no recorded request",
+            "give a file of prompts, or the folder of a server's --eagle3-record",
+        )
+    return found
 
 
 def _read_file(path: str | Path, whole: bool) -> list[Conversation]:
@@ -39,6 +60,10 @@ def _read_file(path: str | Path, whole: bool) -> list[Conversation]:
             f"{path} holds no usable prompt{_listing(found.bad_rows)}",
             f"give each row one of these fields: {', '.join(PROMPT_FIELDS)}",
         )
+    return _reported(path, found)
+
+
+def _reported(path: str | Path, found: PromptFile) -> list[Conversation]:
     if skipped := len(found.bad_rows):
         total = skipped + len(found.conversations)
         logger.warning(
@@ -51,14 +76,21 @@ def _read_file(path: str | Path, whole: bool) -> list[Conversation]:
 
 def scan_prompts(path: str | Path, whole: bool = False) -> PromptFile:
     """Every row of the file, as a conversation or as the reason why it is none."""
-    found = PromptFile([], [])
+    found, target = PromptFile([], []), None
     for row in read_rows(Path(path)):
         if isinstance(row, BadRow):
             found.bad_rows.append(row)
             continue
+        if named := recorded_target(row.value, path):
+            target = named
+            continue
         left_out: list[str] = []
         try:
-            found.conversations.append(to_conversation(row.value, whole, left_out))
+            if target and isinstance(row.value, dict):
+                chat = as_chat(row.value.get("prompt"), row.value.get("answer"), target)
+            else:
+                chat = to_conversation(row.value, whole, left_out)
+            found.conversations.append(chat)
             found.left_out.extend(BadRow(row.line, what) for what in dict.fromkeys(left_out))
         except UnusableRow as reason:
             found.bad_rows.append(BadRow(row.line, str(reason)))

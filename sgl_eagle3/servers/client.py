@@ -76,6 +76,8 @@ class Client(Connection):
     def tokenize(self, conversation: Conversation) -> TokenIds:
         """The conversation in the server's own chat template, ready to be answered."""
         question = first_question(conversation)
+        if "tokens" in question:
+            return question["tokens"].prompt.tolist()
         if "templated" not in question:
             body = as_request(conversation)
             return self.request("/tokenize", body).json()["tokens"]

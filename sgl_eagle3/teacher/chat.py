@@ -81,6 +81,8 @@ class Chat:
     def prompt(self, conversation: Conversation) -> TokenIds:
         """The chat up to the user's first message, ready to be answered."""
         question = first_question(conversation)
+        if "tokens" in question:
+            return question["tokens"].prompt.tolist()
         if "templated" in question:
             return self._encode(self._separators.prompt(question["content"]))
         return self._encode(self._ask(_opening(conversation), conversation))
@@ -88,7 +90,7 @@ class Chat:
     def follow_up(self, conversation: Conversation) -> TokenIds:
         """The user's first message as a later turn: from an answer's end to the next's start."""
         asked = first_question(conversation)
-        if "templated" in asked:
+        if asked.keys() & {"templated", "tokens"}:
             raise TemplateRefusal("templated text cannot be made a later turn")
         chat = [asked, Message(role="assistant", content=_MARK), asked]
         _, found, turn = self._template.render(chat, to_answer=True).partition(_MARK)
@@ -103,6 +105,9 @@ class Chat:
         several answers in it would show the head what the server never does.
         """
         question = first_question(conversation)
+        if tokens := question.get("tokens"):
+            yield Sample(torch.tensor([*tokens.prompt, *tokens.answer]), None, len(tokens.prompt))
+            return
         if "templated" in question:
             if question["templated"] == "whole":
                 yield from self._templated_answers(question["content"])

@@ -19,6 +19,7 @@ from sgl_eagle3.train.corpus import (
     full_length,
     hold_out,
     read_usable,
+    turns_before,
     unanswered,
 )
 from sgl_eagle3.train.settings import Settings
@@ -76,7 +77,8 @@ class Answering:
         if ranks.rank == 0:
             write_manifest(manifest, count)
         limit = self._limit(has_more)
-        chats = first_turns(samples, texts.turn_before)
+        found_in_tokens = turns_before(samples) if texts.has_recorded else {}
+        chats = first_turns(samples, found_in_tokens | texts.turn_before)
         apart = chats if settings.holds_out_chats else None
         samples, held_out = hold_out(samples, apart, settings.fewest_held_out)
         if samples and settings.keep_answers:  # a server accepts only what the target would say
@@ -88,7 +90,8 @@ class Answering:
             self._output.say(line)
         cut = sum(len(each.answer) == settings.max_new_tokens for each in samples + held_out)
         # Most are cut if the target reasons first. A given answer may lose its tool call.
-        if 2 * cut > len(samples + held_out) or (cut and settings.keep_answers):
+        are_given = settings.keep_answers or texts.has_recorded
+        if 2 * cut > len(samples + held_out) or (cut and are_given):
             self._output.say(
                 f"{cut:,} of {len(samples + held_out):,} answers end at --max-new-tokens "
                 f"{settings.max_new_tokens}; raise it for the head to learn how they go on"

@@ -14,6 +14,7 @@ import torch
 
 from sgl_eagle3.model.acceptance import FEWEST_CHATS
 from sgl_eagle3.prompts import Conversation
+from sgl_eagle3.prompts.recorded import tokens_of
 from sgl_eagle3.samples import Sample
 from sgl_eagle3.teacher.chat import Chat, Skipped, TemplateRefusal
 from sgl_eagle3.train.settings import Settings
@@ -110,6 +111,7 @@ class UsableTexts:
         self._conversations, self._chat, self._settings = chats, chat, settings
         self._skipped = Skipped()
         self.turn_before: dict[PromptId, PromptId] = {}
+        self.has_recorded = any(map(tokens_of, chats))
 
     def __iter__(self) -> Iterator[Sample]:
         settings, seen = self._settings, set[int]()
@@ -130,7 +132,7 @@ class UsableTexts:
                     self._skipped.add(f"longer than --max-prompt-tokens {limit}", turns)
                 elif key in seen and settings.skips_repeats:
                     # In a log of requests, each row holds all earlier turns of its chat again.
-                    self._skipped.add(_REPEATS[settings.keep_answers], turns)
+                    self._skipped.add(_REPEATS[settings.keep_answers or self.has_recorded], turns)
                 else:
                     seen.add(key)
                     yield replace(text, tokens=tokens)

@@ -19,6 +19,7 @@ from sgl_eagle3.launch.flags import parse_launch_flags
 from sgl_eagle3.model import acceptance
 from sgl_eagle3.model.drafter import Drafter, TargetWeights, load_drafter
 from sgl_eagle3.prompts import read_prompts
+from sgl_eagle3.prompts.recorded import of_target, tokens_of
 from sgl_eagle3.ranks import TrainGroup, join_ranks
 from sgl_eagle3.samples import Sample, Teacher, passes, with_states
 from sgl_eagle3.servers.flags import local_head, local_target
@@ -74,7 +75,6 @@ class _Run:
     ) -> None:
         self.ranks, self.output, self.say, self.timetable = ranks, output, output.say, timetable
         files = [read_prompts(name, whole=settings.keep_answers) for name in settings.prompts]
-        self.conversations = corpus.mix(files, seed=0)
         flags = settings.launch_flags
         require_recordable(flags)
         self.folder = local_target(settings.target, flags)
@@ -84,6 +84,10 @@ class _Run:
         else:
             self.plan = design.plan_new_head(self.folder, settings.draft_vocab_size, settings.taps)
         self.target, _ = design.read_text_target(self.folder)
+        shape = self.target.layers, self.target.hidden_size, self.target.vocab_size
+        self.conversations = corpus.mix([of_target(chats, *shape) for chats in files], seed=0)
+        if any(map(tokens_of, self.conversations)):  # it may have grown between two ranks' reads
+            self.conversations = ranks.broadcast([] if ranks.rank else self.conversations)
         if self.target.quantization and settings.engine == "transformers":
             raise UserError(
                 f"the target is quantized ({sanitized(self.target.quantization)})",
