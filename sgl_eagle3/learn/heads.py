@@ -2,98 +2,173 @@
 
 import contextlib
 import fcntl
-import functools
 import json
 import re
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from sgl_eagle3.checkpoint.export import clear_scratch_folders, scratch_folder
 from sgl_eagle3.checkpoint.source import CONFIG
-from sgl_eagle3.checkpoint.values import identify
+from sgl_eagle3.checkpoint.values import HeadIdentity, identify
 from sgl_eagle3.errors import UserError, sanitized
-from sgl_eagle3.servers.connection import AdminClient, Unreachable
-from sgl_eagle3.traffic.segments import segments_in
-
-Report = dict[str, Any]  # of one replica
+from sgl_eagle3.findings import Refusal
+from sgl_eagle3.servers.connection import AdminClient
+from sgl_eagle3.servers.files import deliver, fetch_head
+from sgl_eagle3.servers.fleet import Fleet, Report, Seen, cause_of, require_one_target
+from sgl_eagle3.servers.rollout import Rollout, strongest
 
 CURRENT = "current"
-REJECTED = ("rolled_back", "withdrawn")
 _NUMBERED = re.compile(r"head-(\d+)")
-_RECORDING, _RECORDING_FORMAT = ".recording.json", {"format": "sgl-eagle3-expiry", "version": "1"}
+_TRIALS, _TRIALS_FORMAT = ".trials.json", {"format": "sgl-eagle3-trials", "version": "1"}
+
+
+@dataclass
+class _Head:
+    """What outlasts a server's restart, and the head's own folder."""
+
+    number: int  # 0 for the copy of the head that served first
+    id: str
+    parent: str | None
+    trial: str | None = None
 
 
 class HeadFolder:
     def __init__(self, path: Path, scratch: Path) -> None:
         self.path, self.scratch = path, scratch
-        self._id_of = functools.cache(lambda head: identify(head).id)
+        self._heads = {head.number: head for head in _read_trials(path / _TRIALS)}
+        self._stored = ""
+        self._rollouts: dict[int, Rollout] = {}
+        self._down: set[AdminClient] = set()
+        linked = (path / CURRENT).resolve()
+        for folder in path.iterdir():
+            if _NUMBERED.fullmatch(folder.name) and _number(folder) not in self._heads:
+                with contextlib.suppress(UserError):  # it is no head
+                    self._add(folder, "passed" if folder.resolve() == linked else None)
 
     def next_head(self) -> Path:
-        return self.path / f"head-{1 + max(map(_number, self.path.iterdir()), default=0):04}"
+        return self._folder(1 + max(0, *self._heads, *map(_number, self.path.iterdir())))
 
-    def update_link(self, replicas: list[Report]) -> None:
-        """Only to a head that has passed, and back only from one that was rejected."""
-        linked = (self.path / CURRENT).resolve()
-        heads = list(_passed_heads(replicas))
-        if (linked / CONFIG).exists() and not self._is_rejected(linked, replicas):
-            heads.insert(0, linked)
-        if (newest := max(heads, key=self._age, default=linked)) != linked:
-            link = self.scratch / CURRENT
-            link.symlink_to(newest.name if newest.parent == self.path.resolve() else newest)
-            link.replace(self.path / CURRENT)
+    def look(self, fleet: Fleet) -> Seen:
+        """Notes the servers' verdicts, and moves the link."""
+        require_one_target(seen := fleet.look())
+        reports = [each[0] for each in seen.values()]
+        for head in self._heads.values():
+            head.trial = strongest([head.trial, *(_verdict(head, each) for each in reports)])
+            if rollout := self._rollouts.get(head.number):
+                rollout.trial = head.trial
+        if not self._newest("passed"):
+            self._copy_a_served_head(seen)
+        self._store()
+        return seen
 
-    def remember_recording(self, report: Report) -> None:
-        recording = report.get("recording") or {}
-        if seconds := recording.get("most_seconds"):
-            values = _RECORDING_FORMAT | {"folder": recording["folder"], "most_seconds": seconds}
-            (self.scratch / _RECORDING).write_text(json.dumps(values))
-            (self.scratch / _RECORDING).replace(self.path / _RECORDING)
+    def roll_out(
+        self, fleet: Fleet, head: Path, replaces: str, until: float, say: Callable[[str], None]
+    ) -> Rollout:
+        new = self._add(head, "running")
+        new.parent = replaces
+        self._store()  # first, so that a later run can finish what this one begins
+        rollout = self._rollout(fleet, new, say)
+        rollout.run(lambda: self.look(fleet), until)
+        return rollout
 
-    def _is_rejected(self, head: Path, replicas: list[Report]) -> bool:
-        verdicts = (each for report in replicas for each in report.get("trials", {}).items())
-        return any(verdict in REJECTED and name == self._id_of(head) for name, verdict in verdicts)
+    def catch_up(self, fleet: Fleet, say: Callable[[str], None]) -> None:
+        """Brings servers to `current`, and takes an unfinished rollout a step further."""
+        seen = self.look(fleet)
+        for server in fleet.down.keys() - self._down:
+            say(f"{sanitized(server.url)} is down: {cause_of(fleet.down[server])}")
+        self._down = set(fleet.down)
+        if (current := self._newest("passed")) and current.number:
+            self._rollout(fleet, current, say).step(seen)
+        pending = self._newest("running", "passed", "rolled_back", "withdrawn")
+        if pending and pending.trial == "running":
+            self._rollout(fleet, pending, say).step(self.look(fleet))
 
-    def _age(self, head: Path) -> tuple[int, float]:
-        """Every learned head is newer than a head from elsewhere."""
-        is_ours = head.parent == self.path.resolve()
-        return _number(head) if is_ours else 0, (head / CONFIG).stat().st_mtime
+    def _rollout(self, fleet: Fleet, head: _Head, say: Callable[[str], None]) -> Rollout:
+        def give(server: AdminClient, report: Report) -> Report:
+            return deliver(server, self._folder(head.number), replaces=report["head"]["id"])
+
+        def wants(report: Report) -> bool:
+            return self._is_behind(report, head)
+
+        new = Rollout(fleet, give, wants, say, head.id, self._localized)
+        new.trial = head.trial
+        return self._rollouts.setdefault(head.number, new)
+
+    def _is_behind(self, report: Report, head: _Head) -> bool:
+        """Not if the server has had this head, nor if an operator chose the one that it serves."""
+        ages = {each.parent: 0 for each in self._heads.values() if each.parent}
+        ages |= {each.id: each.number for each in self._heads.values()}
+        served, trials = report["head"]["id"], report.get("trials", {})
+        had = [name for name in trials if trials[name] != "rolled_back" or name == head.id]
+        had += [served, (report.get("previous_head") or {}).get("id")]
+        newest = max(ages.get(name, -1) for name in had)
+        return newest < head.number and (served == head.parent or ages.get(served) == newest)
+
+    def _localized(self, served: HeadIdentity) -> HeadIdentity:
+        ours = (self._folder(each.number) for each in self._heads.values() if each.id == served.id)
+        folder = next(filter(Path.exists, ours), None)
+        return replace(served, path=str(folder.resolve())) if folder else served
+
+    def _folder(self, number: int) -> Path:
+        return self.path / f"head-{number:04}"
+
+    def _newest(self, *verdicts: str) -> _Head | None:
+        heads = (head for _, head in sorted(self._heads.items(), reverse=True))
+        return next(
+            (h for h in heads if h.trial in verdicts and self._folder(h.number).exists()), None
+        )
+
+    def _add(self, folder: Path, trial: str | None) -> _Head:
+        found = identify(folder)
+        head = _Head(_number(folder), str(found.id), (found.provenance or {}).get("parent"), trial)
+        self._heads[head.number] = head
+        return head
+
+    def _copy_a_served_head(self, seen: Seen) -> None:
+        """So that `current` names a head before any learned one has passed."""
+        ours = {head.id for head in self._heads.values() if self._folder(head.number).exists()}
+        for server, (report, *_) in seen.items():
+            if report["head"]["id"] not in (None, *ours) and not report["on_trial"]:
+                with contextlib.suppress(UserError, Refusal), scratch_folder(self.scratch) as new:
+                    fetch_head(server, new / "head")
+                    with contextlib.suppress(FileNotFoundError):  # one that was withdrawn
+                        self._folder(0).rename(new / "old")
+                    self._add((new / "head").rename(self._folder(0)), "passed")
+                    return
+
+    def _store(self) -> None:
+        text = json.dumps(_TRIALS_FORMAT | {"heads": list(map(asdict, self._heads.values()))})
+        if text != self._stored:
+            (self.scratch / _TRIALS).write_text(text)
+            (self.scratch / _TRIALS).replace(self.path / _TRIALS)
+            self._stored = text
+        newest, link = self._newest("passed"), self.path / CURRENT
+        if newest and link.resolve() != (folder := self._folder(newest.number)).resolve():
+            (self.scratch / CURRENT).symlink_to(folder.name)
+            (self.scratch / CURRENT).replace(link)
 
 
 def _number(head: Path) -> int:
     return int(match[1]) if (match := _NUMBERED.fullmatch(head.name)) else 0
 
 
-def _passed_heads(replicas: list[Report]) -> Iterator[Path]:
-    """The head of the launch line has no trial, and is the operator's own choice."""
-    report = replicas[0]
-    served, previous = report.get("head") or {}, report.get("previous_head") or {}
-    is_settled = all(not each.get("on_trial") and each.get("head") == served for each in replicas)
-    has_passed = report.get("trials", {}).get(previous.get("id")) == "passed"
-    for head, counts in ((served, is_settled), (previous, has_passed)):
-        if counts and head.get("path") and Path(head["path"], CONFIG).exists():
-            yield Path(head["path"])
+def _verdict(head: _Head, report: Report) -> str | None:
+    """The head of a launch line has no trial, and is the operator's own choice."""
+    is_launched = report["head"]["id"] == head.id and not report["swaps"].get("swapped")
+    return "passed" if is_launched else report.get("trials", {}).get(head.id)
 
 
-def look_and_prune(server: AdminClient, heads: Path) -> list[Report]:
-    """A server that is down, or no longer records, does not delete what has expired."""
+def _read_trials(path: Path) -> list[_Head]:
     try:
-        replicas = server.replicas_for_admin()
-    except Unreachable:
-        _prune_recording(heads)
-        raise
-    if not replicas[0].get("recording"):
-        _prune_recording(heads)
-    return replicas
-
-
-def _prune_recording(heads: Path) -> None:
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        known = json.loads((heads / _RECORDING).read_bytes())
-        for created, segment in segments_in(Path(known["folder"])):
-            if created < time.time() - known["most_seconds"]:
-                segment.unlink(missing_ok=True)
+        values = json.loads(path.read_bytes())
+        if _TRIALS_FORMAT.items() <= values.items():
+            return [_Head(**each) for each in values["heads"]]
+    except FileNotFoundError:
+        return []
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    raise UserError(f"{sanitized(path)} is damaged, or from a newer version", "delete it")
 
 
 @contextlib.contextmanager

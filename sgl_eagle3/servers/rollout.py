@@ -1,0 +1,157 @@
+"""A new head's way through a fleet: to one server for its trial, and then to the others."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sgl_eagle3.checkpoint.values import HeadIdentity
+from sgl_eagle3.errors import sanitized
+from sgl_eagle3.servers.connection import AdminClient
+from sgl_eagle3.servers.fleet import Failures, Fleet, Report, Seen, ask_all, cause_of, describe
+
+REJECTED = ("rolled_back", "withdrawn")
+# Of two servers' words on a head, the later one here holds. Only an operator withdraws a head.
+_VERDICTS = (None, "running", "rolled_back", "passed", "withdrawn")
+
+IDLE_SECONDS = 10  # without a request to any server, after which no trial is waited for
+POLL_SECONDS = 1
+_SAYING_SECONDS = 10
+_MOST_CANARIES = 3  # the head itself may be why they die
+_ROUNDS_ELSEWHERE = 4096  # while the canary has none; enough for several trials
+_FIRST_RETRY_SECONDS = 5
+_SWAP_SECONDS, _LEAST_SWAP_SECONDS = 600, 60
+
+
+def strongest(verdicts: Iterable[str | None]) -> str | None:
+    return max(verdicts, key=_VERDICTS.index, default=None)
+
+
+class Rollout:
+    """`give` swaps the head in on a server, and `wants` says whether a server should have it."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        give: Callable[[AdminClient, Report], dict[str, Any]],
+        wants: Callable[[Report], bool],
+        say: Callable[[str], None],
+        head_id: str | None = None,  # else the first server tells
+        localized: Callable[[HeadIdentity], HeadIdentity] = lambda head: head,
+    ) -> None:
+        self._fleet, self._give, self._wants, self._say = fleet, give, wants, say
+        self.id, self._localized = head_id, localized
+        self.trial: str | None = None
+        self.replies: dict[AdminClient, dict[str, Any]] = {}
+        self.failures: Failures = {}
+        self._retries: dict[AdminClient, tuple[float, float]] = {}  # when, and after what delay
+        self._seen: Seen = {}
+        self._canaries = 0
+        # Each server's rounds at the last look, and when a canary last had traffic.
+        self._rounds: dict[AdminClient, int] = {}
+        self._marks: dict[AdminClient, int] = {}
+        self._idle_since = time.monotonic()
+
+    def run(self, look: Callable[[], Seen], until: float) -> None:
+        """Even past `until`, one server gets the head. Raises if none would take it."""
+        self._observe(look())
+        said = time.monotonic()
+        time.sleep(POLL_SECONDS * (len(self._seen) > 1))  # to see where the traffic goes
+        while self.step(look(), max(_LEAST_SWAP_SECONDS, until - time.monotonic())):
+            if self.replies and time.monotonic() > until:
+                break
+            if time.monotonic() > said + _SAYING_SECONDS:
+                said = time.monotonic()
+                self._say(f"waiting for the trial of head {self.id}")
+            time.sleep(POLL_SECONDS)
+        if self.failures and not self.replies:
+            raise next(iter(self.failures.values()))
+        self._observe(look())
+        if self.trial == "passed":  # perhaps only just
+            self.step(self._seen)
+            self._observe(look())
+
+    def step(self, seen: Seen, seconds: float = _SWAP_SECONDS) -> bool:
+        """Does what is due, and returns whether there is a trial to wait for."""
+        self._observe(seen)
+        if self.trial in REJECTED:
+            return False
+        waiting, canaries = list(filter(self._is_waiting, seen)), self.holders
+        is_idle = time.monotonic() >= self._idle_since + IDLE_SECONDS
+        if self.trial == "passed" or (canaries and is_idle):
+            if waiting and self.trial != "passed":
+                self._say("no request has come to judge the head by, so each server gets a trial")
+            self._swap(waiting, seconds)
+            return False
+        if not waiting or self._canaries >= _MOST_CANARIES:
+            return bool(canaries)
+        best = max(waiting, key=self._fitness)
+        if not canaries or self._new_rounds(best) >= _ROUNDS_ELSEWHERE:
+            self._canaries += 1
+            # A decode server's drafts build on what the prefill server's head wrote.
+            is_split = any(each[0].get("disaggregated") for each in seen.values())
+            self._swap([best], seconds)
+            if is_split and best in self.replies:
+                self._swap([each for each in waiting if each is not best], seconds)
+            self._marks, self._idle_since = dict(self._rounds), time.monotonic()
+        return True
+
+    @property
+    def holders(self) -> list[AdminClient]:
+        return [s for s, each in self._seen.items() if self.id and each[0]["head"]["id"] == self.id]
+
+    @property
+    def head(self) -> HeadIdentity:
+        """What serves: the new head, unless it was rejected or no server has it."""
+        others = [each for each in self._seen if each not in self.holders]
+        servers = others + self.holders if self.trial in REJECTED else self.holders + others
+        return self._localized(HeadIdentity(**self._seen[servers[0]][0]["head"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"servers": self._fleet.roster(self._seen)}
+
+    def lines(self) -> list[str]:
+        rows = [] if self._fleet.is_one_server else self._fleet.roster(self._seen)
+        return list(map(describe, rows))
+
+    def _observe(self, seen: Seen) -> None:
+        self._seen = seen
+        # Another server's verdict may be that of an earlier rollout.
+        judges = (seen[each][0] for each in (*self.holders, *self.replies) if each in seen)
+        self.trial = strongest([self.trial, *(r.get("trials", {}).get(self.id) for r in judges)])
+        rounds = {server: sum(r["rounds"] for r in reports) for server, reports in seen.items()}
+        busy = [each for each, count in rounds.items() if count != self._rounds.get(each, count)]
+        if busy:
+            self._idle_since = time.monotonic()
+        has_trial_moved = any(each in busy for each in self.holders)
+        self._rounds, self._marks = rounds, rounds | ({} if has_trial_moved else self._marks)
+
+    def _new_rounds(self, server: AdminClient) -> int:
+        return self._rounds[server] - self._marks[server]
+
+    def _fitness(self, server: AdminClient) -> tuple[bool, bool, int, int]:
+        """As the canary. A trial that is running may be this head's, from an earlier command."""
+        report = self._seen[server][0]
+        can_judge = report["state"] not in ("plain", "paused")
+        is_chosen = self.id is None and report["on_trial"]
+        return can_judge, is_chosen, self._new_rounds(server), self._rounds[server]
+
+    def _is_waiting(self, server: AdminClient) -> bool:
+        report = self._seen[server][0]
+        has_had_it = server in self.replies and report["swaps"].get("swapped")  # or it restarted
+        is_due = time.monotonic() >= self._retries.get(server, (0, 0))[0]
+        return server not in self.holders and not has_had_it and is_due and self._wants(report)
+
+    def _swap(self, servers: list[AdminClient], seconds: float) -> None:
+        replies, failures = ask_all(servers, lambda s: self._give(s, self._seen[s][0]), seconds)
+        for server, reply in replies.items():
+            self.id = self.id or reply["head"]["id"]
+            self.failures.pop(server, None)
+            self._say(f"{sanitized(server.url)} has taken head {sanitized(self.id)}")
+        for server, why in failures.items():
+            delay = (
+                2 * self._retries[server][1] if server in self._retries else _FIRST_RETRY_SECONDS
+            )
+            self._retries[server] = time.monotonic() + delay, delay
+            self._say(f"{sanitized(server.url)} has not taken the head: {cause_of(why)}")
+        self.replies |= replies
+        self.failures |= failures
