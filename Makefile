@@ -66,6 +66,6 @@ $(NEWER_VENV)/.installed: setup.py | $(BIN)/uv
 	touch $@
 
 $(PEERS)/.installed: Makefile | $(BIN)/uv
-	$(INSTALL) --no-deps --target $(@D) mooncake-transfer-engine-non-cuda \
+	$(INSTALL) --no-deps --target $(@D) mooncake-transfer-engine-non-cuda sglang-router==0.3.2 \
 		speculators==0.9.0 hs-connectors==0.9.0 pydantic-settings python-dotenv trl==1.20.0
 	touch $@

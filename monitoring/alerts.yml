@@ -47,6 +47,18 @@ groups:
           summary: A new head did clearly worse, and the one before it serves again.
           description: Run `sgl-eagle3 status URL` for the figures.
 
+      # A head on trial does not count, however long the trial takes.
+      - alert: Eagle3HeadsDiffer
+        expr: |
+          count by (job, model_name) (count by (job, model_name, head_id) (
+            sglang:eagle3_head{head_id!="unknown"} == 1 unless on (instance) sglang:eagle3_on_trial == 1
+          )) > 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Servers of one model serve different heads.
+          description: Run `sgl-eagle3 status URL ...` to see which, and `swap` or `learn --watch` to mend it.
+
       - alert: Eagle3RunningEager
         expr: max by (instance, model_name) (sglang:eagle3_finding{code="capture-failed"}) == 1
         for: 1m

@@ -13,7 +13,7 @@ from sgl_eagle3.checkpoint.source import CONFIG
 from sgl_eagle3.checkpoint.values import HeadIdentity, identify
 from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.findings import Refusal
-from sgl_eagle3.servers.connection import AdminClient
+from sgl_eagle3.servers.connection import AdminClient, Unreachable
 from sgl_eagle3.servers.files import deliver, fetch_head
 from sgl_eagle3.servers.fleet import Fleet, Report, Seen, cause_of, require_one_target
 from sgl_eagle3.servers.rollout import Rollout, strongest
@@ -39,6 +39,7 @@ class HeadFolder:
         self._heads = {head.number: head for head in _read_trials(path / _TRIALS)}
         self._stored = ""
         self._rollouts: dict[int, Rollout] = {}
+        self._not_copied: list[str | None] = [None]  # ids
         self._down: set[AdminClient] = set()
         linked = (path / CURRENT).resolve()
         for folder in path.iterdir():
@@ -129,13 +130,17 @@ class HeadFolder:
         """So that `current` names a head before any learned one has passed."""
         ours = {head.id for head in self._heads.values() if self._folder(head.number).exists()}
         for server, (report, *_) in seen.items():
-            if report["head"]["id"] not in (None, *ours) and not report["on_trial"]:
-                with contextlib.suppress(UserError, Refusal), scratch_folder(self.scratch) as new:
-                    fetch_head(server, new / "head")
+            if report["head"]["id"] in (*ours, *self._not_copied) or report["on_trial"]:
+                continue
+            try:
+                with scratch_folder(self.scratch) as work:
+                    fetch_head(server, work / "new")
                     with contextlib.suppress(FileNotFoundError):  # one that was withdrawn
-                        self._folder(0).rename(new / "old")
-                    self._add((new / "head").rename(self._folder(0)), "passed")
-                    return
+                        self._folder(0).rename(work / "old")
+                    self._add((work / "new").rename(self._folder(0)), "passed")
+                return
+            except (UserError, Refusal) as error:  # a round fetches it too, and then says why
+                self._not_copied += [report["head"]["id"]] * (not isinstance(error, Unreachable))
 
     def _store(self) -> None:
         text = json.dumps(_TRIALS_FORMAT | {"heads": list(map(asdict, self._heads.values()))})

@@ -57,18 +57,15 @@ class Rollout:
         said = time.monotonic()
         time.sleep(POLL_SECONDS * (len(self._seen) > 1))  # to see where the traffic goes
         while self.step(look(), max(_LEAST_SWAP_SECONDS, until - time.monotonic())):
-            if self.replies and time.monotonic() > until:
+            if (self.replies or self.holders) and time.monotonic() > until:
                 break
             if time.monotonic() > said + _SAYING_SECONDS:
                 said = time.monotonic()
                 self._say(f"waiting for the trial of head {self.id}")
             time.sleep(POLL_SECONDS)
-        if self.failures and not self.replies:
-            raise next(iter(self.failures.values()))
         self._observe(look())
-        if self.trial == "passed":  # perhaps only just
-            self.step(self._seen)
-            self._observe(look())
+        if self.failures and not (self.replies or self.holders):
+            raise next(iter(self.failures.values()))
 
     def step(self, seen: Seen, seconds: float = _SWAP_SECONDS) -> bool:
         """Does what is due, and returns whether there is a trial to wait for."""

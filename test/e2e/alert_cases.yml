@@ -39,3 +39,21 @@ tests:
       - expr: 'count by (alertname, instance) (ALERTS{alertstate="firing"})'
         eval_time: 1h
         exp_samples: [{labels: '{alertname="Eagle3PluginMissing",instance="b"}', value: 1}]
+
+  - name: heads differ only for a server that stays behind, and not in a rollout or between models
+    interval: 1m
+    input_series:
+      - {series: 'sglang:eagle3_head{instance="a",model_name="m",head_id="old"}', values: 1x9 0x200}
+      - {series: 'sglang:eagle3_head{instance="a",model_name="m",head_id="new"}', values: _x10 1x200}
+      - {series: 'sglang:eagle3_on_trial{instance="a",model_name="m"}', values: 0x9 1x59 0x140}
+      # It follows three minutes after an hour's trial, and later restarts with the old head.
+      - {series: 'sglang:eagle3_head{instance="b",model_name="m",head_id="old"}', values: 1x72 0x46 1x39 0x50}
+      - {series: 'sglang:eagle3_head{instance="b",model_name="m",head_id="new"}', values: 0x72 1x46 0x39 1x50}
+      - {series: 'sglang:eagle3_head{instance="c",model_name="other",head_id="third"}', values: 1x210}
+      - {series: 'sglang:eagle3_head{instance="d",model_name="other",head_id="unknown"}', values: 1x210}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[2h])', eval_time: 2h, exp_samples: []}
+      - expr: 'count by (alertname, model_name) (ALERTS{alertstate="firing"})'
+        eval_time: 150m
+        exp_samples: [{labels: '{alertname="Eagle3HeadsDiffer",model_name="m"}', value: 1}]
+      - {expr: ALERTS, eval_time: 3h, exp_samples: []}

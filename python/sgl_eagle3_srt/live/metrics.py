@@ -22,6 +22,7 @@ _GAUGES = {
     "first_choice_rate": ("How often the head's first choice was right lately; NaN at first.",),
     "state": ("1 for what speculation is doing.", "state"),
     "head": ("1 for the head that serves.", "head_id"),
+    "on_trial": ("1 while the head that serves is on trial.",),
     "finding": ("1 while a finding holds.", "code", "level"),
 }
 
@@ -59,6 +60,7 @@ def _series(report: Mapping[str, Any], findings: Iterable[Finding]) -> dict[tupl
         ("rounds",): report["rounds"],
         ("draft_steps",): report["draft_size"]["steps"],
         ("draft_tokens",): report["draft_size"]["draft_tokens"],
+        ("on_trial",): report["on_trial"],
         ("head", report["head"]["id"] or "unknown"): 1,
     }
     for name in ("speedup", "first_choice_rate"):
