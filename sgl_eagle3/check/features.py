@@ -127,11 +127,13 @@ def _refused(target: TargetSpec | None, launch: Launch) -> dict[str, object]:
     }
 
 
-def steers(feature: str, launch: Launch, found: Findings | None = None) -> bool:
+def steers(
+    feature: str, launch: Launch, found: Findings | None = None, is_blank: bool = False
+) -> bool:
     """Whoever has asked for `on`, and does not get it, is told why in `found`."""
     choice = getattr(launch, f"eagle3_{feature}")
-    # Both change the decode loop, and have run only on a CPU.
-    is_default = launch.device == "cpu" and launch.algorithm == "EAGLE3"
+    # Both change the decode loop, and have run only on a CPU. A blank head is no use without them.
+    is_default = is_blank or launch.device == "cpu" and launch.algorithm == "EAGLE3"
     if choice == "off" or choice == "auto" and not is_default or launch.algorithm == "NONE":
         return False
     obstacle = _obstacle_to_steering(launch, is_governor=feature == "governor")
@@ -139,6 +141,18 @@ def steers(feature: str, launch: Launch, found: Findings | None = None) -> bool:
         message = f"--eagle3-{feature} stays off, since it cannot work with {obstacle}"
         found.warning("not-steered", message, remedy="drop one of the two")
     return not obstacle
+
+
+def check_blank_head(launch: Launch, found: Findings) -> None:
+    """For a launch without the governor. Plain decoding would leave no head to replace."""
+    if not launch.has_adaptive_steps:  # there, the server chooses 0 steps
+        obstacle = _obstacle_to_steering(launch, is_governor=True) or "--eagle3-governor off"
+        found.warning(
+            "blank-drafts",
+            "this server is slower than a plain one until a learned head is swapped in",
+            f"the head is blank, and with {obstacle} no governor leaves its drafts out",
+            remedy="record on a plain server, and make the first head with `sgl-eagle3 train`",
+        )
 
 
 def _obstacle_to_steering(launch: Launch, is_governor: bool) -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from sgl_eagle3.check.backends import Backends, choose_backends
 from sgl_eagle3.check.draft_attention import with_draft_backend, with_draft_window
 from sgl_eagle3.check.exactness import with_exact_window
-from sgl_eagle3.check.features import steers
+from sgl_eagle3.check.features import check_blank_head, steers
 from sgl_eagle3.check.geometry import check_geometry, check_sharding
 from sgl_eagle3.check.head_config import (
     check_architecture,
@@ -45,7 +45,10 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
     biases = check_biases(head, found)
     positions = check_positions(head, target, launch, found)
     precision = check_precision(head, target, launch, found)
-    is_governed = steers("governor", replace(launch, speculative_algorithm="EAGLE3"))
+    as_served = replace(launch, speculative_algorithm="EAGLE3")
+    is_governed = steers("governor", as_served, is_blank=claims.blank)
+    if claims.blank and not is_governed:
+        check_blank_head(as_served, found)
     largest = claims.recommended_largest if is_governed else None
     tree = choose_tree(largest or claims.recommended, target, launch, found)
     backends = _backends(tree, head, target, launch, found)
@@ -69,6 +72,7 @@ def make_plan(head: HeadSpec, target: TargetSpec, launch: Launch, found: Finding
         rms_norm_eps=claims.rms_norm_eps,
         switches=switches,
         dialect=claims.dialect,
+        blank=claims.blank,
         recommended=claims.recommended,
         recommended_largest=claims.recommended_largest,
         tree=tree,

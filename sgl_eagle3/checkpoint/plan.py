@@ -109,6 +109,7 @@ class Plan:
 
     algorithm: str = "EAGLE3"
     dialect: str = "sgl-eagle3"
+    blank: bool = False  # as `init` wrote it, so that its weights mean nothing
     # From the head's config: for a draft of fixed size, and the largest that a governor may draft.
     recommended: Tree | None = None
     recommended_largest: Tree | None = None

@@ -73,6 +73,7 @@ class AdaptivePolicy:
     def __init__(self, ladder: Ladder) -> None:
         self.ladder = ladder
         self.must_draft = False  # with the head, for those who watch it
+        self.is_blank = False  # the head, which then is neither chosen nor tried
         self._costs = StepCosts(ladder)
         self._acceptance = {size: Acceptance(size) for size in ladder.sizes}
         self._menu = lru_cache(64)(self._new_menu)
@@ -91,7 +92,8 @@ class AdaptivePolicy:
         """Of the recent steps, over steps without drafts at the same batch sizes."""
         return self._earned / self._spent if self._spent else None
 
-    def forget_speedup(self) -> None:
+    def change_head(self, is_blank: bool) -> None:
+        self.is_blank, self._forecasts, self._trial = is_blank, {}, None
         self._earned = self._spent = 0.0
 
     def choose(self, requests: int) -> Choice:
@@ -174,8 +176,11 @@ class AdaptivePolicy:
             costs[place] = np.maximum.accumulate(costs[place])
             costs[place] *= 1 + hidden * (size != NO_DRAFTS)
             verified = menu.tokens[place] / requests - 1
-            earned[place] = np.exp(self._worth(size, verified))
+            earned[place] = np.exp(self._worth(size, verified)) * self._offers(size)
         return _Forecast(menu, costs, earned, doubt > _SETTLED, int((earned / costs).argmax()))
+
+    def _offers(self, size: DraftSize) -> bool:
+        return not (self.is_blank and size.steps)
 
     def _worth(self, size: DraftSize, verified: Array) -> Array:
         """A draft holds each smaller one, so the size that saw the latest traffic bounds others."""
@@ -201,9 +206,9 @@ class AdaptivePolicy:
         # A trial that verifies no draft would not show whether its chances can be trusted.
         speeds = forecast.earned / forecast.costs * (menu.tokens > menu.tokens[0])
         for size, place in menu.places.items():
-            if size != menu.choices[forecast.best].size:
+            if size != menu.choices[forecast.best].size and self._offers(size):
                 index = place.start + int(speeds[place].argmax())
                 urgencies[index] = (self._steps - self._last_run[size]) / min(
                     1, forecast.loss(index)
                 )
-        return max(urgencies, key=urgencies.__getitem__)
+        return max(urgencies, key=urgencies.__getitem__, default=forecast.best)

@@ -9,7 +9,6 @@ from sgl_eagle3.monitoring.watch import LEAST_RATE
 Tally = Sequence[int]  # of one request: the head's first choices, and how many were right
 
 _ENOUGH_GUESSES = 1024
-_ENOUGH_HITS = 32
 _FEWEST_GUESSES, _FEWEST_REQUESTS = 128, 3
 _REQUESTS_TO_COMPARE = 16
 _REQUESTS_TO_PASS = 64
@@ -57,9 +56,9 @@ def is_clearly_worse(new: Score, old: Score) -> bool:
 
 def has_passed(new: Score) -> bool:
     """For a head that is not clearly worse."""
-    return new.requests >= _REQUESTS_TO_PASS and new.guesses >= _ENOUGH_GUESSES
+    return not needs_drafts(new.requests, new.guesses)
 
 
-def needs_drafts(guesses: int, hits: int) -> bool:
-    """Whether the governor must go on drafting, lest it hide a hopeless head from its trial."""
-    return guesses < _ENOUGH_GUESSES and hits < _ENOUGH_HITS
+def needs_drafts(requests: int, guesses: int) -> bool:
+    """Whether the governor must go on drafting. It would leave a weak head's trial undecided."""
+    return requests < _REQUESTS_TO_PASS or guesses < _ENOUGH_GUESSES

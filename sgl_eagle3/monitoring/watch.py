@@ -53,7 +53,7 @@ class HeadRecord:
 
     def __init__(self) -> None:
         self.watch = HeadWatch()
-        self.steps = self.guesses = self.hits = 0
+        self.steps = self.guesses = 0
         self.tallies: OrderedDict[str, list[int]] = OrderedDict()  # of the latest requests
 
     def observe(self, request: str, rounds: int, is_right: bool) -> None:
@@ -62,7 +62,6 @@ class HeadRecord:
         if rounds > self.steps:  # the head before this one wrote its keys and values
             return
         self.guesses += 1
-        self.hits += is_right
         tally = self.tallies.setdefault(request, [0, 0])
         tally[0] += 1
         tally[1] += is_right

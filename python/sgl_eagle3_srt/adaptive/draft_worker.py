@@ -130,7 +130,8 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
         self._deferred.write()
         if images is not None or not self._rests:
             return super()._draft_extend_for_prefill(batch, taps, tokens, images, **options)
-        self._deferred.write_prefill(batch, taps, tokens)
+        if not self._is_blank:
+            self._deferred.write_prefill(batch, taps, tokens)
         state = stock.EagleDraftInput(
             bonus_tokens=tokens, num_tokens_per_req=1, num_tokens_for_logprob_per_req=1
         )
@@ -152,7 +153,8 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
         self, extend: Callable[..., None], batch: Batch, result: StepResult
     ) -> None:
         if self._rests:
-            self._deferred.add(batch, result, self.packing and self.packing.packed)
+            if not self._is_blank:
+                self._deferred.add(batch, result, self.packing and self.packing.packed)
             self.worker._stub_skipped_draft_extend(batch, result)
         else:
             self._deferred.write()
@@ -193,8 +195,13 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
 
     @property
     def _rests(self) -> bool:
-        """Whether the next step leaves the head out, and its KV can be written alone."""
-        return bool(self.governor and self.governor.head_rests and self._deferred.is_usable)
+        """Whether the next step leaves the head out, and its KV is useless or can be written alone."""
+        rests = self.governor and self.governor.head_rests
+        return bool(rests and (self._is_blank or self._deferred.is_usable))
+
+    @property
+    def _is_blank(self) -> bool:
+        return bool(self.governor and self.governor.policy.is_blank)
 
     @functools.cached_property
     def _deferred(self) -> DeferredDraftExtend:

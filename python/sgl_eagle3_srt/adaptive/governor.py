@@ -38,7 +38,7 @@ class Governor:
     @property
     def head_rests(self) -> bool:
         """In the next step."""
-        return self._wanted.steps == 0
+        return self._wanted.steps == 0 or self.policy.is_blank
 
     @property
     def drafts_short(self) -> bool:

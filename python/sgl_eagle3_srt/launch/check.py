@@ -52,13 +52,18 @@ def _check(server_args: Any, is_eagle3: bool) -> None:
     report = check(args.model_path, args.speculative_draft_model_path, launch)
     is_unusable = report.verdict == "unusable"
     served = replace(launch, speculative_algorithm=report.plan.algorithm) if report.plan else launch
-    lookup, governor = (not is_unusable and steers(feature, served) for feature in FEATURES)
+    is_blank = bool(report.plan and report.plan.blank)
+    lookup, governor = (
+        not is_unusable and steers(feature, served, is_blank=is_blank) for feature in FEATURES
+    )
     # A draft of another kind, such as an MTP layer, is ours only to steer.
     if not (is_eagle3 or report.plan or is_unusable or lookup or governor):
         log_findings(report.findings)
         return
 
     logger.info("sgl-eagle3 %s: hooks applied", __version__)
+    if is_blank:
+        logger.info("sgl-eagle3: the head is blank, so for lookup and the governor, auto means on")
     status = Status(report.plan, list(report.findings), fallback.stops_on_fault(server_args))
     status.launch = launch
     status.lookup, status.governor = lookup, governor  # until resolved.py has seen more

@@ -85,8 +85,9 @@ def _steer(status: Status, server_args: Any, found: Findings) -> None:
     if launch.algorithm != "EAGLE3":
         architecture = model_config_of(server_args).hf_config.architectures[0]
         launch = replace(launch, mtp_architecture=architecture)
-    status.lookup = status.lookup and steers("lookup", launch, found)
-    status.governor = status.governor and steers("governor", launch, found)
+    is_blank = bool(status.plan and status.plan.blank)
+    status.lookup = status.lookup and steers("lookup", launch, found, is_blank)
+    status.governor = status.governor and steers("governor", launch, found, is_blank)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_model, get_spec
 
-from sgl_eagle3.check import Finding
+from sgl_eagle3.check import Finding, Plan
+from sgl_eagle3.checkpoint.dialects import is_blank
 from sgl_eagle3.checkpoint.locate import loaded_folder
 from sgl_eagle3.checkpoint.values import HeadIdentity, identify
 from sgl_eagle3.errors import sanitized
@@ -65,16 +66,20 @@ class Monitor:
         self._is_counting = True
         self._algorithm = get_spec().speculative_algorithm
         # Without a Plan, the draft's folder may be the whole target's.
-        self.start_over(_launched_head() if status.plan else HeadIdentity())
+        self.start_over(_launched_head(status.plan) if status.plan else HeadIdentity())
         status.sections.append(self.to_json)
 
     def start_over(self, head: HeadIdentity, is_on_trial: bool = False) -> None:
         """What was measured lately says nothing of other weights."""
-        self.head, self.record, self.is_on_trial = head, HeadRecord(), is_on_trial
+        self.head, self.record, self._is_blank = head, HeadRecord(), is_blank(head.provenance)
+        self.is_on_trial = is_on_trial and not self._is_blank
         self._is_failing = self._has_warned = False
-        self._require_drafts(is_on_trial)
+        self._require_drafts(self.is_on_trial)
         if self._governor:
-            self._governor.policy.forget_speedup()
+            self._governor.policy.change_head(self._is_blank)
+        self._steer_adaptive_steps()
+        if not self._is_blank:
+            self.status.withdraw("blank-drafts")
         self.status.withdraw(_FAILING)
         self.counters.forget_recent()
 
@@ -118,11 +123,11 @@ class Monitor:
         for request, counts, each in zip(requests, is_counted, rounds_of(result), strict=True):
             if counts:
                 rounds.append(each)
-                if each.is_first_choice_right is not None:
+                if each.is_first_choice_right is not None and not self._is_blank:
                     record.observe(request.rid, request.spec_verify_ct, each.is_first_choice_right)
         if rounds:
             self.counters.add(rounds)
-        is_untried = self.is_on_trial and trial.needs_drafts(record.guesses, record.hits)
+        is_untried = self.is_on_trial and trial.needs_drafts(len(record.tallies), record.guesses)
         self._require_drafts(is_untried or record.watch.has_a_suspicion)
         if record.watch.is_failing != self._is_failing:
             self._is_failing = record.watch.is_failing
@@ -150,15 +155,18 @@ class Monitor:
                 "this launch has no graphs for a step without drafts",
                 "launch with --eagle3-governor on, or with --speculative-adaptive and a step of 0",
             )
-        controller = self._worker.adaptive_controller
-        if controller and is_paused != self._is_paused:
-            policy = controller.params
-            controller.params = _ZeroSteps(policy) if is_paused else policy.policy
         if self._governor:
             self._governor.is_paused = is_paused
         self._is_paused = is_paused
+        self._steer_adaptive_steps()
         self.counters.forget_recent()
         self.publish()
+
+    def _steer_adaptive_steps(self) -> None:
+        if self.can_pause and (controller := self._worker.adaptive_controller):
+            policy = controller.params
+            policy = policy.policy if isinstance(policy, _ZeroSteps) else policy
+            controller.params = _ZeroSteps(policy) if self._is_paused or self._is_blank else policy
 
     def report(self, finding: Finding, logs: bool = True) -> None:
         self.status.findings.append(finding)
@@ -200,14 +208,16 @@ class Monitor:
         }
 
 
-def _launched_head() -> HeadIdentity:
+def _launched_head(plan: Plan) -> HeadIdentity:
     spec = get_spec()
     name, revision = spec.speculative_draft_model_path, spec.speculative_draft_model_revision
+    head = HeadIdentity()
     try:
-        return identify(loaded_folder(name, revision, get_model().download_dir))
+        head = identify(loaded_folder(name, revision, get_model().download_dir))
     except Exception:  # SGLang loads from more places than we can read
         logger.debug("cannot identify the head", exc_info=True)
-        return HeadIdentity()
+    # All ranks must leave a blank head out, whatever each could read.
+    return replace(head, provenance=head.provenance or {"blank": True}) if plan.blank else head
 
 
 @Around("srt.speculative.eagle_worker_v2.EAGLEWorkerV2.verify", "batch")
