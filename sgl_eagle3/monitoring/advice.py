@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sgl_eagle3.monitoring.counters import SOURCES
+from sgl_eagle3.monitoring.progress import progress_of
 
 Report = dict[str, Any]
 
@@ -29,6 +30,7 @@ def summarize(replicas: Sequence[Report]) -> Report:
     report["held_at"] = max(filter(None, (each.get("held_at") for each in replicas)), default=None)
     findings = {tuple(each.items()): each for replica in replicas for each in replica["findings"]}
     report["findings"] = list(findings.values())
+    report["progress"] = progress_of(report.get("head", {}).get("provenance"))
     return report | dict(zip(("pays", "summary", "advice"), _judge(report), strict=True))
 
 
@@ -50,6 +52,10 @@ def _judge(report: Report) -> tuple[bool | None, str, str]:
         return False, "The head accepts next to nothing.", advice
     if state == "paused":
         return False, "Drafting is paused.", "run `sgl-eagle3 swap URL --resume`"
+    if report["progress"] and report["progress"]["blank"]:
+        is_known = speedup is not None and report["rounds"] >= _FEWEST_ROUNDS
+        pays = speedup >= _CLEAR_SPEEDUP if is_known else None
+        return pays, "The head is blank: it has yet to learn from the traffic.", learn
     if report["rounds"] < _FEWEST_ROUNDS or report["accept_length"] is None:
         return (
             None,
@@ -77,8 +83,13 @@ def _way_to_a_better_head(report: Report) -> str:
     is_rarely_right = (report["first_choice_rate"] or 1) < _SUSPICIOUS_RATE
     if report.get("algorithm") == MTP:
         return CHECK_THE_MTP_LAYER if is_rarely_right else "nothing needs doing"
-    if is_rarely_right:
+    if is_rarely_right and not report["progress"]:  # a head of ours lacks only data
         return "the head is rarely right, so run `sgl-eagle3 probe TARGET HEAD`"
     if not report.get("recording"):
         return "launch with --eagle3-record DIR, so that `sgl-eagle3 learn` can improve the head"
+    if report["progress"] and report["progress"]["blank"]:
+        return (
+            "run `sgl-eagle3 learn URL --out DIR --watch`, which needs 100 or more requests; "
+            f"{report['recording']['written']:,} are recorded"
+        )
     return "with 100 or more new requests recorded, run `sgl-eagle3 learn URL --out DIR`"

@@ -31,12 +31,12 @@ def _facts(report: Report) -> dict[str, str | None]:
         return {**state}
     size, recording, before = (report.get(n) for n in ("draft_size", "recording", "previous_head"))
     length, rate, speedup = (report[n] for n in ("accept_length", "first_choice_rate", "speedup"))
-    origin, cap = report["head"]["provenance"], report.get("held_at")
+    cap = report.get("held_at")
     is_mtp = report.get("algorithm") == MTP
     head = "an MTP layer or an EAGLE head" if is_mtp else describe_head(report["head"])
     return state | {
         "head": head + ", on trial" * report["on_trial"],
-        "learned": origin and f"{origin.get('date')}, from head {origin.get('parent')}",
+        **_learning(report["head"]["provenance"], report["progress"]),
         "rollback to": before and describe_head(before),
         "draft size": size and f"{size['steps']}/{size['draft_tokens']} (steps/tokens verified)",
         "accept length": length and f"{length:.2f} lately",
@@ -45,6 +45,17 @@ def _facts(report: Report) -> dict[str, str | None]:
         "queue": cap and f"requests have waited lately, behind --max-running-requests {cap}",
         "recording": recording and f"{recording['written']:,} requests, to {recording['folder']}",
     }
+
+
+def _learning(origin: dict[str, Any] | None, progress: dict[str, Any] | None) -> dict[str, str]:
+    if not origin or (progress and progress["blank"]):
+        return {}
+    rows = {"learned": f"{origin.get('date')}, from head {origin.get('parent')}"}
+    if progress:
+        point = "{accept_length:.2f} from {requests:,} requests"
+        rows["progress"] = f"a held-out accept length of {point.format(**progress)}"
+        rows["estimate"] = f"about {point.format(**progress['estimate'])}"
+    return rows
 
 
 def _positions(report: Report) -> str:
