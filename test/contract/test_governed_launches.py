@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from sgl_eagle3.cli.main import main
 from support import sglang_gates
 from support.gpu_launches import (
     BLOCKS,
@@ -120,3 +121,14 @@ def test_an_mtp_launch_is_ours_only_while_it_is_steered(sized):
     eagle = ("--speculative-algorithm", "EAGLE")
     ours, usual = sized(*eagle, *BOTH_ON, **layered), sized(*eagle, **layered)
     assert ours.status is None and differences(ours, usual).keys() <= PATHS
+
+
+def test_a_blank_head_opts_in_to_lookup_and_the_governor(host, tmp_path):
+    command = Case(topk=None).command(tmp_path)
+    assert main(["init", str(command[1]), "--out", str(tmp_path / "blank")]) == 0
+    blank = [*command[:3], tmp_path / "blank", *command[4:]]
+    commands = [blank, [*blank, *BOTH_ON], [*blank, "--eagle3-lookup", "off"], command]
+    outcomes = host.run("9.0", sglang_gates.outcomes, commands, plugin=True)
+    steering = [(each.status.lookup, each.status.governor) for each in outcomes]
+    assert steering == [(True, True), (True, True), (False, True), (False, False)]
+    assert differences(*outcomes[:2]).keys() <= {"eagle3_lookup", "eagle3_governor"}

@@ -195,7 +195,7 @@ class AdaptiveDraftWorker(Eagle3DraftWorker):
 
     @property
     def _rests(self) -> bool:
-        """Whether the next step leaves the head out, and its KV is useless or can be written alone."""
+        """Whether the next step leaves the head out, whose KV is useless or is written alone."""
         rests = self.governor and self.governor.head_rests
         return bool(rests and (self._is_blank or self._deferred.is_usable))
 

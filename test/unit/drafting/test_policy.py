@@ -206,3 +206,17 @@ def test_each_size_can_be_filled_and_has_a_state_of_its_own(ragged, topk, steps)
     assert len({size.steps for size in [*built, full]}) == len(built) + 1
     assert all(size.nodes - 1 <= topk + (size.steps - 1) * topk**2 for size in built[1:])
     assert all(size.steps <= 1 for size in sizes[:-1] if size not in built)
+
+
+@LADDERS
+def test_a_blank_head_is_never_chosen_or_tried_and_its_successor_is(ladder):
+    def steps_of_the_head(is_blank):
+        machine.policy.change_head(is_blank)
+        machine.share_of_best(2, 0.8, quoting=1, steps=600)
+        return {choice.size.steps for choice in machine.choices[-600:]}
+
+    machine = Machine(ladder)
+    assert steps_of_the_head(is_blank=True) == {0}
+    assert (machine.policy.speedup > 1.5) == (ladder is RAGGED)  # through lookup
+    assert 4 in steps_of_the_head(is_blank=False)
+    assert steps_of_the_head(is_blank=True) == {0}

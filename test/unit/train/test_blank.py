@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from sgl_eagle3.check import Launch, check
+from sgl_eagle3.check.replacement import read_replacement
 from sgl_eagle3.checkpoint import Tree
 from sgl_eagle3.checkpoint.values import identify
 from sgl_eagle3.cli.main import main
@@ -79,3 +80,27 @@ def test_bad_input_is_refused_and_no_head_is_overwritten(target, blank, tmp_path
 def test_probe_says_that_it_is_blank(target, blank, capsys):
     assert main(["probe", str(target.folder), str(blank)]) == 1
     assert "is blank" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "obstacle"),
+    [
+        ({}, None),
+        ({"speculative_adaptive": True}, None),
+        ({"enable_lora": True}, "LoRA"),
+        ({"eagle3_governor": "off"}, "--eagle3-governor off"),
+    ],
+)
+def test_a_launch_that_must_draft_with_it_is_told(target, blank, flags, obstacle):
+    report = check(str(target.folder), str(blank), Launch(gpus=("9.0",), **flags))
+    told = [(each.code, f"with {obstacle} " in each.message) for each in report.findings]
+    assert told == [("blank-drafts", True)] * bool(obstacle)
+
+
+def test_training_from_it_starts_a_head_that_can_replace_it(target, blank, train, tmp_path, capsys):
+    assert train(out := tmp_path / "head", "--from", blank) == 0
+    assert "at the start" not in capsys.readouterr().out
+    served, trained = (check(str(target.folder), str(head)).plan for head in (blank, out))
+    assert served.blank and not trained.blank and trained.recommended_window == 512
+    new = read_replacement(str(target.folder), str(out), None, Launch(), served)
+    assert new.findings == () and new.target_ids != list(range(200))
