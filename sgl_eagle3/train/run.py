@@ -81,6 +81,8 @@ class _Run:
         self.first_head = local_head(settings.start_from, flags) if settings.start_from else None
         if self.first_head:
             self.plan = design.plan_fine_tuning(self.folder, self.first_head)
+            if self.plan.blank:  # it gives the sizes, and nothing to start from
+                self.first_head = None
         else:
             self.plan = design.plan_new_head(self.folder, settings.draft_vocab_size, settings.taps)
         self.target, _ = design.read_text_target(self.folder)
@@ -187,7 +189,7 @@ class _Run:
         lengths = [len(sample.tokens) for sample in samples]
         if settings.window is not None:
             window = settings.window or None
-        elif self.first_head:
+        elif settings.start_from:
             window = plan.recommended_window
         else:
             window = usual_window(lengths, settings.share_within_window)
