@@ -24,7 +24,7 @@ from sgl_eagle3.train.timetable import ANSWERING_SHARE
 _FLOAT = 4
 _FROZEN = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
 _USUAL_SHARE_OF_PEAK = 0.6
-_EIGENVECTORS_SHARE = 0.5  # of the time that Muon's iteration would take in float32
+_EIGENVECTORS_SHARE = 0.25  # of the time that Muon's iteration would take in float32
 _DECODE_STEP_SECONDS = 0.02  # a batch's steps come one after another, however fast the device
 _TIMED_WEIGHTS, _TIMED_WIDTH, _TIMED_ROWS = 1 << 25, 1024, 64  # more weights than a cache holds
 
