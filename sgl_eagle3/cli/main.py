@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from sgl_eagle3 import __version__
 from sgl_eagle3.errors import UserError, printable
 from sgl_eagle3.findings import Refusal
-from sgl_eagle3.launch.options import options_of, without_secrets
+from sgl_eagle3.launch.options import is_flag, options_of, without_secrets
 
 _MODULES = ("demo", "check", "convert", "probe", "train", "init", "bench")
 COMMANDS = {name: f"{name}:" for name in _MODULES}
@@ -55,8 +55,12 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         own, launch = _command("check").split_arguments(argv[1:])
         return parser.parse_args(["check", *own], argparse.Namespace(launch=launch))
     args, unknown = parser.parse_known_args(argv)
+    if unknown and not is_flag(unknown[0]):
+        before_it = [o.label for o in options_of(argv) if o.name and unknown[0] in o.values[1:]]
+        place = f" after {before_it[-1]}" if before_it else ""
+        parser.error(f"a word too many{place}; a list of numbers takes commas, as in 1,2,3")
     if unknown and not args.takes_launch_flags:
-        names = (option.label or "a word too many" for option in options_of(unknown))
+        names = (option.label for option in options_of(unknown))
         parser.error(f"unrecognized arguments: {', '.join(names)}")
     if unknown:
         # Launch flags follow the positionals. Otherwise `--tp 2 A B` would make "2" the target.

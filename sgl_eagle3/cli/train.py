@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
 
     if args.engine != "sglang" and (unused := flags_for_a_server(args.launch_flags)):
         raise UserError(
-            f"{unused[0] or 'a second model'} is not an option of train",
+            f"{unused[0]} is not an option of train",
             "see `sgl-eagle3 train --help`; for a launch flag, add --engine sglang",
         )
     if args.start_from and (args.taps or args.draft_vocab_size):

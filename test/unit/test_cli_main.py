@@ -48,6 +48,23 @@ def test_misplaced_flags_are_wrong_usage(command, takes_launch_flags, argv):
 
 
 @pytest.mark.parametrize(
+    ("line", "place"),
+    [
+        ("train T --prompts p --out o --epochs 2 --taps 1 2", " after --taps"),
+        ("train T --prompts p --out o --taps 1 2 3 --engine sglang --tp-size 2", " after --taps"),
+        ("bench T H --limit 4 --concurrency 1 4", " after --concurrency"),
+        ("init T --out o --taps 1 2", " after --taps"),
+        ("bench T H other", ""),
+    ],
+)
+def test_a_word_too_many_is_laid_to_the_flag_before_it(line, place, capsys):
+    with pytest.raises(SystemExit) as exit:
+        parse_arguments(line.split())
+    assert exit.value.code == 2
+    assert f"error: a word too many{place};" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
     ("failure", "status", "stderr"),
     [
         (UserError("no \x1b[2J file", "add it"), 1, "error: no \\x1b[2J file\n  remedy: add it\n"),
