@@ -107,10 +107,9 @@ def new_drafter(
     head = Head(plan)
     head.fc.weight.data /= sizes[: plan.fc_in]
     head.norm.weight.data.copy_(sizes[plan.fc_in :])
-    if recipe.silent_start:
-        for layer in head.layers:
-            layer.self_attn.o_proj.weight.data.zero_()
-            layer.mlp.down_proj.weight.data.zero_()
+    for layer in head.layers:  # each starts out adding no noise to the residual stream
+        layer.self_attn.o_proj.weight.data.zero_()
+        layer.mlp.down_proj.weight.data.zero_()
     ids = frequent_tokens(samples, plan.vocab_size, plan.draft_vocab_size)
     if recipe.copying_start and ranks.rank == 0:
         rows = (each[ids].to(ranks.device).float() for each in (target.embedding, target.lm_head))
