@@ -1,63 +1,186 @@
-"""What `learn` leaves in --out, and which head the link `current` names."""
+"""What `learn` leaves in --out, which head `current` names, and which servers it brings there."""
 
+import contextlib
 import json
+import shutil
 import stat
-import time
+from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from sgl_eagle3.checkpoint.values import identify
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.errors import UserError
+from sgl_eagle3.findings import Refusal
 from sgl_eagle3.learn.heads import open_head_folder
-from sgl_eagle3.servers.connection import AdminClient
-from sgl_eagle3.traffic.segments import segment_name
+from sgl_eagle3.servers.fleet import Fleet
+from support.scripted_fleet import ScriptedFleet, write_head
+
+
+class Learner:
+    """What `learn` does, but for the learning."""
+
+    def __init__(self, out, servers):
+        self.out, self.servers, self.said = out, servers, []
+        self._running = contextlib.ExitStack()
+        self.restart()
+
+    def restart(self):
+        self.close()
+        self.folder = self._running.enter_context(open_head_folder(self.out))
+        self.fleet = Fleet(self.servers.urls, None)
+
+    def close(self):
+        self._running.close()
+
+    def learn(self, seconds=600):
+        self.watch(1)
+        parent = identify(self.servers[-1].head).id
+        self.newest = write_head(head := self.folder.next_head(), int(head.name[-1]))
+        until = self.servers.now + seconds
+        return self.folder.roll_out(self.fleet, head, parent, until, self.said.append)
+
+    def watch(self, times=4):
+        for _ in range(times):
+            self.servers.sleep(6)
+            self.folder.catch_up(self.fleet, self.said.append)
+
+    @property
+    def current(self):
+        return (self.out / "current").resolve()
 
 
 @pytest.fixture
-def heads(tmp_path):
-    """Two learned heads, and the launch's, whose files are the newest."""
-    found = {}
-    for name, folder in ((1, "out/head-0001"), (2, "out/head-0002"), (0, "launched")):
-        (tmp_path / folder).mkdir(parents=True)
-        (tmp_path / folder / "config.json").write_text("{}")
-        save_file({"fc.weight": torch.full([2, 2], name)}, tmp_path / folder / "model.safetensors")
-        found[name] = identify(tmp_path / folder).to_json()
-    return found
+def launched(tmp_path):
+    return write_head(tmp_path / "launched", 100)
 
 
-@pytest.mark.parametrize(
-    ("linked", "served", "previous", "trials", "expected"),
-    [
-        (None, 0, None, {}, 0),
-        (0, 1, 0, {1: "running"}, 0),
-        (0, 1, 0, {1: "passed"}, 1),
-        (1, 1, None, {1: "passed", 2: "rolled_back"}, 1),
-        (0, 2, 1, {1: "passed", 2: "running"}, 1),
-        (0, 2, 1, {2: "running"}, 0),  # the first one's trial was cut short
-        (2, 1, None, {}, 2),  # another replica
-        (2, 0, None, {}, 2),
-        (2, 1, 2, {2: "passed", 1: "passed"}, 2),
-        (2, 1, None, {2: "withdrawn"}, 1),
-        (1, 0, None, {1: "rolled_back"}, 0),
-    ],
-)
-def test_the_link_names_the_newest_head_that_has_passed(
-    tmp_path, heads, linked, served, previous, trials, expected
-):
-    current = tmp_path / "out/current"
-    if linked is not None:
-        current.symlink_to(heads[linked]["path"])
-    report = {
-        "head": heads[served],
-        "previous_head": heads.get(previous),
-        "on_trial": trials.get(served) == "running",
-        "trials": {heads[name]["id"]: verdict for name, verdict in trials.items()},
-    }
-    with open_head_folder(tmp_path / "out") as folder:
-        folder.update_link([report])
-    assert identify(current).to_json() == heads[expected]
+@pytest.fixture
+def servers(monkeypatch, launched):
+    return ScriptedFleet(monkeypatch, launched, 3)
+
+
+@pytest.fixture
+def learner(tmp_path, servers):
+    with contextlib.closing(Learner(tmp_path / "out", servers)) as learner:
+        yield learner
+
+
+def test_the_link_waits_for_a_trial_that_a_later_run_sees_end(learner, servers, launched):
+    rollout = learner.learn(seconds=0)
+    assert (rollout.trial, rollout.head) == ("running", identify(learner.newest))
+    assert servers.heads == [learner.newest, launched, launched]
+    assert identify(learner.current).id == identify(launched).id
+    learner.restart()
+    learner.watch()
+    assert [learner.current, *servers.heads] == [learner.newest] * 4
+
+
+def test_a_head_that_failed_stays_out_though_all_have_forgotten(learner, servers, launched):
+    servers[0].dislikes = {learner.folder.next_head()}
+    rollout = learner.learn()
+    assert (rollout.trial, rollout.head.id) == ("rolled_back", identify(launched).id)
+    for each in (*servers, learner):
+        each.restart()
+    learner.watch()
+    assert [len(each.given) for each in servers] == [1, 0, 0]
+    assert learner.current.name == "head-0000"
+
+
+def test_a_later_rollback_is_not_repeated_and_does_not_move_the_link(learner, servers, launched):
+    servers[1].dislikes = {head := learner.folder.next_head()}
+    learner.learn()
+    learner.watch()
+    learner.restart()
+    learner.watch()
+    assert (servers[1].given, servers[1].head, learner.current) == ([head], launched, head)
+    learner.learn()
+    assert servers.heads == [learner.newest] * 3
+
+
+def test_late_and_restarted_servers_are_named_and_catch_up(learner, servers):
+    learner.learn()
+    learner.watch()
+    servers[0].is_up = servers[1].is_up = False
+    learner.learn()
+    learner.watch()
+    assert sum(line.startswith(f"{servers[0].url} is down") for line in learner.said) == 1
+    servers[0].is_up = True
+    servers[1].restart()
+    servers[2].is_up = False  # so only older heads are to be seen
+    learner.restart()
+    learner.watch()
+    assert [learner.current, *servers.heads] == [learner.newest] * 4
+
+
+def test_a_head_that_no_server_took_is_not_lost_nor_sent_without_end(learner, servers):
+    learner.learn()
+    servers[0].restart()
+    for each in servers:
+        each.refuses = True
+    with pytest.raises(Refusal):
+        learner.learn()
+    learner.watch(100)
+    assert len(servers[0].given) < 12
+    servers[1].refuses = servers[2].refuses = False
+    learner.restart()
+    learner.watch(6)
+    assert [learner.current, *servers.heads[1:]] == [learner.newest] * 3
+
+
+def test_an_operators_rollback_moves_the_link_back_for_good(learner, servers):
+    learner.learn()
+    first = learner.newest
+    learner.learn()
+    learner.watch()
+    servers[0].rollback()
+    learner.watch(1)
+    for each in (servers[0], learner):
+        each.restart()
+    learner.watch()
+    assert [learner.current, *servers.heads] == [first, first, learner.newest, learner.newest]
+
+
+@pytest.mark.parametrize("choice", ["launched", "out/head-0001", "foreign"])
+def test_an_operators_swap_stays(learner, servers, tmp_path, choice):
+    write_head(tmp_path / "foreign", 200)
+    learner.learn()
+    learner.learn()
+    servers[0].swap(tmp_path / choice)
+    learner.watch()
+    assert (servers[0].head, learner.current) == (tmp_path / choice, learner.newest)
+    learner.learn()
+    assert servers.heads == [tmp_path / choice, learner.newest, learner.newest]
+
+
+def test_a_server_that_was_launched_with_another_head_keeps_it(learner, servers, tmp_path):
+    learner.learn()
+    servers[0].launched = write_head(tmp_path / "foreign", 200)
+    servers[0].restart()
+    learner.watch()
+    assert servers[0].head == tmp_path / "foreign"
+
+
+def test_a_folder_without_verdicts_keeps_its_link_and_sends_no_untried_head(learner, servers):
+    first, _ = (write_head(learner.folder.next_head(), number) for number in (1, 2))
+    (learner.out / "current").symlink_to(first.name)
+    servers[0].launched = learner.out / "current"
+    servers[0].restart()
+    learner.restart()
+    learner.watch()
+    assert learner.current == first and not any(each.given for each in servers)
+
+
+def test_verdicts_of_version_1_are_read_and_outlast_a_deleted_head(learner, servers):
+    shutil.copy(Path(__file__).parent / "version_1/trials.json", learner.out / ".trials.json")
+    first = write_head(learner.out / "head-0001", 1)
+    learner.restart()
+    learner.watch()
+    assert [learner.current, *servers.heads] == [first] * 4
+    assert learner.folder.next_head().name == "head-0003"
+    (learner.out / ".trials.json").write_text('{"format": "sgl-eagle3-trials", "version": "2"}')
+    with pytest.raises(UserError, match="newer version"):
+        learner.restart()
 
 
 def test_only_what_a_killed_run_left_is_cleared(tmp_path):
@@ -71,35 +194,13 @@ def test_only_what_a_killed_run_left_is_cleared(tmp_path):
     assert {(tmp_path / name).read_text() for name in mine} == {"mine"}
 
 
-@pytest.fixture
-def learn(tmp_path, monkeypatch, capsys):
-    """Against a server that has this report."""
-    monkeypatch.setattr("os.nice", lambda _: 0)
-    monkeypatch.setattr(torch, "set_flush_denormal", lambda _: None)
-
-    def run(report):
-        monkeypatch.setattr(AdminClient, "replicas_for_admin", lambda _: [report])
-        assert main(["learn", "server.invalid", "--out", str(tmp_path / "out"), "--json"]) == 1
-        return json.loads(capsys.readouterr().out)["findings"][0]
-
-    return run
-
-
-def test_a_disk_without_inodes_gives_a_report(learn, heads, monkeypatch):
+def test_a_disk_without_inodes_gives_a_report(servers, tmp_path, monkeypatch, capsys):
     def no_inodes(_target, link, *_):
         raise OSError(28, "No space left on device", str(link))
 
     monkeypatch.setattr("os.symlink", no_inodes)
-    finding = learn({"head": heads[0], "plan": None})
+    monkeypatch.setattr("os.nice", lambda _: 0)
+    monkeypatch.setattr("torch.set_flush_denormal", lambda _: None)
+    assert main(["learn", *servers.urls, "--out", str(tmp_path / "out"), "--json"]) == 1
+    [finding] = json.loads(capsys.readouterr().out)["findings"]
     assert "No space left" in finding["message"] and "inodes" in finding["remedy"]
-
-
-def test_a_recording_expires_though_the_server_no_longer_records(learn, tmp_path):
-    names = [segment_name(time.time() - age, 1) for age in (7200, 60)] + ["traffic-notes.jsonl"]
-    (record := tmp_path / "record").mkdir()
-    for name in names:
-        (record / name).touch()
-    learn({"plan": None, "recording": {"folder": str(record), "most_seconds": 3600}})
-    assert len(list(record.iterdir())) == 3  # that is the server's job
-    learn({"plan": None})
-    assert {path.name for path in record.iterdir()} == set(names[1:])

@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import socket
 import threading
 
 import pytest
@@ -12,6 +13,7 @@ from sgl_eagle3.errors import UserError
 from sgl_eagle3.monitoring.advice import summarize
 from sgl_eagle3.monitoring.screen import render_status
 from sgl_eagle3.servers.client import Client
+from sgl_eagle3.servers.fleet import Fleet
 from sgl_eagle3.servers.server import reserved_port
 
 HEALTHY = {
@@ -63,13 +65,17 @@ def test_replicas_add_up_and_the_neediest_speaks():
 
 
 @contextlib.contextmanager
-def answering(status, body):
+def answering(status, body, routes=None):
+    """`routes` has, by path, functions from the key to another status and body."""
+
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.send_response(status)
+            route = (routes or {}).get(self.path, lambda _: (status, body))
+            code, reply = route(self.headers.get("Authorization", "").removeprefix("Bearer "))
+            self.send_response(code)
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
 
         do_POST = do_GET
 
@@ -117,3 +123,50 @@ def test_so_do_a_closed_port_a_broken_address_and_a_broken_key(capsys):
         with pytest.raises(UserError, match="line break") as failure:
             Client("running", url, "secret\n").info()  # as `bench --url` asks
     assert "line break" in capsys.readouterr().err and "secret" not in str(failure.value)
+
+
+def serving(head_id, target="one"):
+    report = HEALTHY | {"head": HEALTHY["head"] | {"id": head_id}, "target_id": target}
+    return answering(404, b"{}", {"/eagle3/status": lambda _: (200, {"replicas": [report]})})
+
+
+def routing(workers):
+    """As a router under --dp-aware, with a key of its own, that forwards /server_info."""
+
+    def listing(key):
+        urls = (f"http://{url.removesuffix('/v1/')}@{rank}" for url in workers for rank in (0, 1))
+        return (200, {"workers": [{"url": url} for url in urls]}) if key == "own" else (401, b"")
+
+    forwarded = 200, {"internal_states": [{"eagle3": HEALTHY}]}
+    return answering(404, b"", {"/workers": listing, "/server_info": lambda _: forwarded})
+
+
+def test_a_routers_workers_are_found_anew_and_outlive_it(capsys):
+    with serving("a") as first, serving("b") as second:
+        with routing(workers := []) as router:
+            assert main(["status", router]) == 1
+            assert "SGL_EAGLE3_ROUTER_KEY" in capsys.readouterr().err
+            fleet = Fleet([router], None, "own")
+            with pytest.raises(UserError, match="no workers"):
+                fleet.look()
+            for count, url in enumerate((first, second), 1):
+                workers.append(url)
+                assert len(fleet.look()) == count and not fleet.is_one_server
+            assert len(Fleet([router, first], "own").look()) == 2
+        assert len(fleet.look()) == 2
+        assert [each.url for each in fleet.down] == [f"http://{router}".removesuffix("/v1/")]
+
+
+def test_status_shows_different_heads_of_one_target_and_a_server_that_hangs(capsys, monkeypatch):
+    with serving("a") as first, serving("b") as second, serving("c", "another") as third:
+        assert main(["status", first, third]) == 0
+        assert "heads-differ" not in capsys.readouterr().out
+        assert main(["status", first, second, third]) == 0
+        said = capsys.readouterr().out
+        assert "serve 2 heads" in said and all(f"head {name}," in said for name in "abc")
+
+        monkeypatch.setattr("sgl_eagle3.servers.fleet._LOOK_SECONDS", 1)
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            assert main(["status", f"127.0.0.1:{silent.getsockname()[1]}", first, "--json"]) == 1
+    rows = json.loads(capsys.readouterr().out)["servers"]
+    assert [row["state"] for row in rows] == ["drafting", "down"] and "1 s" in rows[1]["cause"]
