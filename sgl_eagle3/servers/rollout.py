@@ -74,8 +74,9 @@ class Rollout:
             return False
         waiting, canaries = list(filter(self._is_waiting, seen)), self.holders
         is_idle = time.monotonic() >= self._idle_since + IDLE_SECONDS
-        if self.trial == "passed" or (canaries and is_idle):
-            if waiting and self.trial != "passed":
+        is_on_trial = any(seen[each][0]["on_trial"] for each in canaries)  # a blank head never is
+        if self.trial == "passed" or (canaries and (is_idle or not is_on_trial)):
+            if waiting and is_on_trial and self.trial != "passed":
                 self._say("no request has come to judge the head by, so each server gets a trial")
             self._swap(waiting, seconds)
             return False

@@ -62,6 +62,11 @@ def test_without_traffic_all_take_the_head_on_trial(servers, swap, new):
     assert 10 <= servers.now < 15
 
 
+def test_a_head_that_gets_no_trial_is_not_waited_for(servers, swap, new, monkeypatch):
+    monkeypatch.setattr("support.scripted_fleet.TRIAL_ROUNDS", 0)
+    assert swap(new)["success"] and servers.heads == [new] * 4 and servers.now < 5
+
+
 def test_another_takes_over_from_a_canary_without_traffic(servers, swap, new):
     swap(new, "--minutes", 0.01)
     servers[0].load = 0
