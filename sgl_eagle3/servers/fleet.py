@@ -20,6 +20,10 @@ _LOOK_SECONDS, _LOOK_SECONDS_ALONE = 10, 60
 _DP_RANK = re.compile(r"@\d+$")  # under --dp-aware, the router lists a server once for each rank
 
 
+class Late(Unreachable):
+    """The server may still be at work on the request."""
+
+
 class Fleet:
     def __init__(self, urls: Sequence[str], key: str | None, router_key: str | None = None) -> None:
         self._key, self._router_key = key, router_key or key
@@ -111,7 +115,7 @@ def ask_all(
     servers: Iterable[AdminClient], ask: Callable[[AdminClient], _Answer], seconds: float
 ) -> tuple[dict[AdminClient, _Answer], Failures]:
     """All at once. Not from a pool, whose threads would keep us waiting for a server that hangs."""
-    late = Unreachable(f"no answer within {seconds:.0f} s", "see the server's log")
+    late = Late(f"no answer within {seconds:.0f} s", "see the server's log")
     outcomes: dict[AdminClient, Any] = dict.fromkeys(servers, late)
 
     def keep(server: AdminClient) -> None:

@@ -18,7 +18,7 @@ from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.connection import AdminClient, loopback
 from sgl_eagle3.servers.fleet import Fleet
 from sgl_eagle3.servers.server import kill_group, reserved_port, spawn_group, wait_until_ready
-from support import eagle, tiny
+from support import eagle
 from support.eagle import ADMIN, flags
 from support.operating import answer, command, report, until
 
@@ -131,7 +131,7 @@ def test_learning_survives_a_death_in_each_phase(fleet, target, tmp_path, monkey
     (replicas, router), out, deaths = fleet, tmp_path / "heads", []
     monkeypatch.setattr("os.nice", lambda _: 0)
     monkeypatch.setattr(torch, "set_flush_denormal", lambda _: None)
-    one_at_a_time = threading.Lock()
+    one_at_a_time, calls = threading.Lock(), itertools.count()
 
     def die(phase, server):
         """The one that died before is back by then, so that two always serve."""
@@ -146,7 +146,7 @@ def test_learning_survives_a_death_in_each_phase(fleet, target, tmp_path, monkey
         die("fetching", server)  # between the list of its pages and the first page
         return exchanges
 
-    def hidden_states(server, *texts, usual=AdminClient.hidden_states, calls=itertools.count()):
+    def hidden_states(server, *texts, usual=AdminClient.hidden_states):
         if next(calls) >= 2:
             die("reading", server)
         return usual(server, *texts)
