@@ -268,7 +268,7 @@ LIVE = [
     ),
     _LOGITS,
     Requires(versions.AUTH_LEVELS),
-    Requires(f"{_MESSAGES}.GenerateReqInput", "input_ids rid cache_salt"),
+    Requires(f"{_MESSAGES}.GenerateReqInput", "input_ids rid"),
     Requires(f"{_GROUPS}.GroupCoordinator.all_gather_object"),
     Requires("srt.managers.communicator.FanOutCommunicator.handle_recv"),
 ]

@@ -9,9 +9,10 @@ import httpx
 
 from sgl_eagle3.errors import HIDDEN, UserError, sanitized
 from sgl_eagle3.findings import Finding, Refusal
+from sgl_eagle3.traffic.segments import Exchange, Segment, newest_first
 
 ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
-# For one call of the routes that run the target.
+# For one call of the routes that run the target. Tokens before a text's start do not count.
 MOST_TEXTS, MOST_TOKENS = 64, 16_384
 BUSY_HEADER = "x-eagle3-busy"  # 1 if the server has other requests too
 
@@ -165,10 +166,21 @@ class AdminClient(Connection):
         """Raises `Refusal` with the server's findings."""
         return _reply_with("success", self.request(f"/eagle3/{action}", body))
 
-    def hidden_states(self, texts: list[list[int]]) -> tuple[bytes, bool]:
-        """As safetensors, and whether other requests were in flight."""
-        response = self.request("/eagle3/hidden_states", {"input_ids": texts})
+    def hidden_states(
+        self, texts: list[list[int]], starts: list[int] | None = None
+    ) -> tuple[bytes, bool]:
+        """From each text's start on, as safetensors; and whether other requests were in flight."""
+        response = self.request("/eagle3/hidden_states", {"input_ids": texts, "starts": starts})
         return response.content, response.headers.get(BUSY_HEADER) == "1"
+
+    def traffic(self) -> Iterator[Exchange]:
+        """The recording as it is now, the newest first. Pages are fetched as they are needed."""
+
+        def page(name: str, end: int) -> bytes:
+            body = {"segment": name, "end": end}
+            return self.request("/eagle3/traffic_page", body, _LOOK_UP_TIMEOUT_SECONDS).content
+
+        return newest_first([Segment(*each) for each in self.act("traffic")["segments"]], page)
 
     def _look_up(self, path: str, key: str) -> list[dict[str, Any]]:
         return list(_reply_with(key, self.request(path, seconds=_LOOK_UP_TIMEOUT_SECONDS))[key])

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sgl_eagle3.traffic import segments
-from sgl_eagle3.traffic.segments import Exchange
+from sgl_eagle3.traffic.segments import Exchange, Folder, Memory, Reader
 
 MOST_TOKENS = 32_768  # of one request
 _MOST_WAITING = 1024
@@ -23,7 +23,7 @@ _LONGEST_SLEEP_SECONDS = 60
 
 @dataclass(frozen=True)
 class Limits:
-    folder: Path
+    folder: Path | None  # None keeps the recording in memory
     most_bytes: int
     most_seconds: float
 
@@ -37,13 +37,15 @@ class Recorder:
         """`on_fault` hears when writing starts to fail, and with None when it works again."""
         self._limits, self._target, self._on_fault = limits, target, on_fault
         self._waiting: queue.Queue[Exchange] = queue.Queue(_MOST_WAITING)
-        self._segment: Path | None = None
-        self._began = 0.0  # that segment
+        self._store = Folder(limits.folder) if limits.folder else Memory()
+        self.reader = Reader(self._store, target)
+        self._segment: str | None = None
         self._offered = self._written = 0
         self._is_failing = False
         try:  # the operator should hear now, and not with the first request
             self._write([])
-            tempfile.TemporaryFile(dir=limits.folder).close()
+            if limits.folder:
+                tempfile.TemporaryFile(dir=limits.folder).close()
         except OSError as error:
             self._note(error)
         threading.Thread(target=self._run, name="sgl-eagle3-record", daemon=True).start()
@@ -56,7 +58,7 @@ class Recorder:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "folder": str(self._limits.folder),
+            "folder": self._limits.folder and str(self._limits.folder),
             "target": self._target,
             "most_seconds": self._limits.most_seconds,
             "finished": self._offered,
@@ -79,7 +81,7 @@ class Recorder:
 
     def _write(self, exchanges: list[Exchange]) -> None:
         limits, header = self._limits, segments.header_line(self._target)
-        limits.folder.mkdir(0o700, parents=True, exist_ok=True)
+        self._store.prepare()
         room = self._prune(0)
         for line in map(segments.exchange_line, exchanges):
             needed = len(header) + len(line)
@@ -87,25 +89,24 @@ class Recorder:
                 continue
             room = (room if room >= needed else self._prune(needed)) - needed
             if self._segment and self._has_room(self._segment):
-                _append(self._segment, line, 0)
+                self._store.append(self._segment, line, is_new=False)
             else:
-                self._segment = limits.folder / segments.segment_name(time.time(), os.getpid())
-                self._began = time.time()
-                _append(self._segment, header + line, os.O_CREAT | os.O_EXCL)
+                self._segment = segments.segment_name(time.time(), os.getpid())
+                self._store.append(self._segment, header + line, is_new=True)
             self._written += 1
             self._note(None)
 
-    def _has_room(self, segment: Path) -> bool:
-        is_young = time.time() - self._began < self._limits.most_seconds / _SEGMENTS
-        return is_young and 0 < _size(segment) < self._limits.most_bytes / _SEGMENTS
+    def _has_room(self, name: str) -> bool:
+        is_young = time.time() - segments.created(name) < self._limits.most_seconds / _SEGMENTS
+        return is_young and 0 < self._store.stat(name).size < self._limits.most_bytes / _SEGMENTS
 
     def _prune(self, needed: int) -> int:
         """Deletes what is too old, and then the oldest until there is room. Returns the room."""
-        found = [(at, path, _size(path)) for at, path in segments.segments_in(self._limits.folder)]
-        room = self._limits.most_bytes - sum(size for _, _, size in found)
-        for created, path, size in found:
-            if room < needed or created < time.time() - self._limits.most_seconds:
-                path.unlink(missing_ok=True)
+        found = list(map(self._store.stat, self._store.names()))
+        room = self._limits.most_bytes - sum(segment.size for segment in found)
+        for name, size, _ in found:
+            if room < needed or segments.created(name) < time.time() - self._limits.most_seconds:
+                self._store.delete(name)
                 room += size
         return room
 
@@ -113,21 +114,3 @@ class Recorder:
         if self._is_failing != bool(fault):
             self._is_failing = bool(fault)
             self._on_fault(fault)
-
-
-def _size(path: Path) -> int:
-    """0 once another replica has pruned it."""
-    with contextlib.suppress(FileNotFoundError):
-        return path.stat().st_size
-    return 0
-
-
-def _append(path: Path, data: bytes, creating: int) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | creating, 0o600)
-    try:
-        with open(descriptor, "ab") as file:
-            file.write(data)
-    except OSError:
-        if creating:  # a full disk would otherwise collect empty files
-            path.unlink(missing_ok=True)
-        raise

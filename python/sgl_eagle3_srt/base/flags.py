@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn
 
 from sgl_eagle3.errors import UserError, sanitized
@@ -38,8 +37,8 @@ _VALUED_FLAGS = {
     "record": (
         "DIR",
         None,
-        "Keep recent requests and answers in this folder, for `sgl-eagle3 learn`. "
-        "It then holds your users' text.",
+        "Keep recent requests and answers in this folder, or with `memory` on no disk, for "
+        "`sgl-eagle3 learn` and `train`. It then holds your users' text.",
     ),
     "record_mib": ("N", 256, "The most that the recording keeps, in MiB (default: 256)."),
     "record_hours": ("N", 24, "How long the recording keeps a request (default: 24)."),
@@ -75,35 +74,30 @@ def from_command_line(server_args: Any) -> bool:
     return hasattr(server_args, "_eagle3_flags")
 
 
-def _given(server_args: Any, name: str) -> str | None:
+def given(server_args: Any, name: str) -> str | None:
     return getattr(server_args, "_eagle3_flags", {}).get(name) or os.environ.get(_variable(name))
 
 
-def folder(server_args: Any, name: str) -> Path | None:
-    given = _given(server_args, name)
-    return Path(os.path.expanduser(given)).absolute() if given else None
-
-
 def amount(server_args: Any, name: str) -> float:
-    given = _given(server_args, name) or _VALUED_FLAGS[name][1]
+    text = given(server_args, name) or _VALUED_FLAGS[name][1]
     with contextlib.suppress(ValueError):
-        if 0 < (value := float(str(given))) < _LARGEST_AMOUNT:
+        if 0 < (value := float(str(text))) < _LARGEST_AMOUNT:
             return value
-    cause = f"{_flag(name)}, or {_variable(name)}, is {sanitized(given)}"
+    cause = f"{_flag(name)}, or {_variable(name)}, is {sanitized(text)}"
     raise UserError(cause, f"give a number above 0 and below {_LARGEST_AMOUNT:,}")
 
 
 def choice(server_args: Any, name: str) -> str:
     """The flag's, else its variable's, else the default."""
     choices, _ = _FLAGS[name]
-    given = _given(server_args, name)
-    if given and given not in choices:
+    value = given(server_args, name)
+    if value and value not in choices:
         if choices is _SWITCH and (is_on := switch(_variable(name))) is not None:
             return "on" if is_on else "off"
         raise UserError(
-            f"{_variable(name)} is {sanitized(given)}", f"set it to {' or '.join(choices)}"
+            f"{_variable(name)} is {sanitized(value)}", f"set it to {' or '.join(choices)}"
         )
-    return given or choices[0]
+    return value or choices[0]
 
 
 def stop(server_args: Any, error: UserError) -> NoReturn:

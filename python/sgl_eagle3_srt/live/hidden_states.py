@@ -1,15 +1,15 @@
-"""Lets `learn` use the served target as its teacher: the routes, and each rank's part."""
+"""Makes the target a teacher for `learn`, `train` and `probe`: the routes, and each rank's part."""
 
-import asyncio
 import contextlib
-import itertools
+import json
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-import safetensors.torch
 import torch
-from fastapi import Response
-from pydantic import BaseModel, Field
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field, NonNegativeInt
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_disagg
 from torch import Tensor
@@ -18,7 +18,7 @@ from sgl_eagle3.errors import sanitized
 from sgl_eagle3.findings import refusal
 from sgl_eagle3.servers.connection import BUSY_HEADER, MOST_TEXTS, MOST_TOKENS
 from sgl_eagle3_srt.base.reporting import logger
-from sgl_eagle3_srt.base.scope import new_request_id
+from sgl_eagle3_srt.base.scope import is_a_users, new_request_id
 from sgl_eagle3_srt.base.status import Status
 from sgl_eagle3_srt.compat.protocols import Batch, Request, Scheduler
 from sgl_eagle3_srt.live.ranks import Ranks
@@ -27,35 +27,54 @@ from sgl_eagle3_srt.models.aux_hidden_states import logits_processors, states_am
 # Decoding waits while states are serialised, so they leave in portions.
 _PORTION_BYTES, _PIECE_TOKENS = 8 << 20, 64
 _ANOTHER_SERVER = "run `learn` against a server that both prefills and decodes"
+_DTYPE = torch.bfloat16
 
 
-class TeacherRequest(BaseModel):
+class Texts(BaseModel):
     input_ids: list[Annotated[list[int], Field(min_length=1)]] = Field(
         min_length=1, max_length=MOST_TEXTS
     )
+
+
+class AnswerRequest(Texts):
     max_new_tokens: int = Field(1, ge=1, le=MOST_TOKENS)
 
 
-class TeacherRoutes:
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+class StatesRequest(Texts):
+    starts: list[NonNegativeInt] | None = None
 
-    async def answer(self, texts: TeacherRequest) -> dict[str, Any]:
+
+class TeacherRoutes:
+    def __init__(self, ranks: Ranks, most_states: float = MOST_TOKENS) -> None:
+        self._ranks, self._most_states = ranks, most_states
+
+    async def answer(self, asked: AnswerRequest) -> dict[str, Any]:
         """Greedy answers that are neither counted nor recorded."""
-        replies = await self._generate(texts, [new_request_id() for _ in texts.input_ids])
+        if sum(map(len, asked.input_ids)) > MOST_TOKENS:
+            raise refusal(f"these texts hold more than {MOST_TOKENS} tokens", "send fewer at once")
+        requests = [new_request_id() for _ in asked.input_ids]
+        replies = await self._generate(requests, asked.input_ids, asked.max_new_tokens)
         return {"success": True, "output_ids": [reply["output_ids"] for reply in replies]}
 
-    async def hidden_states(self, texts: TeacherRequest) -> Response:
-        """The target's states at every token, as safetensors named 0, 1 and so on."""
-        requests = [new_request_id() for _ in texts.input_ids]
-        await self._ranks.ask("capture_states", requests=requests)
+    async def hidden_states(self, asked: StatesRequest) -> StreamingResponse:
+        """The target's states from each text's start on, as safetensors named 0, 1 and so on."""
+        texts = asked.input_ids
+        starts = [0] * len(texts) if asked.starts is None else asked.starts
+        rows = [len(text) - start for text, start in zip(texts, starts, strict=False)]
+        if len(starts) != len(texts) or min(rows) < 1:
+            raise refusal("`starts` does not fit the texts", "give each a position within it")
+        if sum(rows) > self._most_states:
+            raise refusal(f"that is over {self._most_states} states", "ask for fewer at once")
+        requests = [new_request_id() for _ in texts]
+        await self._ranks.ask("capture_states", starts=dict(zip(requests, starts, strict=True)))
         try:
-            await self._generate(TeacherRequest(input_ids=texts.input_ids), requests)
+            await self._generate(requests, texts, 1)
         finally:
             portions = await self._collect(requests)
-        stored = await asyncio.to_thread(_in_order, portions, requests, texts.input_ids)
+        parts = _as_safetensors(portions, dict(zip(requests, rows, strict=True)))
         is_busy = any(portion["is_busy"] for portion in portions)
-        return Response(stored, headers={BUSY_HEADER: str(int(is_busy))})
+        headers = {BUSY_HEADER: str(int(is_busy)), "content-length": str(sum(map(len, parts)))}
+        return StreamingResponse(map(memoryview, parts), headers=headers)
 
     async def _collect(self, requests: list[str]) -> list[dict[str, Any]]:
         portions: list[dict[str, Any]] = []
@@ -64,42 +83,46 @@ class TeacherRoutes:
             if not any(portion["has_more"] for portion in latest):
                 return portions
 
-    async def _generate(self, texts: TeacherRequest, requests: list[str]) -> Any:
+    async def _generate(self, requests: list[str], texts: list[list[int]], new_tokens: int) -> Any:
         manager = self._ranks.manager
         if get_disagg().disaggregation_mode != "null":
             raise refusal("a disaggregated server cannot read texts alone", _ANOTHER_SERVER)
-        if sum(map(len, texts.input_ids)) > MOST_TOKENS:
-            raise refusal(f"these texts hold more than {MOST_TOKENS} tokens", "send fewer at once")
-        vocabulary = range(manager.model_config.vocab_size)
-        if not all(token in vocabulary for text in texts.input_ids for token in text):
+        if min(map(min, texts)) < 0 or max(map(max, texts)) >= manager.model_config.vocab_size:
             raise refusal("a token is not in the target's vocabulary", "use its own tokenizer")
-        request = GenerateReqInput(
-            input_ids=texts.input_ids,
-            rid=requests,
-            cache_salt=requests,  # a cached prefix would not be computed
-            sampling_params={"temperature": 0, "max_new_tokens": texts.max_new_tokens},
-        )
+        settings = {"temperature": 0, "max_new_tokens": new_tokens}
+        request = GenerateReqInput(input_ids=texts, rid=requests, sampling_params=settings)
         try:
             return await anext(manager.generate_request(request))
         except ValueError as error:
             raise refusal(sanitized(error), "send shorter texts") from None
 
 
-def _in_order(portions: list[dict[str, Any]], requests: list[str], texts: list[list[int]]) -> bytes:
-    chunks: dict[str, dict[int, list[Tensor]]] = {}
-    for portion in portions:
-        for name, piece in sorted(safetensors.torch.load(portion["pieces"]).items()):
-            request, start, _ = name.split()
-            chunks.setdefault(request, {}).setdefault(int(start), []).append(piece.bfloat16())
-    found = {
-        request: torch.cat([torch.cat(parts, -1) for _, parts in sorted(by_start.items())])
-        for request, by_start in chunks.items()
-    }
-    if [len(found.get(request, ())) for request in requests] != list(map(len, texts)):
-        remedy = "use `sgl-eagle3 train --from HEAD`; --log-level debug may show the cause"
-        raise refusal("the server's prefill did not give all the hidden states", remedy)
-    stored: bytes = safetensors.torch.save({str(i): found[r] for i, r in enumerate(requests)})
-    return stored
+def _as_safetensors(portions: list[dict[str, Any]], rows: dict[str, int]) -> list[bytes]:
+    """A header and the pieces as they came, since the library would copy them all three times."""
+    pieces = [piece for portion in portions for piece in portion["pieces"]]
+    header, data, end = {}, list[bytes](), 0
+    for index, (request, count) in enumerate(rows.items()):
+        own = [piece for piece in pieces if piece["request"] == request]
+        if sum(piece["shape"][0] for piece in own) != count:
+            remedy = "train with --engine transformers; --log-level debug may show the cause"
+            raise refusal("the server's prefill did not give all the hidden states", remedy)
+        data += [piece["data"] for piece in own]
+        span = [end, end := end + sum(len(piece["data"]) for piece in own)]
+        header[index] = {
+            "dtype": "BF16",
+            "shape": [count, own[0]["shape"][1]],
+            "data_offsets": span,
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # aligns the tensors
+    return [len(text).to_bytes(8, "little") + text, *data]
+
+
+@dataclass
+class _Reading:
+    start: int
+    # The taps and the final states of a few tokens each, in the text's order.
+    pieces: deque[tuple[Tensor, ...]] = field(default_factory=deque)
 
 
 class StateCapture:
@@ -107,41 +130,44 @@ class StateCapture:
 
     def __init__(self, scheduler: Scheduler, status: Status) -> None:
         self._scheduler, self._status = scheduler, status
-        # For each request that is being read: the taps and final states of its pieces, by start.
-        self.wanted: dict[str, dict[int, tuple[Tensor, ...]]] = {}
+        self._readings: dict[str, _Reading] = {}
 
-    def capture_states(self, requests: list[str]) -> None:
+    def capture_states(self, starts: dict[str, int]) -> None:
         if not self._status.is_target_on_disk:
             raise refusal(
                 "the target's weights were updated in memory, so its files hold a stale lm_head",
                 "save the target, and load it with /update_weights_from_disk or a restart",
             )
-        self.wanted.update({request: {} for request in requests})
+        self._readings |= {request: _Reading(start) for request, start in starts.items()}
 
     def collect_states(self, requests: list[str]) -> dict[str, Any]:
-        """The next portion. The HTTP process asks until none is left, and joins the pieces."""
-        portion: dict[str, Tensor] = {}
-        room = _PORTION_BYTES
-        for request in filter(self.wanted.__contains__, requests):
-            while self.wanted[request] and room > 0:
-                start, parts = self.wanted[request].popitem()
-                portion |= {f"{request} {start} {i}": part.clone() for i, part in enumerate(parts)}
-                room -= sum(part.nbytes for part in parts)
-            if not self.wanted[request]:
-                del self.wanted[request]
+        """The next portion. The HTTP process asks until none is left."""
+        portion, room = [], _PORTION_BYTES
+        for request in filter(self._readings.__contains__, requests):
+            pieces = self._readings[request].pieces
+            while pieces and room > 0:
+                portion.append({"request": request} | _side_by_side(pieces.popleft()))
+                room -= len(portion[-1]["data"])
+            if not pieces:
+                del self._readings[request]
         return {
-            "pieces": safetensors.torch.save(portion),
-            "has_more": any(request in self.wanted for request in requests),
+            "pieces": portion,
+            "has_more": any(request in self._readings for request in requests),
             "is_busy": not self._scheduler.is_fully_idle(),
         }
 
+    def longest_cached_prefix(self, request: Request, usual: int) -> int:
+        """What the cache serves is not computed, and so has no states."""
+        reading = self._readings.get(request.rid)
+        return min(usual, reading.start) if reading else usual
+
     @contextlib.contextmanager
-    def reading(self, batch: Batch) -> Iterator[None]:
+    def prefilling(self, batch: Batch) -> Iterator[None]:
+        for request in batch.reqs:
+            if not is_a_users(request):
+                request.skip_radix_cache_insert = True  # it would push users' prefixes out
         with contextlib.ExitStack() as hooks:
-            ours = [each for each in batch.reqs if each.rid in self.wanted]
-            if ours and batch.forward_mode.is_extend():
-                for request in ours:
-                    request.skip_radix_cache_insert = True  # it would push users' prefixes out
+            if any(request.rid in self._readings for request in batch.reqs):
                 chunks = list(zip(batch.reqs, batch.prefix_lens, batch.extend_lens, strict=True))
                 # Prefill graphs leave the logits to Python, so this hook runs under them too.
                 for part in self._logits_processors():
@@ -158,12 +184,15 @@ class StateCapture:
     def _keep(self, chunks: list[tuple[Request, int, int]], inputs: tuple[Any, ...]) -> None:
         try:
             parts, row = states_among(inputs), 0
-            for request, start, length in chunks:
-                if request.rid in self.wanted:
-                    copies = (_to_host(part[row : row + length]) for part in parts)
-                    pieces = zip(*(each.split(_PIECE_TOKENS) for each in copies), strict=True)
-                    starts = itertools.count(start, _PIECE_TOKENS)
-                    self.wanted[request.rid].update(zip(starts, pieces, strict=False))
+            for request, done, length in chunks:
+                reading = self._readings.get(request.rid)
+                # A mixed chunk may also hold a step past the text's end.
+                if reading and reading.start - length < done < len(request.origin_input_ids):
+                    if done <= reading.start:  # a retracted request starts over
+                        reading.pieces.clear()
+                    rows = slice(row + max(0, reading.start - done), row + length)
+                    copies = (_to_host(part[rows]).split(_PIECE_TOKENS) for part in parts)
+                    reading.pieces.extend(zip(*copies, strict=True))
                 row += length
         except Exception:  # users' requests share this batch, and the route will find nothing
             logger.debug("cannot read the hidden states", exc_info=True)
@@ -172,3 +201,10 @@ class StateCapture:
 def _to_host(states: Tensor) -> Tensor:
     """A copy on a CPU too, where the next step may reuse the buffer."""
     return states.contiguous().to("cpu", non_blocking=True, copy=True)
+
+
+def _side_by_side(parts: tuple[Tensor, ...]) -> dict[str, Any]:
+    rows, width = len(parts[0]), sum(part.shape[1] for part in parts)
+    data = bytearray(rows * width * _DTYPE.itemsize)
+    torch.cat(parts, -1, out=torch.frombuffer(data, dtype=_DTYPE).view(rows, width))
+    return {"shape": [rows, width], "data": data}

@@ -8,8 +8,9 @@ from typing import Any
 from sglang.srt.runtime_context import get_model
 
 from sgl_eagle3_srt.base.status import Status, status_of
+from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around
-from sgl_eagle3_srt.compat.protocols import Batch, Scheduler, StepResult
+from sgl_eagle3_srt.compat.protocols import Batch, Request, Scheduler, StepResult
 from sgl_eagle3_srt.live import traffic
 from sgl_eagle3_srt.live.hidden_states import StateCapture, TeacherRoutes
 from sgl_eagle3_srt.live.monitor import Monitor
@@ -48,7 +49,7 @@ def in_http_server(original: Callable[[Any], None], manager: Any) -> None:
     ranks.route("GET", status)
     endpoints: list[Endpoint] = [swaps.swap, swaps.rollback, pause, resume]
     if traffic.limits_of(manager.server_args):
-        endpoints += [teacher.answer, teacher.hidden_states]
+        endpoints += [teacher.answer, teacher.hidden_states, *traffic.routes(ranks)]
     for endpoint in endpoints:
         ranks.route("POST", endpoint)
 
@@ -73,6 +74,7 @@ def in_scheduler(original: Callable[[Any], None], scheduler: Scheduler) -> None:
         actions.offer(_capture.capture_states, _capture.collect_states)
         if _monitor.speaks:
             _traffic = traffic.Traffic(scheduler.model_config, status, limits)
+            actions.offer(_traffic.start_reading, _traffic.finish_reading)
     _monitor.publish()
 
 
@@ -80,10 +82,16 @@ def in_scheduler(original: Callable[[Any], None], scheduler: Scheduler) -> None:
 def run_batch(
     original: Callable[..., Any], scheduler: Scheduler, batch: Batch, *a: Any, **kw: Any
 ) -> Any:
-    if not (_capture and _capture.wanted):
+    if not (_capture and batch.forward_mode.is_extend()):
         return original(scheduler, batch, *a, **kw)
-    with _capture.reading(batch):
+    with _capture.prefilling(batch):
         return original(scheduler, batch, *a, **kw)
+
+
+@Around(f"{versions.REQUEST}._compute_max_prefix_len", "input_len")
+def limit_prefix(original: Callable[..., int], request: Request, input_len: int) -> int:
+    usual = original(request, input_len)
+    return _capture.longest_cached_prefix(request, usual) if _capture else usual
 
 
 @Around("srt.managers.scheduler.Scheduler.process_batch_result", "batch result")

@@ -1,21 +1,31 @@
-"""--eagle3-record: hands each finished request's tokens to the thread that writes them."""
+"""--eagle3-record: hands finished requests to the thread that keeps them, and gives them out."""
 
+import asyncio
+import os
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
+
+from fastapi import Response
+from pydantic import BaseModel, Field
 
 from sgl_eagle3.check import Finding
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.findings import refusal
 from sgl_eagle3.traffic.recorder import Limits, Recorder
 from sgl_eagle3.traffic.segments import Exchange
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.reporting import log_findings, logger
-from sgl_eagle3_srt.base.scope import is_a_users
+from sgl_eagle3_srt.base.scope import is_a_users, new_request_id
 from sgl_eagle3_srt.base.status import Status, status_of
 from sgl_eagle3_srt.compat.hooks import Around
 from sgl_eagle3_srt.compat.protocols import Request
+from sgl_eagle3_srt.live.ranks import Endpoint, Ranks
 
 _FAULT = "record-failed"
+_POLL_SECONDS, _READ_SECONDS = 0.005, 30
 
 
 @Around("srt.server_args.ServerArgs.check_server_args")
@@ -31,9 +41,44 @@ def check_flags(original: Callable[[Any], None], server_args: Any) -> None:
 
 
 def limits_of(server_args: Any) -> Limits | None:
-    folder = flags.folder(server_args, "record")
+    if not (place := flags.given(server_args, "record")):
+        return None
+    folder = None if place == "memory" else Path(os.path.expanduser(place)).absolute()
     mib, hours = (flags.amount(server_args, name) for name in ("record_mib", "record_hours"))
-    return Limits(folder, int(mib * 2**20), hours * 3600) if folder else None
+    return Limits(folder, int(mib * 2**20), hours * 3600)
+
+
+class Page(BaseModel):
+    segment: str = Field(max_length=100)
+    end: int = Field(ge=0, lt=1 << 40)
+
+
+def routes(ranks: Ranks) -> list[Endpoint]:
+    """Every replica reads for itself, since its memory or its node's disk is its own."""
+
+    async def read(**page: Any) -> list[Any]:
+        ticket = new_request_id()
+        await ranks.ask("start_reading", ticket=ticket, page=page)
+        replies = []
+        while True:
+            replies += (latest := await ranks.ask("finish_reading", ticket=ticket))
+            if not any(reply.get("is_pending") for reply in latest):
+                break
+            await asyncio.sleep(_POLL_SECONDS)
+        if fault := next((reply["fault"] for reply in replies if "fault" in reply), None):
+            raise refusal(f"the recording cannot be read: {fault}", "mend its folder")
+        return [reply["result"] for reply in replies if "result" in reply]
+
+    async def traffic() -> dict[str, Any]:
+        """The recording's segments. Replicas that share a folder list the same ones."""
+        by_name = {segment[0]: segment for listed in await read() for segment in listed}
+        return {"success": True, "segments": list(by_name.values())}
+
+    async def traffic_page(page: Page) -> Response:
+        """The bytes of a segment that stand just before `end`, or none if it is gone."""
+        return Response(max(await read(name=page.segment, end=page.end), key=len))
+
+    return [traffic, traffic_page]
 
 
 class Traffic:
@@ -44,6 +89,28 @@ class Traffic:
         target = f"{config.num_hidden_layers}x{config.hidden_size}, {config.vocab_size} tokens"
         self._recorder = Recorder(limits, target, self._report)
         status.sections.append(lambda: {"recording": self._recorder.to_json()})
+        self._reading_thread = ThreadPoolExecutor(1, "sgl-eagle3-read")  # no step waits for a disk
+        self._readings: dict[str, tuple[Future[Any], float]] = {}
+
+    def start_reading(self, ticket: str, page: dict[str, Any]) -> None:
+        """That page, or else the list of segments."""
+        reader = self._recorder.reader
+        task = self._reading_thread.submit(reader.page if page else reader.segments, **page)
+        self._readings[ticket] = task, time.monotonic() + _READ_SECONDS
+
+    def finish_reading(self, ticket: str) -> dict[str, Any]:
+        """Empty once it has answered, since the question is repeated until all replicas have."""
+        if ticket not in self._readings:
+            return {}
+        task, deadline = self._readings[ticket]
+        if not task.done() and time.monotonic() < deadline:
+            return {"is_pending": True}
+        del self._readings[ticket]
+        try:
+            return {"result": task.result(timeout=0)}
+        except (OSError, UserError) as error:  # a timeout is an OSError
+            task.cancel()
+            return {"fault": sanitized(error) or "its disk does not answer"}
 
     def recordable(self, requests: list[Request]) -> list[Request]:
         return [each for each in requests if not each.finished() and _is_plain_text(each)]
@@ -51,7 +118,7 @@ class Traffic:
     def record_finished(self, requests: list[Request]) -> None:
         for request in requests:
             is_whole = request.finished() and request.finished_reason.to_json()["type"] != "abort"
-            if is_whole and is_a_users(request):
+            if is_whole and is_a_users(request) and _may_be_recorded(request):
                 prompt, answer = request.origin_input_ids[:], request.output_ids_through_stop[:]
                 self._recorder.add(Exchange(time.time(), prompt, answer))
 
@@ -62,6 +129,12 @@ class Traffic:
             remedy = "make the folder writable, or make room on its disk; recording then resumes"
             self._status.findings.append(finding := Finding(_FAULT, "warning", message, remedy))
             log_findings([finding])
+
+
+def _may_be_recorded(request: Request) -> bool:
+    """Any value but true declines, since "false" or 0 can hardly mean consent."""
+    given = request.sampling_params.custom_params
+    return not isinstance(given, dict) or given.get("eagle3_record") in (None, True)
 
 
 def _is_plain_text(request: Request) -> bool:

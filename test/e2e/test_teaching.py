@@ -1,0 +1,96 @@
+"""What `learn` fetches from a real server: its target's hidden states, and its recording."""
+
+import re
+
+import httpx
+import pytest
+import safetensors.torch
+import torch
+
+from sgl_eagle3.findings import Refusal
+from sgl_eagle3.servers.connection import MOST_TOKENS, AdminClient
+from support import eagle, tiny
+from support.eagle import ADMIN, flags
+from support.operating import answer, unchanged_replies, until
+
+slow = pytest.mark.slow
+
+
+def assert_states(admin, head, texts, starts):
+    stored = safetensors.torch.load(admin.hidden_states(texts, starts)[0])
+    for index, (text, start) in enumerate(zip(texts, starts, strict=True)):
+        taps, _ = head.target.states(torch.tensor([text]), head.plan.taps)
+        found = stored[str(index)]
+        torch.testing.assert_close(found[:, : head.plan.fc_in], taps[0, start:].bfloat16())
+        assert found.shape[1] == head.plan.fc_in + tiny.HIDDEN
+
+
+def assert_the_cache_serves_up_to_the_start(server, admin, head):
+    def prefilled(kind):
+        return sum(map(int, re.findall(rf"#{kind}-token: (\d+)", server.log[logged:])))
+
+    text, unseen = [7, *tiny.prompts(149)[0]], [8, *tiny.prompts(49)[0]]
+    answer(server, [text], 4)
+    logged = len(server.log)
+    assert_states(admin, head, [text], [100])
+    until(lambda: prefilled("new") + prefilled("cached") == 150)
+    assert prefilled("new") == 51  # under EAGLE the cache matches pairs of tokens
+
+    assert_states(admin, head, [unseen, text[:40] + unseen], [45, 70])
+    admin.act("answer", input_ids=[unseen], max_new_tokens=3)
+    assert answer(server, [unseen], 1)[0]["meta_info"]["cached_tokens"] == 0
+
+
+def assert_gives_its_traffic(server, admin):
+    def written():
+        return sum(each["recording"]["written"] for each in eagle.statuses(server))
+
+    until(lambda: written() == sum(s["recording"]["finished"] for s in eagle.statuses(server)))
+    before, prompts = written(), [[9, 9, number] for number in range(6)]
+    answers = [answer(server, [prompt], 5)[0]["output_ids"] for prompt in prompts]
+    until(lambda: written() == before + 6)
+    traffic = admin.traffic()
+    answer(server, [[1, 2, 3]], 5)
+    until(lambda: written() == before + 7)
+    kept = [(each.prompt, each.answer) for each in traffic]
+    assert kept[5::-1] == list(zip(prompts, answers, strict=True)) and len(kept) == before + 6
+    for route in ("traffic", "traffic_page"):
+        assert httpx.post(f"{server.url}/eagle3/{route}", json={}).status_code == 401
+
+
+@pytest.mark.both_versions
+@pytest.mark.parametrize(
+    ("more", "env", "place"),
+    [
+        (("--enable-mixed-chunk",), {"TEST_OVERLAP": "1"}, "memory"),
+        pytest.param(("--tp-size", 2, "--disable-radix-cache"), {}, None, marks=slow),
+        pytest.param(eagle.dp_attention(), {}, None, marks=slow),
+    ],
+    ids=["overlap", "two-ranks", "dp-attention"],
+)
+def test_the_server_gives_its_states_and_its_traffic(launch, head_of, tmp_path, more, env, place):
+    head = head_of("qwen3_moe" if "--attn-dp-size" in more else "llama")
+    target, texts = head.target, tiny.prompts(70, 3, 33, 70)
+    more += ("--chunked-prefill-size", 32, "--eagle3-record", place or tmp_path)
+    with launch(*flags(target, head), *ADMIN, *more, env=env) as server:
+        admin = AdminClient(server.url, ADMIN[1])
+        answer(server, texts[:1], 1)  # what is cached past a start must be computed all the same
+        with unchanged_replies(server, tiny.prompts(5, 6), 60):
+            assert_states(admin, head, texts, [0, 2, 32, 41])
+        until(lambda: not admin.hidden_states(texts)[1])
+        if "--tp-size" not in more:
+            assert_the_cache_serves_up_to_the_start(server, admin, head)
+        assert_gives_its_traffic(server, admin)
+
+        many = [texts[0] * 4] * 64
+        assert sum(map(len, many)) > MOST_TOKENS
+        for bad in ([[10**6]], [[-1]], [[1] * 600], many):
+            with pytest.raises(Refusal):
+                admin.hidden_states(bad)
+        for starts in ([2], [], [0, 0]):
+            with pytest.raises(Refusal, match="starts"):
+                admin.hidden_states([[1, 2]], starts)
+        if "--tp-size" not in more:
+            answer(server, many[:1], 1)
+            assert len(safetensors.torch.load(admin.hidden_states(many, [279] * 64)[0])) == 64
+        eagle.assert_lossless(server, target)
