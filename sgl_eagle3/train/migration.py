@@ -1,4 +1,4 @@
-"""Takes over the runs that were stored before there was a run.json."""
+"""Takes over the runs and checkpoints that earlier releases stored under other names."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from sgl_eagle3.train.storage import write_run
 from sgl_eagle3.train.workspace import digest
 
 _FIRST_PROMPT_LIMIT = 512
-# A checkpoint was named by the repr of its Plan, which had these fields.
+# The first checkpoints were named by the repr of their Plan, which had these fields.
 _PLAN_FIELDS = """
     hidden_size intermediate_size heads kv_heads head_dim layers vocab_size draft_vocab_size
     target_hidden_size target_layers taps taps_from rms_norm_eps rope_theta rope_scaling
@@ -25,7 +25,7 @@ _PLAN_FIELDS = """
 def adopt_run(
     work: Path, asked: Settings, target: str, taps: tuple[int, ...], chats: list[Conversation]
 ) -> None:
-    """Makes `work` of the folder that the same command wrote then, if there is one."""
+    """Makes `work` of the folder that the same command wrote before there was a run.json."""
     limit = asked.max_prompt_tokens
     first = replace(
         asked,
@@ -44,12 +44,15 @@ def adopt_run(
             return
 
 
-def adopt_checkpoint(path: Path, plan: Plan, rest: tuple[Any, ...]) -> None:
-    """`rest` is what named a checkpoint beside its Plan."""
+def adopt_checkpoint(path: Path, plan: Plan, run: tuple[Any, ...]) -> None:
+    """`run` is what names a checkpoint beside its Plan: a Recipe, which had two more fields."""
+    recipe, *rest = run
+    longer = repr(recipe).replace("copying_start=", "muon=True, silent_start=True, copying_start=")
     fields = ", ".join(f"{name}={getattr(plan, name)!r}" for name in _PLAN_FIELDS.split())
-    earlier = path.with_name(f"fit-{digest(_Verbatim(f'Plan({fields})'), *rest)}.pt")
-    if earlier.exists():
-        earlier.rename(path)
+    for head in (_Verbatim(f"Plan({fields})"), plan.draft_vocab_size):
+        earlier = path.with_name(f"fit-{digest(head, _Verbatim(longer), *rest)}.pt")
+        if earlier.exists():
+            earlier.rename(path)
 
 
 class _Verbatim(str):

@@ -72,8 +72,6 @@ class Recipe:
     epochs: int = 4
     learning_rate: float = 7e-3
     weight_decay: float = 0.1
-    muon: bool = True  # for matrices; else AdamW
-    silent_start: bool = True  # the layer starts out adding no noise to the residual stream
     copying_start: bool = True  # attending to a token raises its logit; see `start_copying`
     pointing_loss: float = 0.5
     sharp_share: float = 0.5

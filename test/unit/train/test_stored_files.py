@@ -80,6 +80,12 @@ def test_an_interrupted_run_resumes_with_the_same_command(resume, words, resumed
     assert again == files and "%  loss" not in said
 
 
+def test_a_checkpoint_resumes_under_the_name_that_a_longer_recipe_gave_it(resume):
+    [stored] = resume.folder.glob("plain/work/*/fit-*")
+    stored.rename(stored.with_name("fit-0fd5c4617cc6.pt"))
+    assert re.findall(r"(\d+)%  loss", resume("plain")[0])[0] == "64"
+
+
 def test_a_run_keeps_the_prompt_limit_that_it_began_with_until_one_is_given(resume):
     for _ in range(2):
         assert "resuming with --max-prompt-tokens 512" in resume("plain")[0]
