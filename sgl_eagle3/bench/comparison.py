@@ -8,6 +8,7 @@ from statistics import mean
 from sgl_eagle3.bench.contenders import OTHER, OURS, Contender, served_tree, speculation, started
 from sgl_eagle3.bench.context import builtin_text, check_room, with_context
 from sgl_eagle3.bench.figures import Figures, head_difference, summarize
+from sgl_eagle3.bench.replay import requests_of
 from sgl_eagle3.bench.report import Report
 from sgl_eagle3.bench.turns import (
     Engine,
@@ -19,7 +20,9 @@ from sgl_eagle3.bench.turns import (
     waiting_for,
 )
 from sgl_eagle3.prompts import Conversation
-from sgl_eagle3.servers.client import Client
+from sgl_eagle3.prompts.messages import Json
+from sgl_eagle3.prompts.recorded import tokens_of
+from sgl_eagle3.servers.client import Client, Rejected, Replayed
 from sgl_eagle3.servers.server import Server, ServerFailed, Spawn, wait_until_ready
 
 Cell = tuple[str, int]  # a kind of answer, and a concurrency
@@ -32,12 +35,13 @@ class Comparison:
         concurrencies: Sequence[int],
         report: Report,
         context_text: str | None = None,
+        given: Json | None = None,  # the user's flags for sampling, which win over a log's
     ) -> None:
         self.report = report
         self.loads: dict[Cell, Load] = {}
         self.shapes: dict[str, str | None] = {}  # of the server that now has each name
         self._conversations, self._concurrencies = conversations, concurrencies
-        self._context_text = context_text
+        self._context_text, self._given = context_text, given or {}
         self._longest_request = 0
         self._turns: defaultdict[Cell, dict[str, list[Turn]]] = defaultdict(dict)
         self._figures: defaultdict[Cell, dict[str, Figures]] = defaultdict(dict)
@@ -75,13 +79,19 @@ class Comparison:
         if report.context_tokens:
             text = builtin_text() if self._context_text is None else self._context_text
             conversations = with_context(baseline, conversations, text, report.context_tokens)
-        prompts = [baseline.tokenize(conversation) for conversation in conversations]
-        report.mean_prompt_tokens = mean(map(len, prompts))
-        if report.context_tokens:
-            self._longest_request = max(map(len, prompts)) + report.max_new_tokens
+        usual, rejections = Request([], report.max_new_tokens, report.sampling), list[Rejected]()
+        requests = list(requests_of(baseline, conversations, usual, self._given, rejections))
+        if report.context_tokens and requests:
+            self._longest_request = max(len(each.prompt) + each.max_new_tokens for each in requests)
             check_room(baseline, self._longest_request)
-        requests = [Request(each, report.max_new_tokens, report.sampling) for each in prompts]
-        kinds = sort_by_answer(baseline, requests)
+        if not (kinds := sort_by_answer(baseline, requests, rejections)):
+            raise rejections[0]
+        served = [request for members in kinds.values() for request in members]
+        report.mean_prompt_tokens = mean(len(each.prompt) for each in served)
+        report.max_new_tokens = max(each.max_new_tokens for each in requests)
+        report.replayed = sum(isinstance(each.sampling, Replayed) for each in served)
+        report.recorded = any(each and each.target for each in map(tokens_of, conversations))
+        report.rejected = [rejection.message for rejection in rejections]
         report.prompts = {kind: len(members) for kind, members in kinds.items()}
         self.loads = {
             (kind, concurrency): Load(members, concurrency, report.repeats)
@@ -120,6 +130,4 @@ class Comparison:
         self._turns[cell] |= by_engine
         for name, turns in by_engine.items():
             figures = summarize(turns, self.baseline(cell), *cell)
-            if not self.report.sampling.is_greedy:
-                figures = replace(figures, equal_outputs=None)
             self._figures[cell][name] = replace(figures, shape=self.shapes.get(name))

@@ -55,7 +55,7 @@ def with_context(
     server: Client, conversations: Sequence[Conversation], text: str, tokens: int
 ) -> list[Conversation]:
     """Each passage starts elsewhere in the text, so none is found in the prefix cache."""
-    if any("templated" in conversation[-1] for conversation in conversations):
+    if any(conversation[-1].keys() & {"templated", "tokens"} for conversation in conversations):
         raise UserError(
             "a context cannot be put before a prompt that is templated already",
             "give the prompts as messages, or leave out --context-tokens",
@@ -71,10 +71,13 @@ def with_context(
     stride = (len(ids) - tokens) // max(1, len(conversations) - 1)
     starts = (stride * number for number in range(len(conversations)))
     passages = server.detokenize([ids[start : start + tokens] for start in starts])
-    return [
-        [*earlier, Message(role="user", content=passage), _ACKNOWLEDGEMENT, question]
-        for passage, (*earlier, question) in zip(passages, conversations, strict=True)
-    ]
+    chats = []
+    for passage, (*earlier, question) in zip(passages, conversations, strict=True):
+        first = question.copy()  # the first message carries the tools and the settings
+        first["content"] = passage
+        first.pop("parts", None)
+        chats.append([*earlier, first, _ACKNOWLEDGEMENT, question])
+    return chats
 
 
 def check_context_length(target: Path, launch_flags: Sequence[str], tokens: int) -> None:

@@ -101,7 +101,8 @@ class Figures(Speed):
     acceptance_by_position: list[float]
     tokens: int
     outputs: int
-    equal_outputs: int | None  # None for sampled answers
+    equal_outputs: int | None  # of those that were not sampled, if there are any
+    sampled_outputs: int = 0
     shape: str | None = None  # of its drafts
 
 
@@ -117,6 +118,8 @@ def summarize(
         for each in answers
         if len(each.token_ids) > 1
     ]
+    pairs = zip(answers, expected, strict=True)
+    equal = [own.token_ids == other.token_ids for own, other in pairs if not own.is_sampled]
     return Figures(
         **vars(speed_of(turns, baseline)),
         server=turns[0].engine,
@@ -129,9 +132,8 @@ def summarize(
         acceptance_by_position=_acceptance_by_position(answers),
         tokens=sum(turn.tokens for turn in turns),
         outputs=len(answers),
-        equal_outputs=sum(
-            a.token_ids == b.token_ids for a, b in zip(answers, expected, strict=True)
-        ),
+        equal_outputs=sum(equal) if equal else None,
+        sampled_outputs=len(answers) - len(equal),
     )
 
 

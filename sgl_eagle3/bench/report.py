@@ -54,6 +54,9 @@ class Report:
     sampling: Sampling = GREEDY
     context_tokens: int = 0
     mean_prompt_tokens: float = 0  # with the context and the chat template
+    replayed: int = 0  # requests with a log's own settings, where the flags give none
+    recorded: bool = False
+    rejected: list[str] = field(default_factory=list)  # why the baseline did, for each request
     results: list[Figures] = field(default_factory=list)  # the baseline first, at each load
     speculation: dict[str, dict[str, Any]] = field(default_factory=dict)  # from /server_info
     not_started: dict[str, str] = field(default_factory=dict)  # and why
@@ -132,20 +135,27 @@ def _table(
 
 
 def _details(figures: Figures) -> list[str]:
+    compared = figures.outputs - figures.sampled_outputs
     return [
         f"{figures.first_token_ms:.0f}",
         f"{figures.per_token_ms:.1f}" if figures.per_token_ms else "-",
         f"{figures.accept_length:.2f}" if figures.accept_length else "-",
-        "-" if figures.equal_outputs is None else f"{figures.equal_outputs}/{figures.outputs}",
+        "-" if figures.equal_outputs is None else f"{figures.equal_outputs}/{compared}",
     ]
 
 
 def _method(report: Report) -> Iterator[str]:
     order = "in turns" if report.side_by_side else "one after the other"
     length = f"up to {report.max_new_tokens} new tokens each"
-    yield f"{report.sampling}, {length}; the servers ran {order}."
-    if not report.sampling.is_greedy:
-        yield "Sampled answers differ, so they are not compared; each server wrote as many tokens."
+    logged = f"{report.replayed} requests as logged, but for your flags"
+    yield f"{logged if report.replayed else report.sampling}, {length}; the servers ran {order}."
+    if any(figures.sampled_outputs for figures in report.results):
+        alike = "each server wrote as many tokens" + ", schemas allowing" * bool(report.replayed)
+        yield f"Sampled answers differ, so they are not compared; {alike}."
+    if report.recorded:
+        yield "A recording holds no sampling or schemas. Give --temperature if your users sample."
+    if report.rejected:
+        yield f"Left out {len(report.rejected)} requests. Of the first, {report.rejected[0]}"
     if report.context_tokens:
         mean = f"{report.mean_prompt_tokens:.0f} in all on average"
         yield f"Each prompt had {report.context_tokens} tokens of earlier context, and {mean}."

@@ -6,8 +6,9 @@ SGLang's bench_serving suits one server, and compares no token ids.
 import contextlib
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Protocol, TypeVar
@@ -16,7 +17,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn, track
 from rich.text import Text
 
-from sgl_eagle3.servers.client import GREEDY, Answer, Sampling, TokenIds
+from sgl_eagle3.servers.client import GREEDY, Answer, Rejected, Sampling, TokenIds
 
 MAX_NEW_TOKENS = 128
 _WARM_UP_TOKENS = 24
@@ -45,6 +46,11 @@ class Request:
     prompt: TokenIds
     max_new_tokens: int = MAX_NEW_TOKENS
     sampling: Sampling = GREEDY
+    chat: int = 0
+    turn: int = 0  # it is sent once its chat's earlier turns are answered
+
+    def send(self, engine: Engine, salt: str) -> Answer:
+        return engine.answer(self.prompt, self.max_new_tokens, salt, self.sampling)
 
     def capped(self, tokens: int) -> "Request":
         return replace(self, max_new_tokens=min(tokens, self.max_new_tokens))
@@ -69,7 +75,14 @@ class Load:
         turns = max(1, count // wanted)
         total = max(count, self.concurrency)
         edges = [total * turn // turns for turn in range(turns + 1)]
-        return [[self.requests[at % count] for at in range(*span)] for span in pairwise(edges)]
+        requests = _interleaved(self.requests, wanted)
+        return [[requests[at % count] for at in range(*span)] for span in pairwise(edges)]
+
+
+def _interleaved(requests: Sequence[Request], chats: int) -> list[Request]:
+    """So many chats go on side by side, or their turns would only wait for each other."""
+    order = {chat: at for at, chat in enumerate(dict.fromkeys(each.chat for each in requests))}
+    return sorted(requests, key=lambda each: (order[each.chat] // chats, each.turn, each.chat))
 
 
 @dataclass(frozen=True)
@@ -116,14 +129,26 @@ def take_turns(engines: Sequence[Engine], load: Load, description: str) -> dict[
 def _answers(
     engine: Engine, requests: Sequence[Request], concurrency: int, salt: str
 ) -> Iterator[Answer]:
+    return _in_flight(lambda request: request.send(engine, salt), requests, concurrency)
+
+
+def _in_flight(
+    send: Callable[[Request], T], requests: Sequence[Request], concurrency: int
+) -> Iterator[T]:
     """Keeps `concurrency` requests in flight until they run out."""
 
-    def send(request: Request) -> Answer:
-        return engine.answer(request.prompt, request.max_new_tokens, salt, request.sampling)
+    def send_after(earlier: list[Future[T]], request: Request) -> T:
+        wait(earlier)
+        return send(request)
 
-    pool = ThreadPoolExecutor(concurrency)
+    pool, futures = ThreadPoolExecutor(concurrency), []
+    chats: defaultdict[int, list[tuple[int, Future[T]]]] = defaultdict(list)
     try:
-        yield from pool.map(send, requests)
+        for request in requests:
+            earlier = [future for turn, future in chats[request.chat] if turn < request.turn]
+            futures.append(pool.submit(send_after, earlier, request))
+            chats[request.chat].append((request.turn, futures[-1]))
+        yield from (future.result() for future in futures)
     finally:  # Ctrl-C must not wait for the answers
         pool.shutdown(wait=False, cancel_futures=True)
 
@@ -139,16 +164,31 @@ def loops(answer: TokenIds) -> bool:
     return len(phrases) - len(set(phrases)) > _MOST_REPEATED * len(phrases)
 
 
-def sort_by_answer(engine: Engine, requests: Sequence[Request]) -> dict[str, list[Request]]:
+def sort_by_answer(
+    engine: Engine, requests: Sequence[Request], rejections: list[Rejected] | None = None
+) -> dict[str, list[Request]]:
     """The kinds that occur, the ordinary first. A sampled request keeps this answer's length."""
-    arriving = _answers(engine, requests, _SORTING_CONCURRENCY, new_salt())
+    requests, salt = _interleaved(requests, _SORTING_CONCURRENCY), new_salt()
+
+    def send(request: Request) -> Answer | None:
+        try:
+            return request.send(engine, salt)
+        except Rejected as rejection:
+            if rejections is None:
+                raise
+            rejections.append(rejection)
+            return None
+
+    arriving = _in_flight(send, requests, _SORTING_CONCURRENCY)
     answers = list(_counted(arriving, "Answering each prompt once", len(requests)))
     kinds: dict[str, list[Request]] = {ORDINARY: [], LOOPING: []}
     for request, answer in zip(requests, answers, strict=True):
-        if not request.sampling.is_greedy:
+        if answer is None:
+            continue
+        if answer.is_sampled:
             # A server that happened to draw longer answers would spread its prefills further.
             endless = replace(request.sampling, ignore_eos=True)
-            request = Request(request.prompt, len(answer.token_ids), endless)
+            request = replace(request, max_new_tokens=len(answer.token_ids), sampling=endless)
         kinds[LOOPING if loops(answer.token_ids) else ORDINARY].append(request)
     return {kind: members for kind, members in kinds.items() if members}
 

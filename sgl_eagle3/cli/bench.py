@@ -5,6 +5,7 @@ import contextlib
 import json
 import sys
 from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -16,6 +17,7 @@ from sgl_eagle3.launch.options import redacted
 if TYPE_CHECKING:
     from sgl_eagle3.bench.comparison import Comparison
     from sgl_eagle3.bench.contenders import Shape
+    from sgl_eagle3.prompts import Conversation
 
 TAKES_LAUNCH_FLAGS = True
 
@@ -26,7 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("head", nargs="?", metavar="HEAD", help="its EAGLE3 head: a folder or Hugging Face id")
     add("--against", metavar="OTHER_HEAD", help="compare HEAD with this head, on the same prompts")
     add("--url", type=_url, nargs="+", help="measure running servers instead, the baseline first")
-    add("--prompts", metavar="FILE", help="a file or a Hub dataset (default: a built-in set)")
+    add(
+        "--prompts",
+        metavar="FILE",
+        help="a file, a recording or a Hub dataset (default: a built-in set)",
+    )
     add("--limit", type=positive, metavar="N", help="use the first N prompts only")
     add(
         "--concurrency",
@@ -35,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N,...",
         help="requests in flight; one measurement for each (default: 1)",
     )
-    add("--max-new-tokens", type=positive, default=128, metavar="N", help="(default: 128)")
-    add("--temperature", type=amount, default=0, metavar="T", help="(default: 0, which is greedy)")
+    add("--max-new-tokens", type=positive, metavar="N", help="(default: a log's, or 128)")
+    add("--temperature", type=amount, metavar="T", help="(default: a log's, or 0 for greedy)")
     add("--top-p", type=share, metavar="P", help="with --temperature")
     add("--top-k", type=positive, metavar="K", help="with --temperature")
     add("--context-tokens", type=positive, metavar="N", help="earlier context before each prompt")
@@ -71,23 +77,25 @@ def run(args: argparse.Namespace) -> int:
     from sgl_eagle3.bench.comparison import Comparison
     from sgl_eagle3.bench.context import read_context
     from sgl_eagle3.bench.report import Report, print_report
-    from sgl_eagle3.prompts import builtin_prompts, read_prompts
+    from sgl_eagle3.bench.turns import MAX_NEW_TOKENS
     from sgl_eagle3.servers.client import Sampling
 
     _check_usage(args)
     if args.plot:
         from sgl_eagle3.bench.plot import plot  # now, in case its extra is missing
 
-    conversations = builtin_prompts() if args.prompts is None else read_prompts(args.prompts)
+    conversations = _conversations(args)
     context = read_context(args.context_file) if args.context_file else None
     report = Report(
-        max_new_tokens=args.max_new_tokens,
+        max_new_tokens=args.max_new_tokens or MAX_NEW_TOKENS,
         repeats=args.repeats,
         side_by_side=True,
-        sampling=Sampling(args.temperature, args.top_p or 1, args.top_k or -1),
+        sampling=Sampling(args.temperature or 0, args.top_p or 1, args.top_k or -1),
         context_tokens=args.context_tokens or 0,
     )
-    comparison = Comparison(conversations[: args.limit], args.concurrency, report, context)
+    names = ("max_new_tokens", "temperature", "top_p", "top_k")
+    chosen = {name: value for name in names if (value := getattr(args, name)) is not None}
+    comparison = Comparison(conversations, args.concurrency, report, context, chosen)
     (_measure_running if args.url else _launch_and_measure)(comparison, args)
     if args.json:
         flags = redacted(args.launch_flags)
@@ -109,6 +117,43 @@ def run(args: argparse.Namespace) -> int:
         found = f"{speed} at concurrency {figures.concurrency}"
         print(f"error: {found} is below --min-speedup {args.min_speedup:g}", file=sys.stderr)
     return int(bool(slow))
+
+
+def _conversations(args: argparse.Namespace) -> list["Conversation"]:
+    """One for each request. A passage of context stands in for earlier turns."""
+    from sgl_eagle3.bench.replay import each_turn
+    from sgl_eagle3.prompts import builtin_prompts, read_prompts
+    from sgl_eagle3.prompts.logged import to_request
+    from sgl_eagle3.prompts.recorded import of_target, tokens_of
+
+    if args.prompts is None:
+        return builtin_prompts()[: args.limit]
+    chats = read_prompts(args.prompts, not args.context_tokens, to_request)
+    if any(map(tokens_of, chats)):
+        chats = of_target(chats, *_target_sizes(args))
+    return list(islice(each_turn(chats), args.limit))
+
+
+def _target_sizes(args: argparse.Namespace) -> tuple[int, int, int]:
+    """Its layers, width and vocabulary. A token beyond that can stop a server."""
+    from sgl_eagle3.bench.contenders import speculation
+    from sgl_eagle3.checkpoint.source import Folder
+    from sgl_eagle3.checkpoint.target import read_target
+    from sgl_eagle3.servers.client import Client
+    from sgl_eagle3.servers.connection import key_from_environment
+    from sgl_eagle3.servers.flags import local_target
+
+    if not args.url:
+        target = read_target(Folder(local_target(args.target, args.launch_flags)))
+        return target.layers, target.hidden_size, target.vocab_size
+    for url in args.url:
+        with contextlib.closing(Client(url, url, key_from_environment())) as server:
+            if plan := (speculation(server) or {}).get("plan"):
+                return plan["target_layers"], plan["target_hidden_size"], plan["vocab_size"]
+    raise UserError(
+        "no server says which target it has, so the tokens in --prompts cannot be checked",
+        "add a server that drafts with this plugin, or give the prompts as text",
+    )
 
 
 def _measure_running(comparison: "Comparison", args: argparse.Namespace) -> None:
@@ -141,7 +186,7 @@ def _launch_and_measure(comparison: "Comparison", args: argparse.Namespace) -> N
         other = local_folder(args.against, None, parse_launch_flags(flags).download_dir)
         heads.insert(0, replace(Lineup.of(str(target), str(other), flags).ours, name=OTHER))
     if args.context_tokens:
-        check_context_length(target, flags, args.context_tokens + args.max_new_tokens)
+        check_context_length(target, flags, args.context_tokens + comparison.report.max_new_tokens)
     if args.search and lineup.tree is None:
         raise UserError(
             "--search needs a tree to start from, and the check gives none for this launch",

@@ -22,7 +22,7 @@ class RequestStep(NamedTuple):
 
 class _Step(NamedTuple):
     rounds: int
-    accepted: int
+    tokens: int
     has_drafts: bool
 
 
@@ -33,14 +33,15 @@ class DraftCounters:
         self.accepted: Counter[Draft] = Counter()
         self._recent: deque[_Step] = deque(maxlen=_RECENT_STEPS)
 
-    def add(self, rounds: Sequence[RequestStep]) -> None:
-        """Those of one step."""
+    def add(self, rounds: Sequence[RequestStep], beyond_ends: int = 0) -> None:
+        """Those of one step, and the tokens that it made after an answer had ended."""
         accepted = [draft for each in rounds for draft in each.accepted]
         self.rounds += len(rounds)
         self.drafted.update(chain.from_iterable(each.drafted for each in rounds))
         self.accepted.update(accepted)
         has_drafts = any(each.drafted for each in rounds)
-        self._recent.append(_Step(len(rounds), len(accepted), has_drafts))
+        tokens = len(rounds) + len(accepted) - beyond_ends
+        self._recent.append(_Step(len(rounds), tokens, has_drafts))
 
     def forget_recent(self) -> None:
         self._recent.clear()
@@ -49,7 +50,7 @@ class DraftCounters:
     def accept_length(self) -> float | None:
         """Tokens for each round of the recent steps, those without drafts included."""
         rounds = sum(step.rounds for step in self._recent)
-        return 1 + sum(step.accepted for step in self._recent) / rounds if rounds else None
+        return sum(step.tokens for step in self._recent) / rounds if rounds else None
 
     @property
     def rarely_drafts(self) -> bool:

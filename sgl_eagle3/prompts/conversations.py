@@ -34,15 +34,16 @@ LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
 PROMPT_FIELDS = (*LIST_FIELDS, "instruction", "question", "prompt")
 # These count only in a row without the above, and without a list of messages under another name.
 LESSER_FIELDS = ("input", "inputs", "query", "problem", "text")
-_WRAPPERS = ("request", "body")
+WRAPPERS = ("request", "body")
 _EXTRA_FIELDS = ("input", "context")
 _SYSTEM_FIELDS = ("system", "system_prompt", "systeminstruction")
 _ANSWER_FIELDS = ("output", "response", "answer", "completion")
 _UNREAD_ANSWER_FIELDS = ("solution", "chosen")  # reported where a row is left without an answer
 KNOWN_FIELDS = (
-    *(*PROMPT_FIELDS, *LESSER_FIELDS, *_WRAPPERS, *_EXTRA_FIELDS),
+    *(*PROMPT_FIELDS, *LESSER_FIELDS, *WRAPPERS, *_EXTRA_FIELDS),
     *(*_SYSTEM_FIELDS, *_ANSWER_FIELDS, *REQUEST_FIELDS, "instructions"),
 )
+UNANSWERED = "the user's last message, which has no answer"
 _EFFORT_ROLE = "assistant_reasoning_effort"
 
 
@@ -104,7 +105,7 @@ def _prompt(name: str, value: Any) -> Any:
 
 def _unwrapped(fields: Json) -> Json:
     """A log or a batch file holds the request in a field, perhaps with the response beside it."""
-    for wrapper in _WRAPPERS * 2:
+    for wrapper in WRAPPERS * 2:
         if wrapper in fields and not fields.keys() & PROMPT_FIELDS:
             with contextlib.suppress(UnusableRow):
                 if isinstance(request := from_json(fields[wrapper], wrapper), dict):
@@ -227,5 +228,5 @@ def _finished(chat: Conversation, left_out: list[str]) -> Conversation:
         elif message.get("reasoning_content") == "":
             del message["reasoning_content"]
     if chat[-1]["role"] == "user" and len(chat) > asked + 1:
-        left_out.append("the user's last message, which has no answer")
+        left_out.append(UNANSWERED)
     return chat

@@ -22,6 +22,11 @@ class Tokens(NamedTuple):
     target: str | None  # that wrote the answer, as a recording names it
 
 
+class Logged(NamedTuple):
+    route: str
+    fields: Json  # beside the prompt
+
+
 class Message(TypedDict):
     """As in OpenAI's chat API. A key without a value is absent, so plain chats keep their hash."""
 
@@ -34,7 +39,8 @@ class Message(TypedDict):
     name: NotRequired[str]
     # Only on the user's first message, which every cut of a chat keeps:
     request: NotRequired[Json]  # tools, and the options that a template reads
-    templated: NotRequired[Literal["opening", "whole"]]  # how much of a rendered chat to use
+    templated: NotRequired[Literal["opening", "whole", "bare"]]  # what to use of a rendered text
+    logged: NotRequired[Logged]
     tokens: NotRequired[Tokens]  # if the text is not known; `content` then only describes it
 
 
@@ -187,7 +193,9 @@ def as_request(conversation: Conversation) -> Json:
 
 
 def _as_sent(message: Message) -> Json:
-    sent = {k: v for k, v in message.items() if k not in ("parts", "request", "templated")}
+    sent = {
+        k: v for k, v in message.items() if k not in ("parts", "request", "templated", "logged")
+    }
     if "parts" in message:
         sent["content"] = [{"type": "text", "text": text} for text in message["parts"]]
     return sent

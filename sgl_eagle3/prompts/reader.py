@@ -3,8 +3,10 @@
 import logging
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from sgl_eagle3.errors import UserError, first_few
 from sgl_eagle3.prompts.conversations import PROMPT_FIELDS, to_conversation
@@ -17,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 _BAD_ROWS_NAMED = 10
 
+RowReader = Callable[[Any, bool, list[str]], Conversation]
+
 
 @dataclass(frozen=True)
 class PromptFile:
@@ -25,7 +29,9 @@ class PromptFile:
     left_out: list[BadRow] = field(default_factory=list)  # of rows that were read
 
 
-def read_prompts(source: str | Path, whole: bool = False) -> list[Conversation]:
+def read_prompts(
+    source: str | Path, whole: bool = False, read_row: RowReader = to_conversation
+) -> list[Conversation]:
     """The prompts of a file, a recording or a Hub dataset, in order; with `whole`, answers too.
 
     Bad rows are logged, and a file with no prompt is an error.
@@ -33,7 +39,7 @@ def read_prompts(source: str | Path, whole: bool = False) -> list[Conversation]:
     if os.path.isdir(source):
         return _read_recording(Path(source))
     files = dataset_files(source) if names_a_dataset(source) else [source]
-    return [conversation for file in files for conversation in _read_file(file, whole)]
+    return [conversation for file in files for conversation in _read_file(file, whole, read_row)]
 
 
 def _read_recording(folder: Path) -> list[Conversation]:
@@ -53,8 +59,8 @@ def _read_recording(folder: Path) -> list[Conversation]:
     return found
 
 
-def _read_file(path: str | Path, whole: bool) -> list[Conversation]:
-    found = scan_prompts(path, whole)
+def _read_file(path: str | Path, whole: bool, read_row: RowReader) -> list[Conversation]:
+    found = scan_prompts(path, whole, read_row)
     if not found.conversations:
         raise UserError(
             f"{path} holds no usable prompt{_listing(found.bad_rows)}",
@@ -74,7 +80,9 @@ def _reported(path: str | Path, found: PromptFile) -> list[Conversation]:
     return found.conversations
 
 
-def scan_prompts(path: str | Path, whole: bool = False) -> PromptFile:
+def scan_prompts(
+    path: str | Path, whole: bool = False, read_row: RowReader = to_conversation
+) -> PromptFile:
     """Every row of the file, as a conversation or as the reason why it is none."""
     found, target = PromptFile([], []), None
     for row in read_rows(Path(path)):
@@ -89,7 +97,7 @@ def scan_prompts(path: str | Path, whole: bool = False) -> PromptFile:
             if target and isinstance(row.value, dict):
                 chat = as_chat(row.value.get("prompt"), row.value.get("answer"), target)
             else:
-                chat = to_conversation(row.value, whole, left_out)
+                chat = read_row(row.value, whole, left_out)
             found.conversations.append(chat)
             found.left_out.extend(BadRow(row.line, what) for what in dict.fromkeys(left_out))
         except UnusableRow as reason:

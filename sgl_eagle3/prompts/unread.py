@@ -22,6 +22,9 @@ _CONSTRAINT_NAME = re.compile(
     r"response_format|json_schema|regex|ebnf|guided_\w+|structur\w+_(tag|outputs)|stop|logit_bias"
     r"|sampling_params"
 )
+_SAMPLING_NAME = re.compile(
+    r"temperature|(top|min)_[pk]|\w+_penalty|(max|min)_\w*tokens|stop_(regex|token_ids)"
+)
 
 _LEVEL = r"TRACE|DEBUG|INFO|WARN(ING)?|ERROR|CRITICAL|FATAL"
 # A time or a level, perhaps behind colours, an address, or the name of a process or container.
@@ -34,9 +37,12 @@ _LOG_NAME = re.compile(r".*\.log(\.\d+)?", re.IGNORECASE)
 
 
 def may_hold_content(name: str) -> bool:
-    return bool(
-        _MEDIA_NAME.search(name) or _CONTENT_NAME.search(name) or _CONSTRAINT_NAME.fullmatch(name)
-    )
+    return bool(_MEDIA_NAME.search(name) or _CONTENT_NAME.search(name)) or is_setting(name)
+
+
+def is_setting(name: str) -> bool:
+    """A row that has one is a request, and not from a data set."""
+    return bool(_CONSTRAINT_NAME.fullmatch(name) or _SAMPLING_NAME.fullmatch(name))
 
 
 def unread_fields(fields: Json, read: Collection[str] = ()) -> Iterator[str]:

@@ -12,7 +12,7 @@ import pytest
 from rich.console import Console
 from safetensors.numpy import load_file, save_file
 
-from sgl_eagle3.bench import contenders, search
+from sgl_eagle3.bench import comparison, contenders, search
 from sgl_eagle3.bench.contenders import Lineup, started
 from sgl_eagle3.cli.demo import show_answer
 from sgl_eagle3.cli.main import main
@@ -20,6 +20,7 @@ from sgl_eagle3.servers import fork_server
 from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.server import kill_group, wait_until_ready
 from support.echo_models import ECHOED, write_echo_head, write_echo_target
+from support.operating import until
 
 # With every draft accepted, 13 tokens take the prefill and three verifications.
 CHAIN = [
@@ -45,8 +46,14 @@ def forked_launches(launch, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def pair(launch, target, head):
-    lineup = Lineup.of(target, head, [*CHAIN, "--cuda-graph-bs-decode=1"])
+def recording(tmp_path_factory):
+    return tmp_path_factory.mktemp("recording")
+
+
+@pytest.fixture(scope="module")
+def pair(launch, target, head, recording):
+    flags = [*CHAIN, "--cuda-graph-bs-decode=1", f"--eagle3-record={recording}"]
+    lineup = Lineup.of(target, head, flags)
     with started([lineup.plain, lineup.ours], launch.fork) as servers:
         wait_until_ready(*servers)
         yield servers
@@ -151,6 +158,69 @@ def test_sampled_answers_have_one_length_on_all_servers(pair, capsys):
     assert bench_running(pair, *options, "--json") == 0
     plain, ours = json.loads(capsys.readouterr().out)["results"]
     assert plain["tokens"] == ours["tokens"] < 16 * 200
+
+
+@pytest.fixture
+def replay(pair, tmp_path, monkeypatch, capsys):
+    """The report, and the text of each answer that was measured on our server."""
+    take_turns, answers = comparison.take_turns, []
+
+    def watched(*given):
+        turns = take_turns(*given)
+        answers.extend(each.token_ids for turn in [*turns.values()][-1] for each in turn.answers)
+        return turns
+
+    def replay(source, *options):
+        if isinstance(source, list):
+            (tmp_path / "log.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in source))
+            source = tmp_path / "log.jsonl"
+        assert bench_running(pair, f"--prompts={source}", "--json", *options) == 0
+        return json.loads(capsys.readouterr().out), pair[0].detokenize(answers)
+
+    monkeypatch.setattr(comparison, "take_turns", watched)
+    return replay
+
+
+@pytest.mark.both_versions
+def test_a_log_is_replayed_with_its_schemas_stops_and_sampling(replay):
+    hi, greedy = [{"role": "user", "content": "Hi"}], {"temperature": 0, "max_tokens": 8}
+    later = [*hi, {"role": "assistant", "content": "Yes?"}, *hi]
+    schema = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"const": 42}}}
+    report, answers = replay(
+        [
+            {"messages": later, **greedy},
+            {"messages": hi, "response_format": schema, **greedy},
+            {"model": "m", "prompt": "ab", "stop": "bbb", **greedy},
+            {"text": "c", "sampling_params": {"ebnf": 'root ::= "yes"', "temperature": 0}},
+            {"messages": hi, "regex": "[xy]{4}", "temperature": 1000},
+            {"messages": hi, "top_p": 7},
+        ],
+        "--concurrency=2",
+    )
+    [sampled] = [text for text in answers if re.fullmatch("[xy]{4}", text)]
+    assert sorted(answers) == sorted([ECHOED * 8, ECHOED * 8, "42", "bbb", "yes", sampled])
+    plain, ours = report["results"]
+    assert (ours["outputs"], ours["sampled_outputs"], ours["equal_outputs"]) == (6, 1, 5)
+    assert plain["tokens"] == ours["tokens"] and ours["accept_length"] > 1.5
+    assert report["replayed"] == 6 and ["top_p" in why for why in report["rejected"]] == [True]
+
+
+def test_a_servers_recording_is_replayed_and_another_targets_is_refused(
+    pair, replay, recording, tmp_path, capsys
+):
+    pair[1].complete([prompt := pair[1].tokenize_text("recorded z")], 7)
+
+    def recorded():
+        lines = b"".join(path.read_bytes() for path in recording.glob("*.jsonl")).splitlines()
+        found = [line for line in lines if str(prompt).replace(" ", "").encode() in line]
+        return found and b"\n".join([lines[0], *found])
+
+    (path := tmp_path / "traffic.jsonl").write_bytes(until(recorded))
+    report, answers = replay(path)
+    assert answers == ["z" * 7] and report["recorded"]
+    path.write_bytes(path.read_bytes().replace(b"8x64", b"9x64"))
+    assert bench_running(pair, f"--prompts={path}") == 1
+    assert "recorded from another target" in capsys.readouterr().err
 
 
 def test_each_prompt_gets_a_passage_of_its_own(pair, monkeypatch, capsys):

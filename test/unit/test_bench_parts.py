@@ -6,7 +6,7 @@ from sgl_eagle3.bench.contenders import ADAPTIVE, Contender, stock_shapes
 from sgl_eagle3.bench.context import builtin_text
 from sgl_eagle3.bench.figures import head_difference, summarize
 from sgl_eagle3.bench.search import climb
-from sgl_eagle3.bench.turns import Load, Turn, loops
+from sgl_eagle3.bench.turns import Load, Request, Turn, loops
 from sgl_eagle3.check import Tree
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.launch.flags import parse_launch_flags
@@ -95,7 +95,8 @@ def test_repeats_of_few_prompts_give_no_interval():
     [(1, "a b c d e f g h i"), (2, "abcd efghi"), (5, "abcdefghi"), (11, "abcdefghiab")],
 )
 def test_each_turn_fills_the_places_in_flight(concurrency, groups):
-    assert " ".join(map("".join, Load("abcdefghi", concurrency).groups)) == groups
+    load = Load(list(map(Request, "abcdefghi")), concurrency)
+    assert " ".join("".join(each.prompt for each in group) for group in load.groups) == groups
 
 
 def test_an_answer_loops_when_it_repeats_more_than_a_phrase():
