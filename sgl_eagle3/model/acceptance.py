@@ -49,6 +49,7 @@ def walk(counts: Sequence[int], context: int) -> Iterator[Round]:
 
 
 def accept_length(texts: Rounds) -> float:
+    """An answer's tokens after its first, for each round. `bench` and `status` count the same."""
     return sum(each.gained for each in chain(*texts)) / sum(map(len, texts))
 
 

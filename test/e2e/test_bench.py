@@ -193,16 +193,18 @@ def test_a_log_is_replayed_with_its_schemas_stops_and_sampling(replay):
             {"model": "m", "prompt": "ab", "stop": "bbb", **greedy},
             {"text": "c", "sampling_params": {"ebnf": 'root ::= "yes"', "temperature": 0}},
             {"messages": hi, "regex": "[xy]{4}", "temperature": 1000},
+            {"messages": hi, "tools": [{"name": "f"}], "tool_choice": "required", **greedy},
             {"messages": hi, "top_p": 7},
         ],
         "--concurrency=2",
     )
     [sampled] = [text for text in answers if re.fullmatch("[xy]{4}", text)]
-    assert sorted(answers) == sorted([ECHOED * 8, ECHOED * 8, "42", "bbb", "yes", sampled])
+    [call] = [text for text in answers if text.startswith("[")]
+    assert sorted(answers) == sorted([*[ECHOED * 8] * 2, "42", "bbb", "yes", sampled, call])
     plain, ours = report["results"]
-    assert (ours["outputs"], ours["sampled_outputs"], ours["equal_outputs"]) == (6, 1, 5)
+    assert (ours["outputs"], ours["sampled_outputs"], ours["equal_outputs"]) == (7, 1, 6)
     assert plain["tokens"] == ours["tokens"] and ours["accept_length"] > 1.5
-    assert report["replayed"] == 6 and ["top_p" in why for why in report["rejected"]] == [True]
+    assert report["replayed"] == 7 and ["top_p" in why for why in report["rejected"]] == [True]
 
 
 def test_a_servers_recording_is_replayed_and_another_targets_is_refused(

@@ -3,8 +3,15 @@
 import math
 
 import pytest
+import torch
 
+from sgl_eagle3.bench import figures
+from sgl_eagle3.checkpoint.head import read_head
+from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.values import identify
+from sgl_eagle3.model import acceptance
+from sgl_eagle3.model.drafter import TargetWeights, load_drafter
+from sgl_eagle3.samples import Sample
 from support import eagle, tiny
 from support.eagle import ADMIN, CHAIN, GOVERNOR, LOOKUP, SWITCHING, TREE, flags
 from support.operating import answer, command, metric, report, scrape, until
@@ -60,6 +67,26 @@ def test_the_counters_are_the_sums_of_what_each_request_got(launch, target, head
     if not more:
         assert len(accepted) == tree[0] and status["draft_size"]["draft_tokens"] == tree[2]
         assert (status["drafted"]["head"][0] > status["rounds"]) == (tree == TREE)
+
+
+@slow
+@pytest.mark.both_versions
+def test_status_bench_and_train_give_one_accept_length(launch, target, head):
+    prompts, lengths = target.training_text[:4, :6].tolist(), range(12, 16)
+    with launch(*flags(target, head, CHAIN), *REPORTING, env=OVERLAP) as server:
+        served = [server.complete([p], n)[0] for p, n in zip(prompts, lengths, strict=True)]
+        status = eagle.status(server)
+    texts = []
+    for prompt, each in zip(prompts, served, strict=True):
+        tokens = torch.tensor(prompt + each.token_ids)
+        [states], _ = target.states(tokens[None, :-1], head.plan.taps)
+        texts.append(Sample(tokens, states, len(prompt)))
+    weights = TargetWeights.load(target.folder)
+    drafter = load_drafter(head.plan, read_head(Folder(head.folder)), weights)
+    predicted = acceptance.accept_length(acceptance.rounds(drafter, texts, CHAIN[0]))
+    assert status["accept_length"] == figures.accept_length(served) == predicted
+    # Some last round went past its answer's end.
+    assert predicted < 1 + total(status["accepted"]) / status["rounds"]
 
 
 def test_lookup_does_not_hide_a_useless_head(launch, target, head_of):

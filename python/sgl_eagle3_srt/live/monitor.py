@@ -118,15 +118,17 @@ class Monitor:
             self.report(Finding("not-counted", "warning", message, remedy))
 
     def _observe(self, requests: list[Request], is_counted: list[bool], result: StepResult) -> None:
-        record, rounds = self.record, []
+        record, rounds, beyond_ends = self.record, [], 0
         record.steps += 1
         for request, counts, each in zip(requests, is_counted, rounds_of(result), strict=True):
             if counts:
                 rounds.append(each)
+                if request.finished_len:
+                    beyond_ends += len(request.output_ids) - request.finished_len
                 if each.is_first_choice_right is not None and not self._is_blank:
                     record.observe(request.rid, request.spec_verify_ct, each.is_first_choice_right)
         if rounds:
-            self.counters.add(rounds)
+            self.counters.add(rounds, beyond_ends)
         is_untried = self.is_on_trial and trial.needs_drafts(len(record.tallies), record.guesses)
         self._require_drafts(is_untried or record.watch.has_a_suspicion)
         if record.watch.is_failing != self._is_failing:
