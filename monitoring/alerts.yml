@@ -3,7 +3,10 @@ groups:
   - name: sgl-eagle3
     rules:
       - alert: Eagle3ServingPlain
-        expr: max by (instance, model_name) (sglang:eagle3_state{state="plain"}) == 1
+        # Not one that was launched without a head, only to record.
+        expr: |
+          max by (instance, model_name) (sglang:eagle3_state{state="plain"}) == 1
+            unless on (instance) sglang:eagle3_finding{code="no-head",level!="error"} == 1
         for: 1m
         labels: {severity: warning}
         annotations:

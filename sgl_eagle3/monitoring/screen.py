@@ -27,9 +27,10 @@ def _facts(report: Report) -> dict[str, str | None]:
     features = [f"{report['mode']} mode", *(n for n in ("lookup", "governor") if report[n])]
     features += [f"{report['replicas']} replicas"] * (report["replicas"] > 1)
     state = {"state": f"{report['state'].replace('_', ' ')} ({', '.join(features)})"}
-    if report["state"] == "plain":
-        return {**state}
     size, recording, before = (report.get(n) for n in ("draft_size", "recording", "previous_head"))
+    kept = recording and f"{recording['written']:,} requests, in {recording['folder'] or 'memory'}"
+    if report["state"] == "plain":
+        return state | {"recording": kept}
     length, rate, speedup = (report[n] for n in ("accept_length", "first_choice_rate", "speedup"))
     cap = report.get("held_at")
     is_mtp = report.get("algorithm") == MTP
@@ -43,7 +44,7 @@ def _facts(report: Report) -> dict[str, str | None]:
         "first choice": None if rate is None else f"right {rate:.0%} of the time lately",
         "speed-up": f"about {speedup:.2f}x in the last few hundred steps" if speedup else "unknown",
         "queue": cap and f"requests have waited lately, behind --max-running-requests {cap}",
-        "recording": recording and f"{recording['written']:,} requests, to {recording['folder']}",
+        "recording": kept,
     }
 
 

@@ -1,6 +1,7 @@
 """Requests to a running server, with each failure put into words; and its /eagle3 routes."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -16,13 +17,10 @@ ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
 MOST_TEXTS, MOST_TOKENS = 64, 16_384
 BUSY_HEADER = "x-eagle3-busy"  # 1 if the server has other requests too
 
-_NO_PLUGIN = UserError(
-    "this server reports nothing on EAGLE3",
-    "check the address; the server needs this plugin, and --speculative-algorithm EAGLE3",
-)
 _REQUEST_TIMEOUT_SECONDS = 1800
 _PROBE_TIMEOUT_SECONDS = 5
 _LOOK_UP_TIMEOUT_SECONDS = 60
+_tls_context = functools.cache(httpx.create_ssl_context)  # slow to make, and a fleet has many
 
 
 def loopback(port: int) -> str:
@@ -45,6 +43,14 @@ class Overloaded(UserError):
     """The same request may succeed later."""
 
 
+class NoPlugin(UserError):
+    def __init__(self) -> None:
+        super().__init__(
+            "this server reports nothing on EAGLE3",
+            "check the address; the server needs this plugin, and --speculative-algorithm EAGLE3",
+        )
+
+
 class Connection:
     """Puts each failure into words, and those never hold the key."""
 
@@ -55,6 +61,7 @@ class Connection:
         self._http = httpx.Client(
             headers={b"Authorization": os.fsencode(f"Bearer {api_key}")} if api_key else None,
             trust_env=False,  # the key and users' tokens go to no proxy, which would be timed too
+            verify=_tls_context(trust_env=False),
             # A kept connection can expire while another server has its turn.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
@@ -156,7 +163,7 @@ class AdminClient(Connection):
                 raise refused from None
         reports = [state.get("eagle3", {}) for state in states]
         if not reports or not all("state" in report for report in reports):
-            raise _NO_PLUGIN
+            raise NoPlugin()
         return reports
 
     def replicas_for_admin(self) -> list[dict[str, Any]]:
@@ -187,11 +194,11 @@ class AdminClient(Connection):
 
     def _explain_status(self, path: str, status: int, text: str) -> UserError:
         if status == httpx.codes.NOT_FOUND:
-            return _NO_PLUGIN
+            return NoPlugin()
         return super()._explain_status(path, status, text)
 
 
 def _reply_with(key: str, response: httpx.Response) -> dict[str, Any]:
     if key not in (values := _object_in(response)):
-        raise _NO_PLUGIN
+        raise NoPlugin()
     return values

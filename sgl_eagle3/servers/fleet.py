@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.findings import Refusal
-from sgl_eagle3.servers.connection import AdminClient, Overloaded, Unauthorized, Unreachable
+from sgl_eagle3.servers.connection import AdminClient, NoPlugin, Unauthorized, Unreachable
 
 Report = dict[str, Any]  # of one data-parallel replica; those of one server share their head
 Seen = dict[AdminClient, list[Report]]
@@ -52,10 +52,8 @@ class Fleet:
             """A router may forward /server_info, but knows none of our routes."""
             try:
                 return self._list_workers(named) if named in self._workers else reports(named)
-            except (Unauthorized, Unreachable, Overloaded):
-                raise
-            except UserError as no_server:
-                return self._list_workers(named, no_server)
+            except NoPlugin:
+                return self._list_workers(named)
 
         seconds = _LOOK_SECONDS_ALONE if self.is_one_server else _LOOK_SECONDS
         seen, down = ask_all(self._named, reports_or_workers, seconds)
@@ -91,7 +89,7 @@ class Fleet:
             self._clients[url] = self._clients.setdefault(client.url, client)
         return self._clients[url]
 
-    def _list_workers(self, router: AdminClient, no_server: UserError | None = None) -> list[Any]:
+    def _list_workers(self, router: AdminClient) -> list[Report]:
         """A router has no reports of its own."""
         try:
             with contextlib.closing(AdminClient(router.url, self._router_key)) as connection:
@@ -104,7 +102,7 @@ class Fleet:
             ) from None
         except (UserError, ValueError, LookupError, TypeError) as error:
             lost = Unreachable(f"the router lists no workers: {sanitized(error)}", "see its log")
-            raise no_server or lost from None
+            raise (lost if router in self._workers else NoPlugin()) from None
         self._workers[router] = list(map(self._client, urls))
         if not urls:
             raise Unreachable("the router has no workers", "start some, or name the servers")

@@ -11,7 +11,7 @@ from sgl_eagle3_srt.base.status import Status, status_of
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around
 from sgl_eagle3_srt.compat.protocols import Batch, Request, Scheduler, StepResult
-from sgl_eagle3_srt.live import traffic
+from sgl_eagle3_srt.live import identity, traffic
 from sgl_eagle3_srt.live.hidden_states import StateCapture, TeacherRoutes
 from sgl_eagle3_srt.live.monitor import Monitor
 from sgl_eagle3_srt.live.ranks import Actions, Endpoint, Ranks
@@ -66,6 +66,7 @@ def in_scheduler(original: Callable[[Any], None], scheduler: Scheduler) -> None:
 
     actions, _monitor = Actions(scheduler), Monitor(scheduler, status)
     actions.offer(report, _monitor.set_paused)
+    identity.add_to(status)
     if updater := head_updater_of(scheduler.draft_worker):
         updater.on_update = _monitor.forget_head
         Swapper(scheduler, updater, _monitor).offer_to(actions)
