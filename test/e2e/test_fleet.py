@@ -18,9 +18,10 @@ from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.connection import AdminClient, loopback
 from sgl_eagle3.servers.fleet import Fleet
 from sgl_eagle3.servers.server import kill_group, reserved_port, spawn_group, wait_until_ready
+from sgl_eagle3.testing.lossless import greedy
 from support import eagle
 from support.eagle import ADMIN, flags
-from support.operating import answer, command, report, until
+from support.operating import command, report, until
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("sglang_router", reason="run `make test-slow`")
@@ -82,7 +83,7 @@ def steady_requests(router, target):
     def keep_asking():
         while not is_over.wait(0.1):
             prompts = [draw.choices(range(200), k=6) for _ in range(8)]
-            replies.extend(zip(prompts, answer(router, prompts, 32), strict=True))
+            replies.extend(zip(prompts, greedy(router, prompts, [32] * 8), strict=True))
 
     with ThreadPoolExecutor(1) as pool:
         client = pool.submit(keep_asking)
