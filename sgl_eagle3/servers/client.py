@@ -153,8 +153,8 @@ class Client(Connection):
         if not arrivals:
             raise self._refusal("/generate", "its stream was empty")
         (_, first), (whole, seconds) = arrivals[0], arrivals[-1]
-        timing = {"first_token_seconds": first, "seconds": seconds}
-        return Answer(**vars(whole), **timing, is_sampled=not sampling.is_greedy)
+        sampled = not sampling.is_greedy
+        return Answer(**vars(whole), first_token_seconds=first, seconds=seconds, is_sampled=sampled)
 
     def _replay(
         self, prompt: TokenIds, max_new_tokens: int, cache_salt: str, request: Replayed
