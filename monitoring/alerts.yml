@@ -6,7 +6,7 @@ groups:
         # Not one that was launched without a head, only to record.
         expr: |
           max by (instance, model_name) (sglang:eagle3_state{state="plain"}) == 1
-            unless on (instance) sglang:eagle3_finding{code="no-head",level!="error"} == 1
+            unless on (instance) sglang:eagle3_finding{code="records-only"} == 1
         for: 1m
         labels: {severity: warning}
         annotations:

@@ -10,7 +10,7 @@ tests:
       - {series: 'sglang:eagle3_first_choice_rate{instance="a"}', values: NaN 0.5x400 0.4x200}
       - {series: 'sglang:eagle3_finding{instance="a",code="rolled-back"}', values: 0x600}
       - {series: 'sglang:eagle3_state{instance="b",state="plain"}', values: 1x600}
-      - {series: 'sglang:eagle3_finding{instance="b",code="no-head",level="warning"}', values: 1x600}
+      - {series: 'sglang:eagle3_finding{instance="b",code="records-only"}', values: 1x600}
     promql_expr_test:
       - {expr: 'count_over_time(ALERTS{alertstate="firing"}[10h])', eval_time: 10h, exp_samples: []}
 
