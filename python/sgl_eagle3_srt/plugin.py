@@ -59,7 +59,7 @@ TIERS = [
     # Weight updates behave as in stock SGLang, and swaps are refused.
     Tier(
         "weight_sync",
-        "weight_sync.head_updater weight_sync.routing",
+        "weight_sync.head_updater weight_sync.routing weight_sync.prefix_cache",
         seams.WEIGHT_SYNC,
         ("speculative",),
     ),

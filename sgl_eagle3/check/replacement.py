@@ -49,18 +49,27 @@ class Replacement:
     target_ids: list[int]  # by draft id
 
 
+def is_replaceable(served: Plan | None) -> bool:
+    """In place. Of the quantized heads, only a Llama head that SGLang makes FP8 as it loads."""
+    if served is None or served.quantization_config:
+        return False
+    return not served.quantization or (served.quantization == "fp8" and not served.mla)
+
+
 def read_replacement(
-    target: str, head: str, revision: str | None, launch: Launch, served: Plan
+    target: str, head: str | Source, revision: str | None, launch: Launch, served: Plan
 ) -> Replacement:
     """One whole head, as it was checked. Raises `Refusal` or `UserError`."""
     try:
+        if not isinstance(head, str):
+            return _read_head(target, head, launch, served)
         folder = existing_folder(head)
         if folder and revision:
             raise refusal(f"{sanitized(head)} is a folder, and has no revisions", "leave that out")
         # Once, since a link such as heads/current may move meanwhile.
         folder = (folder or _download(target, head, revision, launch, served)).resolve()
         before = _versions_of_files(folder)
-        replacement = _read_head(target, folder, launch, served)
+        replacement = _read_head(target, Folder(folder), launch, served)
     except CheckpointError as fault:
         raise Refusal(Finding(fault.code, "error", fault.message, fault.remedy)) from None
     if _versions_of_files(folder) != before:
@@ -94,7 +103,7 @@ def _versions_of_files(folder: Path) -> list[tuple[Path, int, int, int]]:
 
 
 def _check(
-    target: str, head: str, revision: str | None, launch: Launch, served: Plan
+    target: str, head: str | Source, revision: str | None, launch: Launch, served: Plan
 ) -> tuple[Plan, tuple[Finding, ...]]:
     report = judge(target, head, replace(launch, speculative_draft_model_revision=revision))
     if report.plan is None:
@@ -105,12 +114,12 @@ def _check(
     return report.plan, report.findings
 
 
-def _read_head(target: str, folder: Path, launch: Launch, served: Plan) -> Replacement:
-    plan, findings = _check(target, str(folder), None, launch, served)
-    stored = read_head(Folder(folder))
+def _read_head(target: str, head: Source, launch: Launch, served: Plan) -> Replacement:
+    plan, findings = _check(target, head, None, launch, served)
+    stored = read_head(head)
     names = [name for name in required_tensors(plan) if name != "d2t"]
     tensors = {name: _read(stored.source, stored.tensors[name]) for name in names}
-    identity = identify(folder, {each.name: data.data for each, data in tensors.values()})
+    identity = identify(head, {each.name: data.data for each, data in tensors.values()})
     if plan.embedding != served.embedding:
         source = open_source(target, launch.revision, launch.download_dir)
         targets = _read(source, find_embedding(source))

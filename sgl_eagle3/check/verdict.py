@@ -17,6 +17,7 @@ from sgl_eagle3.checkpoint.config import parse_config
 from sgl_eagle3.checkpoint.faults import CheckpointError, HubUnreachable, NotUnderstood
 from sgl_eagle3.checkpoint.head import HeadSpec, Kind, read_head
 from sgl_eagle3.checkpoint.locate import open_source
+from sgl_eagle3.checkpoint.source import Source
 from sgl_eagle3.checkpoint.target import TargetSpec, UnplannedTarget, read_target
 from sgl_eagle3.errors import sanitized
 from sgl_eagle3.findings import USE_ANOTHER_HEAD, Findings
@@ -41,7 +42,7 @@ def check(target: str, head: str | None, launch: Launch = _DEFAULT_LAUNCH) -> Re
     return with_findings(replace(report, findings=tuple(found)), misspelt_choices(launch), launch)
 
 
-def judge(target: str, head: str | None, launch: Launch) -> Report:
+def judge(target: str, head: str | Source | None, launch: Launch) -> Report:
     """`check`, without the findings on misspelt flags, lookup and the governor."""
     is_targets_own = not head or head == target  # multi-token prediction
     if launch.algorithm not in EAGLE_FAMILY or (is_targets_own and launch.algorithm != "EAGLE3"):
@@ -83,7 +84,9 @@ def judge(target: str, head: str | None, launch: Launch) -> Report:
     return Report(tuple(found))
 
 
-def _read_and_plan(target: str, head: str | None, launch: Launch, found: Findings) -> Plan | None:
+def _read_and_plan(
+    target: str, head: str | Source | None, launch: Launch, found: Findings
+) -> Plan | None:
     if launch.algorithm == "EAGLE3":
         check_layout(launch, found)
     load_format = launch.speculative_draft_load_format or launch.load_format
@@ -97,10 +100,9 @@ def _read_and_plan(target: str, head: str | None, launch: Launch, found: Finding
             remedy=f"add --speculative-draft-model-path: {USE_ANOTHER_HEAD}",
         )
         return None
-    source = open_source(head, launch.speculative_draft_model_revision, launch.download_dir)
-    head_spec = read_head(
-        source, overrides_for_the_head(_overrides(launch), withheld := Findings())
-    )
+    if isinstance(head, str):
+        head = open_source(head, launch.speculative_draft_model_revision, launch.download_dir)
+    head_spec = read_head(head, overrides_for_the_head(_overrides(launch), withheld := Findings()))
     if head_spec.kind in (Kind.EAGLE3, Kind.EAGLE3_MLA):
         found += withheld
     try:

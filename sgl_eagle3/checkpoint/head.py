@@ -14,7 +14,7 @@ from sgl_eagle3.checkpoint.names import by_canonical_name
 from sgl_eagle3.checkpoint.plan import Plan
 from sgl_eagle3.checkpoint.source import CONFIG, Source, read_json
 from sgl_eagle3.checkpoint.tensors import PLAIN_FLOATS, StoredTensor, TensorBytes
-from sgl_eagle3.checkpoint.weights import read_chunks, read_index
+from sgl_eagle3.checkpoint.weights import INDEXES, read_chunks, read_index, weight_files
 
 MODELOPT_FILE = "hf_quant_config.json"
 PACKED_SUFFIXES = (".qweight", ".weight_packed")
@@ -118,6 +118,11 @@ def read_head(source: Source, overrides: dict[str, Any] | None = None) -> HeadSp
         shadowed=tuple(sorted(stored.keys() - {tensor.name for tensor in tensors.values()})),
         quantization_config=_quantization_config(source, config),
     )
+
+
+def head_files(source: Source) -> list[str]:
+    """All that `read_head` reads, and nothing else that lies beside it."""
+    return [*filter(source.has, (CONFIG, MODELOPT_FILE, *INDEXES)), *weight_files(source)]
 
 
 def holds_a_head(source: Source) -> bool:

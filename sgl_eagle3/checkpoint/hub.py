@@ -27,7 +27,7 @@ BLOCK_BYTES = 1 << 16
 MAX_WHOLE_BYTES = 8 << 30
 # Asked for one by one when a mirror serves files but no listing.
 _USUAL_FILES = ("model.safetensors", "pytorch_model.bin", "hf_quant_config.json", *INDEXES)
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -39,7 +39,7 @@ _TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
 )
-_SMALL_FILES = ("*.json", *_TOKENIZER_FILES)
+_SMALL_FILES = ("*.json", *TOKENIZER_FILES)
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
 
 
@@ -93,7 +93,7 @@ class Repository:
         if self._weights_cache:
             self._join_caches()
             folder = self._download(CONFIG, self._weights_cache).parent
-        named = self._listing or self.files() | frozenset(_TOKENIZER_FILES)
+        named = self._listing or self.files() | frozenset(TOKENIZER_FILES)
         # Asked for first even when listed: a mirror may list files that it does not serve.
         served = self._probe(sorted(_small(named) - _files_in(folder)))
         for file in [*sorted(served), *weight_files(self)]:

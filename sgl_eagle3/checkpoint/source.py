@@ -2,7 +2,7 @@
 
 import fnmatch
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Protocol
@@ -50,6 +50,24 @@ class Folder:
         if path.exists() and not path.is_file():
             raise OSError("not a regular file")
         return open(path, "rb")
+
+
+class Files:
+    """Files that no one folder holds."""
+
+    def __init__(self, name: str, paths: Mapping[str, str]) -> None:
+        self.name, self.paths = name, paths
+
+    def has(self, file: str) -> bool:
+        return file in self.paths
+
+    def files(self) -> frozenset[str]:
+        return frozenset(self.paths)
+
+    def open(self, file: str) -> IO[bytes]:
+        if file not in self.paths:
+            raise FileNotFoundError("there is no such file")
+        return open(self.paths[file], "rb")
 
 
 @contextmanager

@@ -172,6 +172,12 @@ def _cut_short(file: str, found: int, expected: int) -> CheckpointError:
 def write_safetensors(
     stream: IO[bytes], tensors: Mapping[str, TensorBytes], metadata: dict[str, str] | None = None
 ) -> None:
+    stream.writelines(safetensors_chunks(tensors, metadata))
+
+
+def safetensors_chunks(
+    tensors: Mapping[str, TensorBytes], metadata: dict[str, str] | None = None
+) -> Iterator[bytes]:
     # Widest items first keeps every tensor aligned.
     names = sorted(tensors, key=lambda name: (-item_bytes(tensors[name].dtype), name))
     header: dict[str, Any] = {"__metadata__": metadata or {"format": "pt"}}
@@ -183,8 +189,11 @@ def write_safetensors(
         end += tensor.size
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    stream.write(_LENGTH.pack(len(text)) + text)
+    yield _LENGTH.pack(len(text)) + text
     for name in names:
-        written = sum(stream.write(chunk) for chunk in tensors[name].chunks())
+        written = 0
+        for chunk in tensors[name].chunks():
+            written += memoryview(chunk).nbytes
+            yield chunk
         if written != tensors[name].size:
             raise ValueError(f"{name} gave {written} bytes; its shape needs {tensors[name].size}")

@@ -57,16 +57,16 @@ class HeadIdentity:
     """Which head this is. All None for weights that no folder is known to hold."""
 
     id: str | None = None  # a hash of its tensors
-    path: str | None = None
+    path: str | None = None  # None for a head that was delivered
     provenance: dict[str, Any] | None = None  # as `learn` wrote it
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def identify(folder: Path, read: Mapping[str, memoryview] | None = None) -> HeadIdentity:
+def identify(head: Path | Source, read: Mapping[str, memoryview] | None = None) -> HeadIdentity:
     """`read` holds, by stored name, the tensors that the caller has in memory already."""
-    source, digest = Folder(folder.resolve()), hashlib.sha256()
+    source, digest = Folder(head.resolve()) if isinstance(head, Path) else head, hashlib.sha256()
     for name, tensor in sorted(by_canonical_name(read_index(source)).items()):
         digest.update(ascii((name, tensor.shape)).encode())
         for chunk in (
@@ -76,4 +76,5 @@ def identify(folder: Path, read: Mapping[str, memoryview] | None = None) -> Head
     # Under --download-dir, SGLang keeps the config apart from the weights.
     config = read_json(source, CONFIG) if source.has(CONFIG) else Config({}, CONFIG)
     provenance = config.section("eagle_config").section("provenance").values
-    return HeadIdentity(digest.hexdigest()[:_ID_LENGTH], str(folder.resolve()), provenance or None)
+    path = source.name if isinstance(source, Folder) else None
+    return HeadIdentity(digest.hexdigest()[:_ID_LENGTH], path, provenance or None)

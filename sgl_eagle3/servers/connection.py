@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import httpx
 
@@ -102,12 +102,13 @@ class Connection:
 
     @contextlib.contextmanager
     def _open(
-        self, path: str, body: object, seconds: float = _REQUEST_TIMEOUT_SECONDS
+        self, path: str, body: object, seconds: float = _REQUEST_TIMEOUT_SECONDS, **more: Any
     ) -> Iterator[httpx.Response]:
         method = "GET" if body is None else "POST"
         timeout = httpx.Timeout(seconds, connect=_PROBE_TIMEOUT_SECONDS)
         try:
-            with self._http.stream(method, self.url + path, json=body, timeout=timeout) as response:
+            url = self.url + path
+            with self._http.stream(method, url, json=body, timeout=timeout, **more) as response:
                 if not response.is_success:
                     response.read()
                     raise self._failure(path, response)
@@ -172,6 +173,15 @@ class AdminClient(Connection):
     def act(self, action: str, **body: Any) -> dict[str, Any]:
         """Raises `Refusal` with the server's findings."""
         return _reply_with("success", self.request(f"/eagle3/{action}", body))
+
+    def upload(self, action: str, files: dict[str, IO[bytes]], **query: str) -> dict[str, Any]:
+        with self._open(f"/eagle3/{action}", {}, files=files, params=query) as response:
+            response.read()
+            return _reply_with("success", response)
+
+    def download(self, action: str, into: IO[bytes], **body: Any) -> None:
+        with self._open(f"/eagle3/{action}", body) as response:
+            into.writelines(response.iter_bytes())
 
     def hidden_states(
         self, texts: list[list[int]], starts: list[int] | None = None

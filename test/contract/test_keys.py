@@ -21,7 +21,7 @@ def client_of(monkeypatch):
         monkeypatch.setattr(keys, "get_serving", lambda: serving)
         app = FastAPI()
         app.router.route_class = keys.GuardedRoute
-        app.post("/change")(lambda: "changed")
+        app.post("/change", openapi_extra={keys.BODY_LIMIT: 10})(lambda: "changed")
         app.get("/report")(lambda: "reported")
         return TestClient(app)
 
@@ -41,6 +41,13 @@ def test_on_loopback_all_but_web_pages_may_change_it(client_of, host):
     client = client_of(host)
     assert client.post("/change").json() == "changed"
     assert client.post("/change", headers={"Origin": "https://example.com"}).status_code == 403
+
+
+def test_a_body_is_of_a_stated_length_within_the_limit(client_of):
+    client, key = client_of("127.0.0.1", "key"), {"Authorization": "Bearer key"}
+    for body, status in ((bytes(10), 200), (bytes(11), 413), (iter([b"chunk"]), 411)):
+        assert client.post("/change", content=body, headers=key).status_code == status
+    assert client.post("/change", content=bytes(11)).status_code == 401
 
 
 def test_the_admin_key_comes_first(client_of):

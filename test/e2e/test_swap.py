@@ -5,15 +5,20 @@ import json
 import math
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
+from uuid import uuid4
 
 import httpx
 import pytest
 import torch
 
 from sgl_eagle3.checkpoint.values import identify
+from sgl_eagle3.servers.connection import AdminClient
+from sgl_eagle3.servers.files import deliver
 from support import dialects, eagle, tiny
 from support.eagle import ADMIN, CHAIN, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_drafts_as, flags
 from support.operating import answer, command, metric, report, scrape, unchanged_replies, until
+from support.trainer import Trainer
 
 pytestmark = pytest.mark.both_versions_when_slow
 slow = pytest.mark.slow
@@ -50,9 +55,19 @@ def served(server):
     return head_id
 
 
-def assert_serves(head, server):
-    until(lambda: eagle.flushes(server))  # the cache holds an earlier head's keys and values
-    assert_drafts_as(head, server)
+def drafts(server, **more):
+    """How many of a long prompt's tokens were cached, and what was accepted after it."""
+    [prompt], settings = tiny.prompts(60), {"temperature": 0, "max_new_tokens": 40}
+    reply = server.generate(input_ids=prompt, sampling_params=settings, **more)
+    return reply["meta_info"]["cached_tokens"], eagle.histogram(reply), reply["output_ids"]
+
+
+def with_provenance(head, folder, **provenance):
+    def edit(config):
+        config["eagle_config"]["provenance"] = provenance
+        return config
+
+    return tiny.edited_copy(head, folder, edit)
 
 
 def assert_refused(outcome, code, cause):
@@ -61,20 +76,17 @@ def assert_refused(outcome, code, cause):
 
 @pytest.mark.both_versions
 def test_the_new_head_drafts_until_the_old_one_is_restored(shared, head, other, reordered):
-    [prompt] = tiny.prompts(30)
-    answer(shared, [prompt], 2)
     swapped = report("swap", shared, reordered)
     assert swapped["head"]["id"] == served(shared) == identify(reordered).id
     assert 0 < swapped["pause_seconds"] < 5 and eagle.status(shared)["on_trial"]
-    assert answer(shared, [prompt], 2)[0]["meta_info"]["cached_tokens"] >= len(prompt) - 2
     assert eagle.status(shared)["trials"] == {served(shared): "running"}
-    assert_serves(other, shared)
+    assert_drafts_as(other, shared)
     assert "already" in command("swap", shared, reordered).out
 
     assert command("swap", shared, "--rollback").status == 0
     assert served(shared) == identify(head.folder).id
     assert eagle.status(shared)["trials"] == {identify(reordered).id: "withdrawn"}
-    assert_serves(head, shared)
+    assert_drafts_as(head, shared)
     assert_refused(command("swap", shared, "--rollback"), "refused", "no earlier head")
 
 
@@ -84,8 +96,66 @@ def test_a_rollback_needs_no_file(shared, head, other, tmp_path):
     (folder / "model.safetensors").unlink()
     assert command("swap", shared, head.folder).status == 0
     assert command("swap", shared, "--rollback").status == 0
-    assert_serves(other, shared)
+    assert_drafts_as(other, shared)
     assert command("swap", shared, head.folder).status == 0
+
+
+@pytest.mark.both_versions
+def test_a_head_is_delivered_from_another_machine(shared, head, other, reordered):
+    with contextlib.closing(AdminClient(shared.url, ADMIN[1])) as admin:
+        for _ in range(2):  # a retry must not cost the way back
+            assert deliver(admin, reordered)["head"]["path"] is None
+    assert served(shared) == identify(reordered).id
+    assert_drafts_as(other, shared)
+    assert report("swap", shared, "--rollback")["head"]["id"] == identify(head.folder).id
+
+
+def under_a_new_id(head, folder, **provenance):
+    """It drafts as `head` does."""
+    stray = {f"unused.{folder.name}": torch.zeros(1)}
+    copy = tiny.edited_copy(head.folder, folder / "copy", tensors=lambda tensors: tensors | stray)
+    return with_provenance(copy, folder / "head", **provenance)
+
+
+@pytest.mark.both_versions
+def test_no_head_reads_what_an_unrelated_one_has_cached(shared, head, head_of, tmp_path):
+    assert served(shared) == identify(head.folder).id
+    _, *as_launched = drafts(shared)
+    cached, *behind_a_prefix = drafts(shared)
+    assert cached >= 58 and behind_a_prefix == as_launched
+    random = report("swap", shared, head_of("llama", updates=0).folder)["head"]["id"]
+    until(lambda: eagle.flushes(shared))
+    assert drafts(shared)[1] != as_launched[0]
+
+    grown = under_a_new_id(head, tmp_path / "grown", parent=random, from_blank=True)
+    assert command("swap", shared, grown).status == 0
+    for own in ({}, {"extra_key": "tenant"}, {"cache_salt": "tenant"}):
+        assert [drafts(shared, **own) for _ in "12"] == [(n, *as_launched) for n in (0, cached)]
+    assert command("swap", shared, "--rollback").status == 0
+    assert drafts(shared)[0] == cached
+    assert command("swap", shared, head.folder).status == 0
+
+
+def test_a_gentle_fine_tune_keeps_the_cache(shared, head, tmp_path):
+    drafts(shared)
+    for name in ("child", "grandchild"):
+        tuned = under_a_new_id(head, tmp_path / name, parent=served(shared))
+        assert command("swap", shared, tuned).status == 0
+        assert drafts(shared)[0] >= 58
+    assert command("swap", shared, head.folder).status == 0
+    assert drafts(shared)[0] >= 58
+
+
+def test_requests_from_before_a_swap_do_not_count_against_the_head(shared, head, tmp_path):
+    new, before = under_a_new_id(head, tmp_path / "new"), eagle.status(shared)["rounds"]
+    with ThreadPoolExecutor() as pool:
+        pool.submit(answer, shared, tiny.prompts(*[5] * 8), 450)
+        until(lambda: eagle.status(shared)["rounds"] > before, lambda: None)
+        eagle.post(shared, "eagle3/swap", head=str(new))
+        before = eagle.status(shared)["rounds"]
+    after = eagle.status(shared)
+    assert after["rounds"] > before + 64 and after["first_choice_rate"] is None
+    assert command("swap", shared, "--rollback").status == 0
 
 
 def test_a_head_in_any_dialect_is_swapped_in(shared, target, head, other, tmp_path):
@@ -95,7 +165,7 @@ def test_a_head_in_any_dialect_is_swapped_in(shared, target, head, other, tmp_pa
         write(original, tmp_path / write.__name__)
         outcome = command("swap", shared, tmp_path / write.__name__)
         assert outcome.status == 0, outcome.err
-        assert_serves(other, shared)
+        assert_drafts_as(other, shared)
         assert command("swap", shared, "--rollback").status == 0
 
 
@@ -131,16 +201,13 @@ def test_what_cannot_serve_is_refused_and_the_old_head_serves_on(
         eagle.post(shared, "eagle3/swap", head=str(head.folder), replaces="another")
     assert_refused(command("swap", shared, "--pause"), "refused", "--eagle3-governor on")
     assert served(shared) == identify(head.folder).id
-    assert_serves(head, shared)
+    assert_drafts_as(head, shared)
 
 
 @pytest.mark.both_versions
 def test_what_json_cannot_hold_breaks_no_report(shared, head, other, tmp_path):
-    def with_provenance(config):
-        config["eagle_config"]["provenance"] = {"by": "\ud800", "\udc00": [math.nan, 1 << 70]}
-        return config
-
-    folder = tiny.edited_copy(other.folder, tmp_path / "odd", with_provenance)
+    odd = {"by": "\ud800", "\udc00": [math.nan, 1 << 70]}
+    folder = with_provenance(other.folder, tmp_path / "odd", **odd)
     folder = folder.rename(tmp_path / os.fsdecode(b"caf\xe9"))
     (link := tmp_path / "link").symlink_to(folder)
     assert "not UTF-8" in command("swap", shared, folder).err
@@ -158,7 +225,7 @@ def test_what_json_cannot_hold_breaks_no_report(shared, head, other, tmp_path):
 def test_every_route_wants_the_admin_key(shared, head, monkeypatch):
     paths = httpx.get(f"{shared.url}/openapi.json").json()["paths"]
     ours = [path for path in paths if "eagle3" in path]
-    assert len(ours) == 5  # it records nothing, so it gives no hidden states
+    assert len(ours) == 6  # it records nothing, so it gives no hidden states and no files
     for path in ours:
         for method in ("GET", "HEAD", "POST", "PUT", "DELETE"):
             for headers in ({}, {"Authorization": "Bearer wrong"}):
@@ -188,7 +255,7 @@ def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head,
     assert eagle.codes(shared) == ["rolled-back"] and "warning[rolled-back]" in shared.log
     assert metric(shared, "swaps_total", outcome="rolled_back") == 2
     assert eagle.status(shared)["trials"][identify(random).id] == "rolled_back"
-    assert_serves(head, shared)
+    assert_drafts_as(head, shared)
 
     serve()
     assert command("swap", shared, head.folder).status == 0
@@ -216,7 +283,7 @@ def test_no_reply_changes_under_load(launch, target, head, other, reordered, mor
                 assert command("swap", server, reordered).status == 0
         assert replies and served(server) == identify(reordered).id
         if LOOKUP[0] not in more:
-            assert_serves(other, server)
+            assert_drafts_as(other, server)
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=slow)])
@@ -230,8 +297,29 @@ def test_a_failure_on_one_rank_changes_none(launch, head_of, replicas):
         assert served(server) == identify(head.folder).id
         assert len(scrape(server, "eagle3_rounds_total")) == replicas
         for _ in range(replicas):  # requests go to them in turn
-            assert_serves(head, server)
+            assert_drafts_as(head, server)
             answer(server, tiny.prompts(3), 1)
+
+
+@slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_head_in_fp8_is_quantized_as_at_launch(launch, target, head, head_of, tmp_path, ranks):
+    def state():
+        return Trainer(server, ranks).checksums("draft"), drafts(server, cache_salt=uuid4().hex)
+
+    more = ("--speculative-draft-model-quantization", "fp8", "--dtype", "bfloat16", *ADMIN)
+    hardware = {"TEST_FP8_HARDWARE": "1"}
+    with launch(*flags(target, head), *more, "--tp-size", ranks, env=hardware) as server:
+        status, as_launched = eagle.status(server), state()
+        assert (status["mode"], status["plan"]["quantization"]) == ("graph", "fp8")
+        assert status["can_swap"]
+        assert command("swap", server, head_of("llama", updates=0).folder).status == 0
+        random = state()
+        assert random[0] != as_launched[0] and random[1] != as_launched[1]
+        assert command("swap", server, under_a_new_id(head, tmp_path / "again")).status == 0
+        assert state() == as_launched
+        assert command("swap", server, "--rollback").status == 0
+        assert state() == random
 
 
 @slow
@@ -242,7 +330,7 @@ def test_replicas_roll_back_together(launch, head_of):
             assert command("swap", server, random.folder).status == 0
             until(lambda: all(each["swaps"].get("rolled_back") for each in eagle.statuses(server)))
         assert report("status", server)["replicas"] == 2
-        assert_serves(head, server)
+        assert_drafts_as(head, server)
 
 
 @pytest.mark.parametrize("governed", [True, pytest.param(False, marks=slow)])

@@ -24,6 +24,7 @@ class WatchedRequest(Protocol):
     output_ids_through_stop: list[int]
     finished_reason: Any
     lora_id: str | None
+    extra_key: str | None
     multimodal_inputs: object
     input_embeds: object
     positional_embed_overrides: object

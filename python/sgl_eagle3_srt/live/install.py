@@ -7,11 +7,12 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_model
 
-from sgl_eagle3_srt.base.status import Status, status_of
+from sgl_eagle3_srt.base.status import Status, plan_of, status_of
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around
 from sgl_eagle3_srt.compat.protocols import Batch, Request, Scheduler, StepResult
 from sgl_eagle3_srt.live import identity, traffic
+from sgl_eagle3_srt.live.files import FileRoutes, most_delivered_bytes
 from sgl_eagle3_srt.live.hidden_states import StateCapture, TeacherRoutes
 from sgl_eagle3_srt.live.monitor import Monitor
 from sgl_eagle3_srt.live.ranks import Actions, Endpoint, Ranks
@@ -47,9 +48,11 @@ def in_http_server(original: Callable[[Any], None], manager: Any) -> None:
 
     swaps, teacher = SwapRoutes(ranks), TeacherRoutes(ranks)
     ranks.route("GET", status)
+    ranks.route("POST", swaps.deliver, most_delivered_bytes(plan_of(manager.server_args)))
     endpoints: list[Endpoint] = [swaps.swap, swaps.rollback, pause, resume]
     if traffic.limits_of(manager.server_args):
         endpoints += [teacher.answer, teacher.hidden_states, *traffic.routes(ranks)]
+        endpoints += [FileRoutes(ranks).files]
     for endpoint in endpoints:
         ranks.route("POST", endpoint)
 

@@ -1,4 +1,4 @@
-"""Who may use our routes, and the keys that SGLang 0.5.23 would show to anyone."""
+"""Who may send how much to our routes, and the keys that SGLang 0.5.23 would show to anyone."""
 
 import ipaddress
 import os
@@ -20,6 +20,9 @@ from sgl_eagle3.launch.options import redacted
 from sgl_eagle3.servers.connection import ADMIN_KEY_VARIABLE
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around
+
+MOST_BODY_BYTES = 16 << 20
+BODY_LIMIT = "x-most-bytes"  # a route's own, as /openapi.json states it
 
 _MANAGER = "srt.managers.tokenizer_manager.TokenizerManager"
 _WATERMARKS = "srt.sampling.watermarking.core"
@@ -43,7 +46,8 @@ class GuardedRoute(APIRoute):
 
     async def handle(self, scope: Any, receive: Any, send: Any) -> None:
         """Before the method is looked at, and before the body is read."""
-        denial = _denial(Headers(scope=scope), only_reports=self.methods == {"GET"})
+        headers, limit = Headers(scope=scope), (self.openapi_extra or {}).get(BODY_LIMIT, 0)
+        denial = _denial(headers, only_reports=self.methods == {"GET"}) or _excess(headers, limit)
         await (denial or super().handle)(scope, receive, send)
 
 
@@ -70,6 +74,15 @@ def _denial(headers: Headers, only_reports: bool) -> JSONResponse | None:
     # A browser reaches loopback for any page, and SGLang allows every origin.
     is_local = "origin" not in headers and _is_loopback(serving.host)
     return None if only_reports or is_local else refusing(_NO_KEY, 403)
+
+
+def _excess(headers: Headers, limit: int) -> JSONResponse | None:
+    if "transfer-encoding" in headers:
+        return refusing(refusal("the body's length is not stated", "send Content-Length"), 411)
+    if (length := int(headers.get("content-length", 0))) > limit:
+        message = f"the body has {length:,} bytes, and this route takes {limit:,}"
+        return refusing(refusal(message, "send less, or a head of the served one's sizes"), 413)
+    return None
 
 
 def _is_loopback(host: str) -> bool:

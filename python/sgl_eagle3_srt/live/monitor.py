@@ -26,6 +26,7 @@ from sgl_eagle3_srt.base.status import Status
 from sgl_eagle3_srt.compat.hooks import Around
 from sgl_eagle3_srt.compat.protocols import Batch, Request, Scheduler, StepResult
 from sgl_eagle3_srt.live.metrics import Metrics
+from sgl_eagle3_srt.weight_sync.prefix_cache import is_stale
 
 _PUBLISH_SECONDS = 1
 _CAP_NAMED_SECONDS = 60
@@ -125,7 +126,8 @@ class Monitor:
                 rounds.append(each)
                 if request.finished_len:
                     beyond_ends += len(request.output_ids) - request.finished_len
-                if each.is_first_choice_right is not None and not self._is_blank:
+                is_telling = not (self._is_blank or is_stale(request.extra_key))
+                if each.is_first_choice_right is not None and is_telling:
                     record.observe(request.rid, request.spec_verify_ct, each.is_first_choice_right)
         if rounds:
             self.counters.add(rounds, beyond_ends)

@@ -16,7 +16,7 @@ from sgl_eagle3_srt.base.tp_group import gather_in_replica
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import SetUp
 from sgl_eagle3_srt.compat.protocols import Scheduler
-from sgl_eagle3_srt.live.keys import GuardedRoute, refusing
+from sgl_eagle3_srt.live.keys import BODY_LIMIT, MOST_BODY_BYTES, GuardedRoute, refusing
 
 Endpoint = Callable[..., Awaitable[Any]]
 
@@ -58,7 +58,7 @@ class Ranks:
             raise Refusal(*dict.fromkeys(findings))
         return [outcome["result"] for outcome in outcomes]
 
-    def route(self, method: str, endpoint: Endpoint) -> None:
+    def route(self, method: str, endpoint: Endpoint, most_bytes: int = MOST_BODY_BYTES) -> None:
         """At /eagle3/ and its own name."""
 
         @functools.wraps(endpoint)
@@ -66,13 +66,18 @@ class Ranks:
             try:
                 # To its end, even if the client leaves: nothing may stay half done.
                 return await asyncio.shield(endpoint(**body))
-            except Refusal as refused:
-                return refusing(refused, 400)
+            except (Refusal, UserError) as error:
+                return refusing(Refusal(*_findings_of(error)), 400)
 
         path = f"/eagle3/{endpoint.__name__}"
         versions.guard_like_weight_updates(self._app, path, answer)
         self._app.router.add_api_route(
-            path, answer, methods=[method], response_model=None, route_class_override=GuardedRoute
+            path,
+            answer,
+            methods=[method],
+            response_model=None,
+            openapi_extra={BODY_LIMIT: most_bytes},
+            route_class_override=GuardedRoute,
         )
 
 

@@ -13,14 +13,16 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from fastapi import Query, Request
 from pydantic import BaseModel, ConfigDict, Field
-from sglang.srt.runtime_context import get_device, get_disagg, get_model
+from sglang.srt.runtime_context import get_device, get_disagg, get_model, get_parallel
 from torch import Tensor
 
-from sgl_eagle3.check.replacement import Replacement, read_replacement
+from sgl_eagle3.check.replacement import Replacement, is_replaceable, read_replacement
+from sgl_eagle3.checkpoint.source import Files
 from sgl_eagle3.checkpoint.tensors import DTYPES
 from sgl_eagle3.checkpoint.values import HeadIdentity
 from sgl_eagle3.errors import sanitized
@@ -29,8 +31,10 @@ from sgl_eagle3.monitoring.trial import Score, has_passed, is_clearly_worse
 from sgl_eagle3.monitoring.watch import HeadRecord
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.compat.protocols import Scheduler
+from sgl_eagle3_srt.live.files import DELIVERED, Paths, held, received
 from sgl_eagle3_srt.live.monitor import Monitor
 from sgl_eagle3_srt.live.ranks import Actions, Ranks
+from sgl_eagle3_srt.weight_sync import prefix_cache
 from sgl_eagle3_srt.weight_sync.head_updater import HeadUpdater, Snapshot
 
 _READING_POLL_SECONDS, _TRIAL_POLL_SECONDS = 0.05, 0.5
@@ -55,15 +59,30 @@ class SwapRoutes:
 
     async def swap(self, body: SwapRequest) -> dict[str, Any]:
         """Replace the EAGLE3 head."""
+        return await self._swap(body)
+
+    async def deliver(
+        self, request: Request, replaces: str = Query("", max_length=256)
+    ) -> dict[str, Any]:
+        """Replace the EAGLE3 head with the files of a multipart form."""
+        if get_parallel().nnodes > 1:
+            raise refusal(
+                "a head cannot be delivered to a server on several nodes",
+                "put it in a folder that every node sees, and name that to `sgl-eagle3 swap`",
+            )
+        async with received(request) as paths:
+            return await self._swap(SwapRequest(head=DELIVERED, replaces=replaces or None), paths)
+
+    async def _swap(self, body: SwapRequest, paths: Paths | None = None) -> dict[str, Any]:
         ticket = uuid.uuid4().hex
-        async with self._swapping, contextlib.AsyncExitStack() as held:
+        async with self._swapping, contextlib.AsyncExitStack() as locks:
             try:
-                new = await self._stage(ticket, body.head, body.revision)
+                new = await self._stage(ticket, body, paths)
                 # A retry must not cost the way back.
                 if new.pop("is_a_repeat") and body.replaces in (None, new["head"]["id"]):
                     await self._ask("discard", ticket=ticket)
                     return {"success": True, **new, "pause_seconds": 0.0}
-                await held.enter_async_context(self._changing)
+                await locks.enter_async_context(self._changing)
                 if body.replaces:
                     await self._ask("require_head", head_id=body.replaces)
                 pauses = await self._ask("commit", ticket=ticket)
@@ -84,13 +103,13 @@ class SwapRoutes:
         logger.info("sgl-eagle3: serving head %s again", slowest["head"]["id"])
         return {"success": True, **slowest, "findings": []}
 
-    async def _stage(self, ticket: str, head: str, revision: str | None) -> dict[str, Any]:
-        await self._ask("stage", ticket=ticket, head=head, revision=revision)
+    async def _stage(self, ticket: str, body: SwapRequest, paths: Paths | None) -> dict[str, Any]:
+        await self._ask("stage", ticket=ticket, head=body.head, revision=body.revision, paths=paths)
         while not all(staged := await self._ask("poll_staging", ticket=ticket)):
             await asyncio.sleep(_READING_POLL_SECONDS)
         if len({each["head"]["id"] for each in staged}) > 1:
             raise refusal(
-                f"the ranks found different weights in {sanitized(head)}",
+                f"the ranks found different weights in {sanitized(body.head)}",
                 "finish writing the head, and put the same files on every node",
             )
         first: dict[str, Any] = staged[0]
@@ -129,13 +148,20 @@ class _Earlier:
     head: HeadIdentity
     record: HeadRecord
     weights: Snapshot
+    delivered: Files | None
+
+
+class _Staged(NamedTuple):
+    new: Replacement
+    delivered: Files | None
 
 
 class Swapper:
     def __init__(self, scheduler: Scheduler, updater: HeadUpdater, monitor: Monitor) -> None:
         self._scheduler, self._updater, self._monitor = scheduler, updater, monitor
         self._reader = ThreadPoolExecutor(1, "sgl-eagle3-swap")
-        self._staged: dict[str, Future[Replacement]] = {}  # by ticket; at most one
+        self._staged: dict[str, Future[_Staged]] = {}  # by ticket; at most one
+        self._delivered: Files | None = None  # of the served head
         self._unconfirmed: _Earlier | None = None
         self._earlier: _Earlier | None = None
         # During a trial, the last head that was not on one: after swaps in a row, an older one.
@@ -148,26 +174,32 @@ class Swapper:
         reading = self.stage, self.poll_staging, self.discard, self.require_head
         changing = self.commit, self.confirm, self.abort, self.end_trial, self.rollback
         actions.offer(*reading, *changing, every_rank_answers=True)
-        actions.offer(self.trial)
+        actions.offer(self.trial, self.locate_head, self.locate_target)
 
-    def stage(self, ticket: str, head: str, revision: str | None) -> None:
+    def stage(self, ticket: str, head: str, revision: str | None, paths: Paths | None) -> None:
         """Checks and reads the head in a thread, while decoding goes on."""
         if self._unconfirmed:  # of another tokenizer worker
             raise refusal("another swap is under way", _TRY_AGAIN)
         status = self._monitor.status
-        if status.plan is None or status.launch is None or status.plan.quantization:
+        if status.plan is None or status.launch is None or not is_replaceable(status.plan):
             raise refusal(
-                "the served head is quantized or has no Plan, so it cannot be replaced in place",
+                "the served head cannot be replaced in place\n"
+                "it has no Plan, or is quantized otherwise than to FP8 from a plain Llama head",
                 "restart the server with the new head",
             )
-        arguments = get_model().model_path, head, revision, status.launch, status.plan
-        self._staged = {ticket: self._reader.submit(read_replacement, *arguments)}
+        files = None if paths is None else Files(head, paths)
+        arguments = get_model().model_path, files or head, revision, status.launch, status.plan
+
+        def read() -> _Staged:
+            return _Staged(read_replacement(*arguments), files and held(files, self._reader))
+
+        self._staged = {ticket: self._reader.submit(read)}
 
     def poll_staging(self, ticket: str) -> dict[str, Any] | None:
         """None while it is being read."""
         if not self._reading(ticket).done():
             return None
-        new = self._reading(ticket).result()
+        new = self._reading(ticket).result().new
         return {
             "head": new.identity.to_json(),
             "findings": [each.to_json() for each in new.findings],
@@ -183,10 +215,10 @@ class Swapper:
 
     def commit(self, ticket: str) -> float:
         """Returns for how many seconds decoding stood still. All ranks refuse alike, or vote."""
-        monitor, new = self._monitor, self._reading(ticket).result()
+        monitor, new = self._monitor, self._reading(ticket).result().new
         started = self._between_steps()
         before = self._updater.replace(_named_tensors(new))
-        self._unconfirmed = _Earlier(ticket, monitor.head, monitor.record, before)
+        self._unconfirmed = _Earlier(ticket, monitor.head, monitor.record, before, self._delivered)
         return self._between_steps() - started
 
     def confirm(self, ticket: str) -> None:
@@ -196,7 +228,8 @@ class Swapper:
             self._proven = self._earlier
         self._trial = ticket
         decodes = get_disagg().disaggregation_mode != "prefill"
-        self._serve(self._staged.pop(ticket).result().identity, "swapped", is_on_trial=decodes)
+        new, self._delivered = self._staged.pop(ticket).result()
+        self._serve(new.identity, "swapped", is_on_trial=decodes)
 
     def abort(self, ticket: str) -> None:
         self.discard(ticket)
@@ -237,11 +270,31 @@ class Swapper:
         self._note_verdict(withdrawn, "withdrawn")
         return {"head": self._monitor.head.to_json(), "pause_seconds": seconds}
 
+    def locate_head(self) -> dict[str, Any]:
+        if not (head := self._monitor.head).id:
+            raise refusal(
+                "no files are known to hold the served head, which may have been sent as tensors",
+                "save it, and serve it with `sgl-eagle3 swap URL HEAD`",
+            )
+        delivered = self._delivered and self._delivered.paths
+        return {"id": head.id, "path": head.path, "delivered": delivered}
+
+    def locate_target(self) -> dict[str, Any]:
+        if not self._monitor.status.is_target_on_disk:
+            raise refusal(
+                "the target's weights were updated, and its files no longer hold what is served",
+                "save the target, and load it with /update_weights_from_disk",
+            )
+        return {"path": get_model().model_path}
+
     def to_json(self) -> dict[str, Any]:
+        can_swap = is_replaceable(self._monitor.status.plan)
         running = {self._monitor.head.id: "running"} if self._monitor.is_on_trial else {}
         return {
             "previous_head": self._earlier and self._earlier.head.to_json(),
             "trials": self._verdicts | running,
+            "can_swap": can_swap,
+            "takes_deliveries": can_swap and get_parallel().nnodes == 1,
         }
 
     def _note_verdict(self, head_id: str | None, verdict: str) -> None:
@@ -256,6 +309,7 @@ class Swapper:
         seconds = self._restore(earlier)
         is_unproven = self._monitor.is_on_trial and earlier is not self._proven
         self._earlier = self._proven = self._proven if is_unproven else None
+        self._delivered = earlier.delivered
         self._serve(earlier.head, outcome, is_on_trial=is_unproven)
         self._monitor.record.tallies = earlier.record.tallies
         return seconds
@@ -267,12 +321,13 @@ class Swapper:
 
     def _serve(self, head: HeadIdentity, outcome: str, is_on_trial: bool) -> None:
         monitor = self._monitor
+        prefix_cache.change_head(monitor.head, head)
         monitor.start_over(head, is_on_trial)
         monitor.status.withdraw("rolled-back")
         monitor.swaps[outcome] += 1
         monitor.publish()
 
-    def _reading(self, ticket: str) -> Future[Replacement]:
+    def _reading(self, ticket: str) -> Future[_Staged]:
         if ticket not in self._staged:
             raise refusal("a later swap has taken this one's place", _TRY_AGAIN)
         return self._staged[ticket]

@@ -20,6 +20,7 @@ from sgl_eagle3_srt.compat.hooks import Around, patched
 from sgl_eagle3_srt.compat.protocols import Scheduler
 from sgl_eagle3_srt.models.planned import Weights
 from sgl_eagle3_srt.models.validate import validate_values
+from sgl_eagle3_srt.weight_sync.fp8 import quantizing
 
 Outcome = tuple[bool, str]
 Gather = Callable[[str | None], list[str | None]]  # each rank's value, on every rank
@@ -45,7 +46,7 @@ class HeadUpdater:
     """Stands in for the draft runner's WeightUpdater, which is frozen, and passes on the rest."""
 
     def __init__(self, worker: EAGLEWorkerV2, plan: Plan | None) -> None:
-        self._plan = plan
+        self._plan, self._is_quantized = plan, bool(plan and plan.quantization)
         self._draft, self._target = worker.draft_worker, worker.target_worker.model_runner
         self._stock = self._draft.draft_runner.weight_updater
         self.is_open = False  # whether packed weights are unpacked for loading
@@ -86,15 +87,20 @@ class HeadUpdater:
         head = self._draft.draft_runner.model
 
         def load() -> Outcome:
-            self._stock.begin_weight_update()
-            try:
+            with quantizing(head) if self._is_quantized else self._unpacked():
                 head.load_weights(named_tensors)
-            finally:
-                self._stock.end_weight_update(run_post_load=False)
             weights_changed(list(head.parameters()))
             return True, "Success"
 
         return self._all_or_nothing(load, gather_in_replica)
+
+    @contextlib.contextmanager
+    def _unpacked(self) -> Iterator[None]:
+        self._stock.begin_weight_update()
+        try:
+            yield
+        finally:
+            self._stock.end_weight_update(run_post_load=False)
 
     def _all_or_nothing(self, load: Callable[[], Outcome], gather: Gather) -> Snapshot:
         head, served_ids = self._draft.draft_runner.model, self._draft.hot_token_id

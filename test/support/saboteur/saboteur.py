@@ -22,6 +22,7 @@ import time
 from pathlib import Path
 
 import cuda_contracts
+import fp8_hardware
 import rl_hardware
 import torch
 import torch.distributed as dist
@@ -348,6 +349,7 @@ def stagger_control_messages():
 def install():
     hook_registry._propagate_patch = propagate_patch
     rl_hardware.install()
+    fp8_hardware.install()
     hidden_states._PORTION_BYTES = 1 << 16  # so that a tiny model's take several
     if names := os.environ.get("TEST_BREAK_TIERS"):
         break_tiers(names.split(","))

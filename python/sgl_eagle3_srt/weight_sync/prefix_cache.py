@@ -1,0 +1,42 @@
+"""Gives each head a namespace in the prefix cache, which holds the head's keys and values too.
+
+Another head cannot read those. They age out as unused entries do, or serve after a rollback.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from sgl_eagle3.checkpoint.values import HeadIdentity
+from sgl_eagle3_srt.compat.hooks import Around
+
+_MARK = "eagle3-head="
+
+# The head of the launch has none, so a server that never swaps keys its cache as SGLang does.
+_namespace = ""
+_namespaces: dict[str | None, str] = {}  # of the earlier heads, by id
+
+
+def change_head(old: HeadIdentity, new: HeadIdentity) -> None:
+    global _namespace
+    _namespaces[old.id] = _namespace
+    own = _namespace if _is_gentle_fine_tune(new, old) else f"{_MARK}{new.id}|"
+    _namespace = _namespaces.get(new.id, own)
+
+
+def is_stale(extra_key: str | None) -> bool:
+    """Whether a request with this key was queued for an earlier head, and reads its entries."""
+    return _namespace not in (extra_key or "") if _namespace else _MARK in (extra_key or "")
+
+
+def _is_gentle_fine_tune(new: HeadIdentity, old: HeadIdentity) -> bool:
+    """Such a head reads its parent's keys and values well, and losing them costs many prefills."""
+    origin = new.provenance or {}
+    return bool(old.id) and origin.get("parent") == old.id and not origin.get("from_blank")
+
+
+@Around("srt.managers.scheduler.Scheduler.handle_generate_request", "recv_req")
+def in_namespace(original: Callable[..., Any], scheduler: Any, recv_req: Any, **kw: Any) -> Any:
+    """In front, since SGLang finds a LoRA adapter's id at the key's end."""
+    if _namespace:
+        recv_req.extra_key = _namespace + (recv_req.extra_key or "")
+    return original(scheduler, recv_req, **kw)
