@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 TokenIds = list[int]
@@ -24,8 +25,8 @@ def to_the_end(_tokens: int) -> bool:
 class Sample:
     tokens: Tensor  # [length]: the prompt, then the answer
     # [length - 1, (taps + 1) x hidden] in bfloat16: the taps, then the final normed state.
-    # None until the target has read the text.
-    states: Tensor | None
+    # None until the target has read the text, and in stretches where texts share them.
+    states: Tensor | tuple[Tensor, ...] | None
     prompt_length: int
 
     @property
@@ -56,7 +57,7 @@ def with_states(samples: Sequence[Sample], teacher: Teacher | None) -> list[Samp
 
 def states_of(sample: Sample) -> Tensor:
     assert sample.states is not None, "the target has not read this text"
-    return sample.states
+    return torch.cat(sample.states) if isinstance(sample.states, tuple) else sample.states
 
 
 def answer_tokens(samples: Iterable[Sample]) -> int:

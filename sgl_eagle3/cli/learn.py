@@ -2,21 +2,24 @@
 
 import argparse
 import contextlib
+import math
 import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from sgl_eagle3.cli.numbers import positive_amount
+from sgl_eagle3.cli.numbers import amount, positive_amount
 from sgl_eagle3.cli.remote import ServerCommand, print_json
 from sgl_eagle3.errors import UserError, sanitized
-from sgl_eagle3.servers.connection import AdminClient
+from sgl_eagle3.servers.connection import Unreachable
+from sgl_eagle3.servers.fleet import Fleet
 
 _NICENESS = 10  # a server may share this machine
 
 
 class Learn(ServerCommand):
-    """Fine-tune a running server's head on its recorded traffic, and swap it in if it is better."""
+    """Fit the served head to the recorded traffic, and swap it in if it is better."""
 
     @classmethod
     def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
@@ -31,6 +34,7 @@ class Learn(ServerCommand):
             help="end a round within about this long (default: %(default)s)",
         )
         add("--watch", action="store_true", help="learn again whenever enough new traffic has come")
+        add("--dry-run", action="store_true", help="learn and judge, but change no server")
         add(
             "--device",
             default="cpu",
@@ -38,31 +42,35 @@ class Learn(ServerCommand):
         )
         add(
             "--disk-gib",
-            type=positive_amount,
+            type=amount,
             default=16,
             metavar="N",
-            help="the most hidden states to hold in DIR during a round (default: %(default)s)",
+            help="the most hidden states to hold in DIR during a round; "
+            "0 holds them in memory (default: %(default)s)",
         )
 
     @staticmethod
-    def run_on(server: AdminClient, args: argparse.Namespace) -> int:
-        from sgl_eagle3.learn.heads import look_and_prune
-
+    def run_on(fleet: Fleet, args: argparse.Namespace) -> int:
         def say(line: str) -> None:
             print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
 
-        out = args.out.expanduser().absolute()
-        look_and_prune(server, out)  # a wrong address or key shows before torch is imported
+        started, out = time.monotonic(), args.out.expanduser().absolute()
+        with contextlib.suppress(*[Unreachable] * args.watch):  # they may still be starting
+            fleet.look()  # a wrong address or key shows before torch is imported
         os.nice(_NICENESS)
         with _explaining_the_disk(out):
-            from sgl_eagle3.learn.run import Settings, learn_rounds
+            from sgl_eagle3.learn.run import Settings
+            from sgl_eagle3.learn.watch import learn_rounds
 
-            settings = Settings(out, 60 * args.minutes, args.device, int(args.disk_gib * 2**30))
-            for outcome in learn_rounds(server, settings, say, args.watch):
+            disk_bytes = math.ceil(args.disk_gib * 2**30)
+            settings = Settings(
+                out, 60 * args.minutes, args.device, disk_bytes, args.watch, args.dry_run
+            )
+            for outcome in learn_rounds(fleet, settings, say, started):
                 say(outcome.render())
                 if args.json:
                     print_json(outcome.to_json(), indent=None if args.watch else 2)
-        return int(outcome.result == "too-little-data")
+        return int(outcome.is_declined)
 
 
 @contextlib.contextmanager

@@ -1,97 +1,50 @@
-"""Reads the traffic's states, fine-tunes, judges and swaps. Only the swap changes the server."""
+"""A round of `learn`: reads the traffic's states, fits a head, judges it and rolls it out."""
 
 import contextlib
+import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
 
 import torch
 
-from sgl_eagle3.checkpoint.head import read_head
-from sgl_eagle3.checkpoint.source import Folder
-from sgl_eagle3.checkpoint.values import HeadIdentity
-from sgl_eagle3.errors import UserError, sanitized
-from sgl_eagle3.findings import Refusal, refusal
-from sgl_eagle3.learn.heads import REJECTED, HeadFolder, Report, look_and_prune, open_head_folder
-from sgl_eagle3.learn.served import Deployment, ServedTeacher, size_of
+from sgl_eagle3.checkpoint import Plan
+from sgl_eagle3.errors import UserError
+from sgl_eagle3.learn.heads import HeadFolder
+from sgl_eagle3.learn.outcome import Lineage, Outcome
+from sgl_eagle3.learn.served import Copies, Deployment
+from sgl_eagle3.learn.states import StateReader
 from sgl_eagle3.learn.texts import (
-    FEWEST_PROMPTS,
+    Recorded,
     TrafficSplit,
+    fetch_traffic,
     general_texts,
-    recorded_texts,
     refresh_vocabulary,
+    split_traffic,
 )
 from sgl_eagle3.model import acceptance
 from sgl_eagle3.model.acceptance import FEWEST_CHATS, Comparison
-from sgl_eagle3.model.drafter import Drafter, TargetWeights, load_drafter
+from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, answer_tokens
-from sgl_eagle3.servers.connection import AdminClient, Overloaded, Unreachable
+from sgl_eagle3.servers.connection import Unreachable
+from sgl_eagle3.servers.fleet import Fleet
+from sgl_eagle3.servers.rollout import REJECTED
+from sgl_eagle3.train.budget import free_memory
+from sgl_eagle3.train.estimate import learning_seconds
 from sgl_eagle3.train.fit import Learner, Progress, fit
 from sgl_eagle3.train.settings import Recipe
-from sgl_eagle3.train.student import Student, channel_sizes
-from sgl_eagle3.train.timetable import Say
+from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
+from sgl_eagle3.train.timetable import Heartbeat, Say
 
-_MOST_HELD_OUT = 256
-# Shares of the time, and of the disk, at which reading ends.
-_HELD_OUT_SHARE, _READING_SHARE = 0.15, 0.5
-_FITTING_SHARE = 0.95
-_POLL_SECONDS = 2
-_IDLE_SECONDS = 5  # without a request, after which a trial is not waited for
-_NEW_SHARE = 0.25  # of the recording; less would teach little
-
-
-@dataclass(frozen=True)
-class Outcome:
-    result: Literal["swapped", "kept", "too-little-data"]
-    head: HeadIdentity  # that serves now
-    prompts: int  # different ones in the recording
-    more_prompts: int | None = None  # that are needed
-    traffic: Comparison | None = None
-    general: Comparison | None = None
-    trial: str | None = None  # of the new head, as the server last reported it
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "success": self.result != "too-little-data",
-            "result": self.result,
-            "head": self.head.to_json(),
-            "prompts": self.prompts,
-            "more_prompts": self.more_prompts,
-            "traffic": self.traffic and self.traffic.to_json(),
-            "general": self.general and self.general.to_json(),
-            "trial": self.trial,
-        }
-
-    def render(self) -> str:
-        if self.result == "too-little-data":
-            return (
-                f"Too little data: {self.prompts:,} usable requests with different prompts. "
-                f"About {self.more_prompts:,} more are needed, from different chats."
-            )
-        lines = [
-            f"held-out traffic  {self.traffic}",
-            f"general prompts   {self.general or 'not measured: the target has no chat template'}",
-        ]
-        if self.result == "swapped":
-            lines += [f"Swapped in head {self.head.id}, which is in {sanitized(self.head.path)}."]
-            lines += [
-                "It has passed its trial."
-                if self.trial == "passed"
-                else "The link `current` stays as it is until `learn` sees it pass its trial. "
-                "To restart with it before that, launch with its own folder."
-            ]
-        elif self.trial:
-            lines += [f"The new head was rolled back, so head {self.head.id} serves on."]
-        else:
-            lines += [f"That is no clear gain, so head {self.head.id} serves on."]
-        if self.more_prompts:
-            lines += [f"About {self.more_prompts:,} more requests would settle it."]
-        return "\n".join(lines)
+_FEWEST_LEARNED = 64  # answers; a gain from fewer would be luck
+# Each is a share of the time that is left when that phase begins.
+_FETCHING_SHARE, _READING_SHARE, _GENERAL_SHARE = 0.1, 0.28, 0.04
+# Of the round, for the swap; a fleet's other servers also wait for the first one's trial.
+_SWAP_SHARE, _ROLLOUT_SHARE = 0.05, 0.15
+_LEARNING_SHARE = 0.5  # that is sure to be left
 
 
 @dataclass(frozen=True)
@@ -102,182 +55,183 @@ class Settings:
     seconds: float  # of one round
     device: str
     disk_bytes: int
+    watch: bool
+    dry_run: bool
 
 
-def learn_rounds(
-    server: AdminClient, settings: Settings, say: Say, watch: bool
-) -> Iterator[Outcome]:
-    """One, or under --watch another whenever enough new traffic has come."""
-    _require_device(settings.device)
-    torch.set_flush_denormal(True)  # tiny probabilities otherwise slow a CPU down many times
-    with open_head_folder(settings.out) as heads:
-        while True:
-            seen, wanted = _written(server, heads), FEWEST_PROMPTS
-            try:
-                yield (outcome := _Run(server, settings, heads, say).run())
-                wanted = outcome.more_prompts or max(wanted, int(_NEW_SHARE * outcome.prompts))
-                wanted = min(wanted, max(FEWEST_PROMPTS, outcome.prompts))
-            except (Refusal, Unreachable, Overloaded) as error:  # a restart, a swap, an update
-                if not watch:
-                    raise
-                say(f"this round is lost:\n{error}")
-            if not watch:
-                return
-            say(f"waiting for {wanted:,} more requests")
-            _wait_for_traffic(server, heads, seen, wanted)
+class _TooLittleTime(Exception):
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds  # that a round would need
 
 
-class _Run:
+class Run:
     def __init__(
-        self, server: AdminClient, settings: Settings, heads: HeadFolder, say: Say
+        self, fleet: Fleet, settings: Settings, heads: HeadFolder, output: Heartbeat, started: float
     ) -> None:
-        self._server, self._settings, self._heads, self._say = server, settings, heads, say
-        self._started, self._device = time.monotonic(), torch.device(settings.device)
-        replicas = _look(server, heads)
-        heads.remember_recording(replicas[0])
-        self._served = Deployment.of(replicas[0])
+        self._fleet, self._settings, self._heads, self._output = fleet, settings, heads, output
+        self._started, self._end = started, started + settings.seconds
+        self._say, self._device = output.say, torch.device(settings.device)
+        catch_up(fleet, heads, settings, self._say)
+        self._served = Deployment.of(heads.look(fleet))
+        self._lineage = Lineage(self._served.head)
 
     def run(self) -> Outcome:
-        served = self._served
-        texts = recorded_texts(served)
+        served, until = self._served, self._after(_FETCHING_SHARE)
+        texts = split_traffic(fetch_traffic(list(served.servers), until), served)
         if texts.left_out:
             self._say(f"left out {texts.left_out:,} requests: too long, or with hardly an answer")
-        if texts.missing_prompts:
-            return Outcome("too-little-data", served.head, texts.prompts, texts.missing_prompts)
+        kept = Outcome("kept", served.head, texts.prompts)
+        try:
+            if not texts.missing_prompts:
+                return self._learn(texts, kept)
+            if time.monotonic() > until:
+                raise _TooLittleTime(0)
+            return replace(kept, result="too-little-data", more_prompts=texts.missing_prompts)
+        except _TooLittleTime as lack:
+            minutes = math.ceil(max(lack.seconds, 1.5 * self._settings.seconds) / 60)
+            return replace(kept, result="too-little-time", minutes=minutes)
 
-        self._say(f"reading hidden states from the server, for {len(texts.times):,} requests")
-        training, held_out, general = self._read(texts)
-        target = TargetWeights.load(served.target)
-        drafter = load_drafter(served.plan, read_head(Folder(served.head_folder)), target)
-        judging = time.monotonic()
-        before = [self._rounds(drafter, each) for each in (held_out, general)]
-        self._fit(drafter, target, training, leaving=time.monotonic() - judging)
-        after = [self._rounds(drafter, each) for each in (held_out, general)]
-        traffic = Comparison.of(before[0], after[0], texts.chats_of(held_out))
+    def _learn(self, texts: TrafficSplit, kept: Outcome) -> Outcome:
+        self._output.doing = "fetching the head, and the target's embedding and lm_head"
+        copies = self._served.fetch(self._heads.scratch)
+        fewest = min(_FEWEST_LEARNED, len(texts.training))
+        read, general = self._read(self._affordable(texts, copies.plan, fewest), copies, fewest)
+        training = [each for each in read if not each.is_held_out]
+        held_out = [each for each in read if each.is_held_out]
+        if unread := len(texts.training) - len(training):
+            self._say(f"the {unread:,} oldest answers did not fit in --minutes or --disk-gib")
+
+        judged, began = ([each.text for each in held_out], general), time.monotonic()
+        before = self._judge(copies.drafter, judged)
+        drafter = self._fit(copies, training, fewest, leaving=time.monotonic() - began)
+        after = self._judge(drafter, judged)
+        traffic = Comparison.of(before[0], after[0], [each.chat for each in held_out])
         on_general = Comparison.of(before[1], after[1], range(len(general))) if general else None
-
-        outcome = Outcome("kept", served.head, texts.prompts, None, traffic, on_general)
+        outcome = replace(kept, traffic=traffic, general=on_general)
         if not traffic.is_a_clear_gain:
             more = traffic.more_data_needed
             return replace(outcome, more_prompts=math.ceil(more * texts.prompts) if more else None)
-        head = self._swap(drafter, _provenance(outcome, training, texts.times))
-        report = self._await_trial(head)
-        outcome = replace(outcome, trial=report.get("trials", {}).get(head.id))
-        if outcome.trial in REJECTED:
-            return replace(outcome, head=HeadIdentity(**report["head"]))
-        return replace(outcome, result="swapped", head=head)
+        return self._publish(drafter, outcome, training)
 
-    def _read(self, texts: TrafficSplit) -> tuple[list[Sample], list[Sample], list[Sample]]:
-        teacher, room = ServedTeacher(self._server, self._heads.scratch), self._settings.disk_bytes
-        wanted = texts.held_out[:_MOST_HELD_OUT]
-        fewest, more = wanted[:FEWEST_CHATS], wanted[FEWEST_CHATS:]
-        held_out = teacher.read(fewest, math.inf, math.inf)
-        held_out += teacher.read(more, self._at(_HELD_OUT_SHARE), _HELD_OUT_SHARE * room)
-        general = teacher.read(general_texts(self._served, teacher), math.inf, math.inf)
-        room -= size_of(held_out + general)
-        training = teacher.read(texts.training, self._at(_READING_SHARE), room)
-        if unread := len(texts.training) - len(training):
-            limit = "--disk-gib" if size_of(training) >= room else "--minutes"
-            self._say(f"the {unread:,} oldest answers were not read; raise {limit} to use them")
-        return training, held_out, general
+    def _affordable(self, texts: TrafficSplit, plan: Plan, fewest: int) -> list[Recorded]:
+        """As many as one pass can learn from in the time; reading more would be wasted."""
+        queue = texts.in_reading_order()
+        tokens = list(itertools.accumulate(len(each.text.answer) for each in queue))
+        one_pass = replace(self._recipe(plan, texts.training), epochs=1)
+        seconds = learning_seconds(plan, one_pass, tokens[-1], self._device) / _LEARNING_SHARE
+        left = self._end - time.monotonic()
+        least = answer_tokens(each.text for each in texts.training[:fewest]) / tokens[-1] * seconds
+        if least > left:
+            raise _TooLittleTime(self._settings.seconds - left + least)
+        count = sum(so_far / tokens[-1] * seconds <= left for so_far in tokens)
+        return queue[: max(count, 2 * fewest)]
+
+    def _read(
+        self, queue: list[Recorded], copies: Copies, fewest: int
+    ) -> tuple[list[Recorded], list[Sample]]:
+        """The first of the queue with their states, and the general texts with theirs."""
+        self._say(f"reading hidden states for {len(queue):,} requests")
+        room, folder = float(self._settings.disk_bytes), self._heads.scratch
+
+        def show(done: int, wanted: int) -> None:
+            self._output.doing = f"reading: {done:,} of {wanted:,} texts"
+
+        reader = StateReader(self._served.servers, copies.plan, folder if room else None, show)
+        room = room or free_memory(TrainGroup()) / 2
+        texts, began, until = [r.text for r in queue], time.monotonic(), self._after(_READING_SHARE)
+        needed = [each.text for each in queue if not each.is_held_out][:fewest]
+
+        def lack_of_time() -> _TooLittleTime:
+            """At the pace so far, and if only their answers had to be read."""
+            pace = (time.monotonic() - began) / max(1, reader.tokens)
+            reading = pace * answer_tokens([*texts[:FEWEST_CHATS], *needed])
+            return _TooLittleTime(began - self._started + reading / _READING_SHARE)
+
+        found = reader.read(texts[:FEWEST_CHATS], until, math.inf)
+        if len(found) < FEWEST_CHATS or lack_of_time().seconds > self._settings.seconds:
+            raise lack_of_time()
+        more = reader.read(texts[FEWEST_CHATS:], until, room)
+        found |= {FEWEST_CHATS + number: text for number, text in more.items()}
+        if sum(not queue[number].is_held_out for number in found) < fewest:
+            if reader.bytes >= room:
+                cause = f"the states of {fewest} answers do not fit in {room / 2**30:.2g} GiB"
+                raise UserError(cause, "raise --disk-gib")
+            raise lack_of_time()
+
+        self._output.doing = "answering general prompts"
+        general = general_texts(self._served, copies.general_prompts, self._after(_GENERAL_SHARE))
+        general = list(reader.read(general, self._after(_GENERAL_SHARE), math.inf).values())
+        read = [replace(queue[number], text=text) for number, text in found.items()]
+        return read, general if len(general) >= FEWEST_CHATS else []
+
+    def _recipe(self, plan: Plan, training: list[Recorded]) -> Recipe:
+        recipe = Recipe(self._served.steps)
+        if not self._lineage.is_from_blank:
+            return recipe.for_traffic(plan)
+        learned = self._lineage.requests_with([each.time for each in training])
+        return recipe.for_growing(plan, len(training) / learned)
 
     def _fit(
-        self, drafter: Drafter, target: TargetWeights, texts: Sequence[Sample], leaving: float
-    ) -> None:
-        """Leaves `drafter` with the weights that a server would load."""
+        self, copies: Copies, training: list[Recorded], fewest: int, leaving: float
+    ) -> Drafter:
+        """With the weights that a server would load."""
         torch.manual_seed(0)
+        plan, target, texts = copies.plan, copies.target, [each.text for each in training]
         self._say(f"learning from {len(texts):,} answers, {answer_tokens(texts):,} tokens")
-        if count := refresh_vocabulary(drafter.cpu(), target, texts):
+        self._output.doing = "setting up the head"
+        ranks, recipe = TrainGroup(device=self._device), self._recipe(plan, training)
+        drafter, sizes = copies.drafter.cpu(), channel_sizes(texts)
+        if self._lineage.is_blank:
+            drafter = new_drafter(plan, target, texts, sizes, recipe, ranks)
+        elif count := refresh_vocabulary(drafter, target, texts):
             self._say(f"{count:,} of the traffic's tokens join the draft vocabulary")
-        recipe = Recipe(self._served.steps).for_traffic(drafter.head.plan)
-        student = Student(drafter, target, channel_sizes(texts), recipe, self._device)
-        fit(
-            Learner(student, TrainGroup(device=self._device)),
-            texts,
-            seconds=max(1, self._at(_FITTING_SHARE) - leaving - time.monotonic()),
-            checkpoint=None,
-            report=self._report,
+        student = Student(drafter, target, sizes, recipe, self._device)
+        closing = _ROLLOUT_SHARE if len(self._served.servers) > 1 else _SWAP_SHARE
+
+        def report(progress: Progress) -> None:
+            self._say(f"{progress.done:4.0%}  loss {progress.loss:.3f}")
+            if progress.done < 1:
+                catch_up(self._fleet, self._heads, self._settings, self._say)
+
+        def on_update(done: float) -> None:
+            self._output.doing = f"learning: {done:.1%}"
+
+        seconds = self._end - closing * self._settings.seconds - leaving - time.monotonic()
+        learner, seconds = Learner(student, ranks), max(1, seconds)
+        taken = fit(
+            learner, texts, seconds=seconds, checkpoint=None, report=report, on_update=on_update
         )
+        if taken < fewest:
+            raise _TooLittleTime(self._settings.seconds + seconds * (fewest / taken - 1))
         for weight in student.finished().parameters():
-            weight.data = weight.data.to(getattr(torch, drafter.head.plan.dtype)).float()
+            weight.data = weight.data.to(getattr(torch, plan.dtype)).float()
+        return drafter
 
-    def _report(self, progress: Progress) -> None:
-        self._say(f"{progress.done:4.0%}  loss {progress.loss:.3f}")
-        _look(self._server, self._heads)  # the last run's head may have passed its trial by now
+    def _judge(self, drafter: Drafter, sets: Sequence[list[Sample]]) -> list[acceptance.Rounds]:
+        self._output.doing = "judging on the held-out answers"
+        drafter = drafter.to(self._device)
+        return [acceptance.rounds(drafter, texts, self._served.steps) for texts in sets]
 
-    def _rounds(self, drafter: Drafter, texts: list[Sample]) -> acceptance.Rounds:
-        return acceptance.rounds(drafter.to(self._device), texts, self._served.steps)
-
-    def _swap(self, drafter: Drafter, provenance: dict[str, Any]) -> HeadIdentity:
-        target = _look(self._server, self._heads)[0]["target"]
-        if target["updates"] != self._served.target_updates:
-            raise refusal("the target's weights were updated during this run", "run `learn` again")
-        folder = self._heads.next_head()
+    def _publish(self, drafter: Drafter, outcome: Outcome, training: list[Recorded]) -> Outcome:
+        with contextlib.suppress(Unreachable):  # the head is kept for when they are back
+            self._served.require_same_target(self._heads.look(self._fleet))
+        folder, tokens = self._heads.next_head(), answer_tokens(each.text for each in training)
+        provenance = self._lineage.provenance(outcome, [each.time for each in training], tokens)
         drafter.write(drafter.head.plan, folder, provenance)
-        reply = self._server.act("swap", head=str(folder), replaces=self._served.head.id)
-        return HeadIdentity(**reply["head"])
+        if self._settings.dry_run:
+            return replace(outcome, result="would-swap", folder=folder)
+        self._output.doing = "rolling the head out"
+        parent = str(self._served.head.id)
+        rollout = self._heads.roll_out(self._fleet, folder, parent, self._end, self._say)
+        outcome = replace(outcome, head=rollout.head, folder=folder, rollout=rollout)
+        return outcome if rollout.trial in REJECTED else replace(outcome, result="swapped")
 
-    def _await_trial(self, head: HeadIdentity) -> Report:
-        """For as long as requests come, and there is time."""
-        self._say(f"head {head.id} is on trial")
-        rounds, changed = None, time.monotonic()
-        while True:
-            replicas = _look(self._server, self._heads)
-            if rounds != (rounds := [each["rounds"] for each in replicas]):
-                changed = time.monotonic()
-            is_late = time.monotonic() > min(self._at(1), changed + _IDLE_SECONDS)
-            if is_late or not any(each["on_trial"] for each in replicas):
-                return replicas[0]
-            time.sleep(_POLL_SECONDS)
-
-    def _at(self, share: float) -> float:
-        return self._started + share * self._settings.seconds
+    def _after(self, share: float) -> float:
+        now = time.monotonic()
+        return now + share * (self._end - now)
 
 
-def _provenance(outcome: Outcome, training: list[Sample], times: list[float]) -> dict[str, Any]:
-    def date(seconds: float) -> str:
-        return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
-
-    report = outcome.to_json()
-    return {
-        "version": "1",
-        "parent": outcome.head.id,
-        "parent_path": outcome.head.path,
-        "date": date(time.time()),
-        "data": {
-            "requests": len(training),
-            "answer_tokens": answer_tokens(training),
-            "from": date(min(times)),
-            "to": date(max(times)),
-        },
-        "score": {"traffic": report["traffic"], "general": report["general"]},
-    }
-
-
-def _wait_for_traffic(server: AdminClient, heads: HeadFolder, seen: int, wanted: int) -> None:
-    while True:
+def catch_up(fleet: Fleet, heads: HeadFolder, settings: Settings, say: Say) -> None:
+    if not settings.dry_run:
         with contextlib.suppress(Unreachable):
-            written = _written(server, heads)
-            seen = seen if written >= seen else 0  # the server has restarted
-            if written - seen >= wanted:
-                return
-        time.sleep(_POLL_SECONDS)
-
-
-def _written(server: AdminClient, heads: HeadFolder) -> int:
-    """The requests that the server has recorded."""
-    return sum(each.get("recording", {}).get("written", 0) for each in _look(server, heads))
-
-
-def _look(server: AdminClient, heads: HeadFolder) -> list[Report]:
-    replicas = look_and_prune(server, heads.path)
-    heads.update_link(replicas)
-    return replicas
-
-
-def _require_device(name: str) -> None:
-    try:
-        torch.zeros(1, device=name).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = f"cannot train on the device {sanitized(name)}: {sanitized(error)}"
-        raise UserError(cause, "give --device cpu, or a GPU with room, as cuda:N") from None
+            heads.catch_up(fleet, say)

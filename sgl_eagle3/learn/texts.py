@@ -1,97 +1,126 @@
 """The texts to learn from and to judge on, and the tokens that they add to a head."""
 
+import heapq
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from sgl_eagle3.errors import UserError, sanitized
-from sgl_eagle3.learn.served import Deployment, ServedTeacher
+from sgl_eagle3.learn.served import Deployment
+from sgl_eagle3.learn.states import RETRY_SECONDS, on_each_server
 from sgl_eagle3.model.acceptance import FEWEST_CHATS
 from sgl_eagle3.model.drafter import Drafter, TargetWeights
-from sgl_eagle3.prompts import builtin_prompts
-from sgl_eagle3.samples import Sample
-from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
-from sgl_eagle3.traffic.segments import Exchange, read_newest_first
+from sgl_eagle3.samples import Sample, TokenIds
+from sgl_eagle3.servers.connection import AdminClient, Overloaded
+from sgl_eagle3.traffic.segments import Exchange
 from sgl_eagle3.train.corpus import PromptId, by_chat, first_turns, in_turn, turns_before
 
 FEWEST_PROMPTS = 100
-_HELD_OUT_ONE_IN = 6
-_LONGEST_TEXT, _LONGEST_ANSWER, _GENERAL_ANSWER = 8192, 1024, 96
-_MOST_TOKENS = 4_000_000
+_HELD_OUT_ONE_IN, _MOST_HELD_OUT = 6, 256
+_LONGEST_WITHOUT_A_WINDOW, _LONGEST_ANSWER, _GENERAL_ANSWER = 8192, 1024, 96
+_MOST_TOKENS = 8_000_000
 _AT_ONCE = 8  # of the server's running requests
 _FEWEST_ANSWERS = 2  # that use a token
 _MOST_REPLACED = 0.25  # of the vocabulary
 
 
 @dataclass(frozen=True)
+class Recorded:
+    text: Sample
+    time: float
+    chat: PromptId  # its first turn
+    is_held_out: bool  # follows from the first turn, and so holds for every run
+
+
+@dataclass(frozen=True)
 class TrafficSplit:
-    """The newest first. A chat's side follows from its first turn, and so holds for every run."""
+    """The newest first."""
 
-    training: list[Sample]
-    held_out: list[Sample]  # one for each prompt
-    chats: dict[PromptId, PromptId]  # for each prompt, the first of its chat
+    training: list[Recorded]
+    held_out: list[Recorded]  # one for each prompt, and the first from different chats
+    prompts: int
     left_out: int  # too long a prompt, or too short an answer
-    times: list[float]
-
-    @property
-    def prompts(self) -> int:
-        return len(self.chats)
 
     @property
     def missing_prompts(self) -> int:
-        turns = self.prompts / len(set(self.chats.values())) if self.chats else 1
-        chats = _HELD_OUT_ONE_IN * (FEWEST_CHATS - len(set(self.chats_of(self.held_out))))
+        judged = {each.chat for each in self.held_out}
+        turns = self.prompts / max(1, len(judged | {each.chat for each in self.training}))
+        chats = _HELD_OUT_ONE_IN * (FEWEST_CHATS - len(judged))
         return max(0, FEWEST_PROMPTS - self.prompts, math.ceil(chats * turns))
 
-    def chats_of(self, texts: Sequence[Sample]) -> list[PromptId]:
-        return [self.chats[PromptId.of(text)] for text in texts]
+    def in_reading_order(self) -> list[Recorded]:
+        """Enough to judge by come first. Wherever reading ends, the rest are in proportion."""
+        first, later = self.held_out[:FEWEST_CHATS], self.held_out[FEWEST_CHATS:_MOST_HELD_OUT]
+        places = [
+            enumerate(self.training),
+            ((n * (_HELD_OUT_ONE_IN - 1), each) for n, each in enumerate(later, FEWEST_CHATS)),
+        ]
+        return first + [each for _, each in heapq.merge(*places, key=lambda placed: placed[0])]
 
 
-def recorded_texts(served: Deployment) -> TrafficSplit:
-    longest, tokens, left_out = min(_LONGEST_TEXT, served.longest_text), 0, 0
-    found: dict[tuple[PromptId, tuple[int, ...]], Sample] = {}
-    times = []
-    for time, prompt, answer in _exchanges(served):
+def fetch_traffic(servers: Sequence[AdminClient], until: float) -> list[Exchange]:
+    """The newest first."""
+    found: list[Exchange] = []
+
+    def fetch(server: AdminClient) -> None:
+        room = _MOST_TOKENS // len(servers)
+        for exchange in server.traffic():
+            found.append(exchange)
+            room -= len(exchange.prompt) + len(exchange.answer)
+            if room < 0 or time.monotonic() > until:
+                return
+
+    on_each_server(servers, fetch, until)
+    return sorted(found.copy(), key=lambda exchange: -exchange.time)
+
+
+def split_traffic(exchanges: Iterable[Exchange], served: Deployment) -> TrafficSplit:
+    longest, left_out = served.longest_text, 0
+    if not served.window:
+        longest = min(longest, _LONGEST_WITHOUT_A_WINDOW)
+    found: dict[tuple[PromptId, tuple[int, ...]], tuple[Sample, float]] = {}
+    for ended, prompt, answer in exchanges:
         answer = answer[: max(0, min(_LONGEST_ANSWER, longest - len(prompt)))]
         ids = [*prompt, *answer]
         # The target itself writes an answer's first token, so a head learns from the second on.
-        if len(answer) < 2 or min(ids) < 0 or max(ids) >= served.plan.vocab_size:
+        if len(answer) < 2 or min(ids) < 0 or max(ids) >= served.vocab_size:
             left_out += 1
             continue
         text = Sample(torch.tensor(ids), None, len(prompt))
-        if found.setdefault((PromptId.of(text), tuple(answer)), text) is text:
-            times.append(time)
-            if (tokens := tokens + len(ids)) > _MOST_TOKENS:
-                break
-    texts = list(found.values())
+        found.setdefault((PromptId.of(text), tuple(answer)), (text, ended))
+    texts = [text for text, _ in found.values()]
     chats = first_turns(texts, turns_before(texts))
-    training, held_out = list[Sample](), list[Sample]()
-    for (turn, _), text in found.items():
-        (training if chats[turn].checksum % _HELD_OUT_ONE_IN else held_out).append(text)
-    return TrafficSplit(training, in_turn(by_chat(held_out, chats)), chats, left_out, times)
+    recorded = [
+        Recorded(text, ended, chats[turn], chats[turn].checksum % _HELD_OUT_ONE_IN == 0)
+        for (turn, _), (text, ended) in found.items()
+    ]
+    held_out = {PromptId.of(each.text): each for each in recorded if each.is_held_out}
+    spread = in_turn(by_chat([each.text for each in held_out.values()], chats))
+    training = [each for each in recorded if not each.is_held_out]
+    return TrafficSplit(training, [held_out[PromptId.of(t)] for t in spread], len(chats), left_out)
 
 
-def _exchanges(served: Deployment) -> Iterator[Exchange]:
-    try:
-        yield from read_newest_first(served.recording, served.recorded_target)
-    except OSError as error:
-        raise UserError(
-            f"cannot read the recording in {sanitized(served.recording)}: {error.strerror}",
-            "run `learn` on the server's machine, as its user",
-        ) from None
+def general_texts(served: Deployment, prompts: list[TokenIds], until: float) -> list[Sample]:
+    """They show what a head forgets as it fits narrow traffic."""
+    waiting = [each for each in prompts if len(each) + _GENERAL_ANSWER <= served.longest_text]
+    servers, texts = list(served.servers), list[Sample]()
 
+    def answer(server: AdminClient) -> None:
+        mine, at_once = waiting[servers.index(server) :: len(servers)], _AT_ONCE
+        while (some := mine[:at_once]) and time.monotonic() < until:
+            try:
+                reply = server.act("answer", input_ids=some, max_new_tokens=_GENERAL_ANSWER)
+            except Overloaded:
+                at_once = max(1, at_once // 2)
+                time.sleep(RETRY_SECONDS)
+                continue
+            for prompt, ids in zip(some, reply["output_ids"], strict=True):
+                texts.append(Sample(torch.tensor(prompt + ids), None, len(prompt)))
+            del mine[: len(some)]
 
-def general_texts(served: Deployment, teacher: ServedTeacher) -> list[Sample]:
-    """They show what a head forgets as it fits narrow traffic. None without a chat template."""
-    try:
-        prompts = list(map(Chat(served.target).prompt, builtin_prompts()))
-    except (UserError, TemplateRefusal):
-        return []
-    prompts = [each for each in prompts if len(each) + _GENERAL_ANSWER <= served.longest_text]
-    groups = (prompts[at : at + _AT_ONCE] for at in range(0, len(prompts), _AT_ONCE))
-    texts = [text for group in groups for text in teacher.answer(group, _GENERAL_ANSWER)]
+    on_each_server(servers, answer, until)
     return [text for text in texts if len(text.answer) > 1]
 
 

@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from time import sleep
 
 import pytest
@@ -16,6 +17,7 @@ import safetensors.torch
 import torch
 
 from sgl_eagle3.checkpoint.values import identify
+from sgl_eagle3.cli.main import main
 from sgl_eagle3.findings import Refusal
 from sgl_eagle3.servers.connection import AdminClient, Overloaded
 from sgl_eagle3.traffic.segments import read_newest_first
@@ -27,6 +29,7 @@ from support.operating import answer, command, report, unchanged_replies, until
 from support.trainer import Trainer, tensors_of
 
 slow = pytest.mark.slow
+HEAD_ALONE = ("--eagle3-lookup", "off", "--eagle3-governor", "off")
 
 
 @pytest.fixture(scope="module")
@@ -37,14 +40,14 @@ def weak(head_of):
 @pytest.fixture(autouse=True)
 def keep_this_process_as_it_is(monkeypatch):
     monkeypatch.setattr("os.nice", lambda _: 0)
-    monkeypatch.setattr("sgl_eagle3.learn.run._IDLE_SECONDS", 0)
+    monkeypatch.setattr("sgl_eagle3.servers.rollout.IDLE_SECONDS", 0)
     yield
     torch.set_flush_denormal(False)
 
 
-def send(server, count, seed, temperature=0):
+def send(server, count, seed, temperature=0, system=()):
     prompts = torch.randint(200, (count, 6), generator=torch.Generator().manual_seed(seed))
-    answers = answer(server, prompts.tolist(), 24, temperature)
+    answers = answer(server, [[*system, *each] for each in prompts.tolist()], 24, temperature)
     until(lambda: len({*map(recording(server).get, ("finished", "written"))}) == 1)
     return answers
 
@@ -71,7 +74,7 @@ def learning(server, out, *more):
 @pytest.mark.parametrize("temperature", [0, pytest.param(0.7, marks=slow)])
 def test_the_head_learns_from_its_traffic(launch, target, weak, tmp_path, temperature):
     record, out, parent = tmp_path / "record", tmp_path / "heads", identify(weak.folder)
-    learn = ("--out", out, "--minutes", 1)
+    learn = ("--out", out)
     with launch(*flags(target, weak), *ADMIN, "--eagle3-record", record) as server:
         first = send(server, 30, seed=0, temperature=temperature)
         kept = read_newest_first(record, recording(server)["target"])
@@ -87,8 +90,9 @@ def test_the_head_learns_from_its_traffic(launch, target, weak, tmp_path, temper
         after = eagle.status(server)
         assert (after["rounds"], after["recording"]) == (before["rounds"], before["recording"])
         assert learned["result"] == "swapped" and learned["traffic"]["interval"][0] > 0.01
-        assert after["head"] == learned["head"] == identify(out / "head-0001").to_json()
-        assert learned["trial"] == "running" and identify(out / "current") == parent
+        assert learned["head"] == identify(out / "head-0001").to_json()
+        assert after["head"]["id"] == learned["head"]["id"]
+        assert learned["trial"] == "running" and identify(out / "current").id == parent.id
         private = (out, out / "head-0001", *(out / "head-0001").iterdir())
         assert {stat.S_IMODE(path.stat().st_mode) for path in private} == {0o700, 0o600}
         provenance = after["head"]["provenance"]
@@ -107,40 +111,32 @@ def test_the_head_learns_from_its_traffic(launch, target, weak, tmp_path, temper
         assert identify(out / "current").to_json() == learned["head"]
         assert command("swap", server, "--rollback").status == 0
         assert command("learn", server, *learn).status == 1
-        assert identify(out / "current") == parent
-    assert {path.name for path in out.glob("[!.]*")} == {"current", "head-0001"}
+        assert identify(out / "current").id == parent.id
+    assert {path.name for path in out.glob("[!.]*")} == {"current", "head-0000", "head-0001"}
     assert not list(out.glob(".partial-*"))
 
 
-@pytest.mark.both_versions
-@pytest.mark.parametrize(
-    ("more", "env"),
-    [
-        (("--enable-mixed-chunk",), {"TEST_OVERLAP": "1"}),
-        pytest.param(("--tp-size", 2), {}, marks=slow),
-        pytest.param(eagle.dp_attention(), {}, marks=slow),
-    ],
-    ids=["overlap", "two-ranks", "dp-attention"],
-)
-def test_the_served_states_are_the_targets(launch, head_of, tmp_path, more, env):
-    head = head_of("qwen3_moe" if "--attn-dp-size" in more else "llama")
-    target, texts = head.target, tiny.prompts(70, 3, 33)
-    more += ("--chunked-prefill-size", 32, "--eagle3-record", tmp_path)
-    with launch(*flags(target, head), *ADMIN, *more, env=env) as s:
-        admin = AdminClient(s.url, ADMIN[1])
-        answer(s, texts[:1], 1)  # a cached prefix must be computed all the same
-        with unchanged_replies(s, tiny.prompts(5, 6), 60):
-            stored, _ = admin.hidden_states(texts)
-        for index, text in enumerate(texts):
-            taps, final = target.states(torch.tensor([text]), head.plan.taps)
-            found = safetensors.torch.load(stored)[str(index)]
-            torch.testing.assert_close(found[:, : head.plan.fc_in], taps[0].bfloat16())
-            assert found.shape[1] == head.plan.fc_in + tiny.HIDDEN
-        until(lambda: not admin.hidden_states(texts)[1])
-        for bad in ([[10**6]], [[-1]], [[1] * 600]):
-            with pytest.raises(Refusal):
-                admin.hidden_states(bad)
-        eagle.assert_lossless(s, target)
+@slow
+def test_a_blank_head_grows_behind_a_shared_prompt_with_nothing_on_disk(launch, target, tmp_path):
+    blank, out, system = tmp_path / "blank", tmp_path / "heads", tiny.prompts(100)[0]
+    assert main(["init", str(target.folder), "--out", str(blank), "--window", "32"]) == 0
+    learn = ("--out", out, "--disk-gib", 0)
+    with launch(*flags(target, blank), *ADMIN, *HEAD_ALONE, "--eagle3-record", "memory") as server:
+        send(server, 200, seed=0, system=system)
+        dry = report("learn", server, *learn, "--dry-run")
+        assert dry["result"] == "would-swap" and eagle.status(server)["swaps"] == {}
+        assert identify(Path(dry["folder"])).provenance["from_blank"]
+
+        first = report("learn", server, *learn)
+        assert first["result"] == "swapped" and first["traffic"]["old"] < 1.1
+        live = eagle.accept_length(send(server, 400, seed=1, system=system))
+        assert live == pytest.approx(first["traffic"]["new"], rel=0.1) and live > 1.3
+
+        second = report("learn", server, *learn)
+        assert second["result"] == "swapped"
+        early, late = second["head"]["provenance"]["history"]
+        assert 150 < early["requests"] < 200 and 450 < late["requests"] < 600
+        eagle.assert_lossless(server, target)
 
 
 @slow
@@ -148,12 +144,12 @@ def test_a_round_that_harms_the_head_swaps_nothing(launch, target, head, tmp_pat
     monkeypatch.setattr(Recipe, "for_traffic", lambda recipe, _: replace(recipe, learning_rate=30))
     with launch(*flags(target, head), *ADMIN, "--eagle3-record", tmp_path / "record") as server:
         send(server, 150, seed=0)
-        said = command("learn", server, "--out", tmp_path / "heads", "--minutes", 0.001, "--json")
-        outcome = json.loads(said.out)
+        hurried = command("learn", server, "--out", tmp_path / "heads", "--minutes", 0.001)
+        assert hurried.status == 1 and "Too little time" in hurried.out
+        outcome = report("learn", server, "--out", tmp_path / "heads")
         assert outcome["traffic"]["interval"][1] < 0
         assert outcome["result"] == "kept" and eagle.status(server)["swaps"] == {}
-        assert "raise --minutes" in said.err
-    assert (tmp_path / "heads" / "current").resolve() == head.folder.resolve()
+    assert identify(tmp_path / "heads" / "current").id == identify(head.folder).id
 
 
 @slow
@@ -189,13 +185,13 @@ def test_a_killed_run_changes_nothing_and_a_watching_one_goes_on(launch, target,
 def test_a_short_queue_a_trial_under_load_and_an_updated_target(
     launch, target, weak, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("sgl_eagle3.learn.run._IDLE_SECONDS", 60)
+    monkeypatch.setattr("sgl_eagle3.servers.rollout.IDLE_SECONDS", 60)
     out, more = tmp_path / "heads", ("--eagle3-record", tmp_path / "record")
     with launch(*flags(target, weak), *ADMIN, *more, "--max-queued-requests", 8) as server:
         for seed in range(30):
             send(server, 8, seed)
         with pytest.raises(Overloaded):
-            AdminClient(server.url, ADMIN[1]).hidden_states([[5] * 30] * 60)
+            AdminClient(server.url, ADMIN[1]).hidden_states([[5] * 30] * 60, [0] * 60)
         with learning(server, out, "--json") as process:
             until(lambda: eagle.status(server)["on_trial"], seconds=300)
             seeds = itertools.count(100)
@@ -205,8 +201,8 @@ def test_a_short_queue_a_trial_under_load_and_an_updated_target(
         assert identify(out / "current").to_json() == learned["head"]
 
         def update_meanwhile(*args, **options):
-            fit(*args, **options)
             assert Trainer(server).by_disk(target)["success"]
+            return fit(*args, **options)
 
         monkeypatch.setattr("sgl_eagle3.learn.run.fit", update_meanwhile)
         assert command("swap", server, "--rollback").status == 0

@@ -6,27 +6,29 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sgl_eagle3.learn.texts import recorded_texts, refresh_vocabulary
+from sgl_eagle3.learn.texts import refresh_vocabulary, split_traffic
 from sgl_eagle3.model.acceptance import Comparison, Round
 from sgl_eagle3.samples import Sample
-from sgl_eagle3.traffic import segments
+from sgl_eagle3.checkpoint.values import HeadIdentity
+from sgl_eagle3.learn.outcome import Lineage, Outcome
+from sgl_eagle3.traffic.segments import Exchange
 
 
-def texts_of(folder, pairs, longest=20):
-    lines = [segments.exchange_line(segments.Exchange(0, *pair)) for pair in pairs]
-    (folder / "traffic-1-1.jsonl").write_bytes(b"".join([segments.header_line("t"), *lines]))
-    plan = SimpleNamespace(vocab_size=1000)
-    return recorded_texts(
-        SimpleNamespace(recording=folder, recorded_target="t", longest_text=longest, plan=plan)
-    )
+def texts_of(pairs, longest=20, window=None):
+    served = SimpleNamespace(longest_text=longest, vocab_size=1000, window=window)
+    return split_traffic([Exchange(0, *pair) for pair in pairs][::-1], served)
 
 
-def test_a_prompt_keeps_its_side_as_the_recording_grows(tmp_path):
+def tokens_at(position, recorded):
+    return [each.text.prompt[position] for each in recorded]
+
+
+def test_a_prompt_keeps_its_side_as_the_recording_grows():
     pairs = [([prompt, 1], [answer, 2, 3]) for answer in (7, 8, 8) for prompt in range(300)]
-    early, late = texts_of(tmp_path, pairs[:150]), texts_of(tmp_path, pairs)
-    judged = {text.prompt[0] for text in late.held_out}
+    early, late = texts_of(pairs[:150]), texts_of(pairs)
+    judged = set(tokens_at(0, late.held_out))
     assert len(judged) == len(late.held_out) > 30 and late.missing_prompts == 0
-    assert not judged & {text.prompt[0] for text in early.training + late.training}
+    assert not judged & set(tokens_at(0, early.training + late.training))
     assert len(late.training) == 2 * (300 - len(judged))  # each different answer once
 
 
@@ -38,29 +40,58 @@ def chat(name, turns):
         history = [*history, turn, 998]
 
 
-def test_chats_are_held_out_whole_and_keep_their_side_as_they_go_on(tmp_path):
+def test_chats_are_held_out_whole_and_keep_their_side_as_they_go_on():
     early, late = (
-        texts_of(tmp_path, [pair for name in range(120) for pair in chat(name, turns)], 99)
+        texts_of([pair for name in range(120) for pair in chat(name, turns)], 99)
         for turns in (2, 4)
     )
-    judged = [text.prompt[40] for text in late.held_out]
-    assert not set(judged) & {text.prompt[40] for text in early.training + late.training}
+    judged = tokens_at(40, late.held_out)
+    assert not set(judged) & set(tokens_at(40, early.training + late.training))
     assert late.missing_prompts == 0 and len(set(judged[:10])) == 10
-    assert len(judged) == 4 * len(set(late.chats_of(late.held_out)))
+    assert len(judged) == 4 * len({each.chat for each in late.held_out})
 
 
-def test_one_long_chat_is_too_little(tmp_path):
-    texts = texts_of(tmp_path, chat(0, 110), 999)
+def test_one_long_chat_is_too_little():
+    texts = texts_of(chat(0, 110), 999)
     assert (
         texts.prompts == 110 and texts.missing_prompts and not (texts.training and texts.held_out)
     )
 
 
-def test_what_teaches_nothing_is_left_out_and_the_shortfall_is_counted(tmp_path):
+def test_what_teaches_nothing_is_left_out_and_the_shortfall_is_counted():
     useless = [([1] * 19, [2, 3]), ([1], [2]), ([1], [2, 1000]), ([-1], [2, 3])]
-    texts = texts_of(tmp_path, [*useless, *(([n], [2] * 30) for n in range(40))])
+    texts = texts_of([*useless, *(([n], [2] * 30) for n in range(40))])
     assert (texts.left_out, texts.prompts, texts.missing_prompts) == (4, 40, 60)
-    assert {len(text.tokens) for text in texts.training} == {20}
+    assert {len(each.text.tokens) for each in texts.training} == {20}
+
+
+def test_only_a_head_without_a_window_leaves_long_texts_out():
+    long = [([1] * 9000, [2, 3])]
+    assert [texts_of(long, 10_000, window).left_out for window in (None, 512)] == [1, 0]
+
+
+def test_wherever_reading_ends_there_is_enough_to_judge_by_and_most_is_learned():
+    texts = texts_of(([prompt, 1], [2, 3]) for prompt in range(900))
+    order = texts.in_reading_order()
+    assert len(order) == 900 and all(each.is_held_out for each in order[:10])
+    for count in (74, 300, 600):
+        assert 0.12 < sum(each.is_held_out for each in order[:count]) / count < 0.2
+    assert tokens_at(0, order[10:14]) == sorted(tokens_at(0, texts.training))[:-5:-1]
+
+
+def test_a_line_of_heads_counts_each_request_once():
+    def child(parent, times):
+        outcome = Outcome("kept", parent, 0, traffic=Comparison(9, 9, 1, 2.5, (1, 2)))
+        return HeadIdentity("id", None, Lineage(parent).provenance(outcome, times, 99))
+
+    blank = HeadIdentity("blank", None, {"version": "1", "blank": True, "history": []})
+    grown = child(child(child(blank, [1, 2, 3]), [1, 2, 3, 4]), [4, 5, 6]).provenance
+    assert [each["requests"] for each in grown["history"]] == [3, 4, 6]
+    assert grown["from_blank"] and "blank" not in grown
+    for odd in (None, {"history": 5, "data": []}, {"history": [None], "data": {"to": 1}}):
+        tuned = child(HeadIdentity("other", None, odd), [1]).provenance
+        assert tuned["history"] == [{"requests": 1, "accept_length": 2.5}]
+        assert not tuned["from_blank"]
 
 
 def rounds(rng, chance, tokens=60):
