@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from sgl_eagle3.checkpoint.values import HeadIdentity
 from sgl_eagle3.checkpoint.dialects import is_blank
-from sgl_eagle3.monitoring.progress import progress_of
+from sgl_eagle3.checkpoint.values import HeadIdentity
 from sgl_eagle3.errors import sanitized
 from sgl_eagle3.model.acceptance import Comparison
+from sgl_eagle3.monitoring.progress import progress_of
 from sgl_eagle3.servers.rollout import Rollout
 
 
@@ -117,7 +117,6 @@ class Lineage:
             "history": [*self._history, point],
             "from_blank": self.is_from_blank,
         }
-
 
 
 def _date(seconds: float) -> str:

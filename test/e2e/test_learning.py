@@ -13,19 +13,17 @@ from pathlib import Path
 from time import sleep
 
 import pytest
-import safetensors.torch
 import torch
 
 from sgl_eagle3.checkpoint.values import identify
 from sgl_eagle3.cli.main import main
-from sgl_eagle3.findings import Refusal
 from sgl_eagle3.servers.connection import AdminClient, Overloaded
 from sgl_eagle3.traffic.segments import read_newest_first
 from sgl_eagle3.train.fit import fit
 from sgl_eagle3.train.settings import Recipe
 from support import eagle, tiny
 from support.eagle import ADMIN, flags
-from support.operating import answer, command, report, unchanged_replies, until
+from support.operating import answer, command, report, until
 from support.trainer import Trainer, tensors_of
 
 slow = pytest.mark.slow

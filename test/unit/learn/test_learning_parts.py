@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from sgl_eagle3.checkpoint.values import HeadIdentity
+from sgl_eagle3.learn.outcome import Lineage, Outcome
 from sgl_eagle3.learn.texts import refresh_vocabulary, split_traffic
 from sgl_eagle3.model.acceptance import Comparison, Round
 from sgl_eagle3.samples import Sample
-from sgl_eagle3.checkpoint.values import HeadIdentity
-from sgl_eagle3.learn.outcome import Lineage, Outcome
 from sgl_eagle3.traffic.segments import Exchange
 
 
