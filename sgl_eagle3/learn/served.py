@@ -8,8 +8,8 @@ from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.checkpoint.export import scratch_folder
 from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
-from sgl_eagle3.checkpoint.values import HeadIdentity, identify
-from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.checkpoint.values import HeadIdentity
+from sgl_eagle3.errors import UserError
 from sgl_eagle3.findings import refusal
 from sgl_eagle3.model.drafter import Drafter, TargetWeights, load_drafter
 from sgl_eagle3.prompts import builtin_prompts
@@ -73,11 +73,6 @@ class Deployment:
             target, head = folder / "target", folder / "head"
             fetch_target(server, target)
             fetch_head(server, head)
-            if identify(head).id != self.head.id:
-                raise refusal(
-                    f"the server's files do not hold head {sanitized(self.head.id)}",
-                    "if they have changed, swap them in first; then run `learn` again",
-                )
             # A swap keeps the window, so the new head learns and is judged with the served one.
             plan = replace(plan_fine_tuning(target, head), draft_window=self.window)
             weights = TargetWeights.load(target)
@@ -99,8 +94,7 @@ def _general_prompts(target: Path) -> list[TokenIds]:
 
 
 def _why_unlearnable(report: Report) -> Exception | None:
-    plan = report["plan"]
-    if not plan or plan["quantization_config"] or plan["mla"] or "previous_head" not in report:
+    if not report.get("can_swap") or report["plan"]["mla"]:
         return UserError(
             "this server has no head that can be fine-tuned and replaced in place",
             "serve a Llama head from 16-bit files; `sgl-eagle3 init` makes a blank one",
