@@ -1,8 +1,13 @@
-"""The files that a server hands out, where SGLang has taken its models from the Hub."""
+"""Files over HTTP, for launches that no test server has: from the Hub, on nodes, read-only."""
 
 from types import SimpleNamespace
 
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from huggingface_hub import constants
+
+from sgl_eagle3.findings import Refusal
 
 COMMIT = "c" * 40
 
@@ -43,3 +48,15 @@ def test_configs_and_weights_are_found_in_their_two_caches(tmp_path, monkeypatch
     assert load(target.pop("model.safetensors")).keys() == embedding.keys()
     assert target.pop("chat_template.jinja") == template.read_bytes()
     assert target == {"config.json": b"{}", "tokenizer.json": b"{}"}
+
+
+@pytest.mark.parametrize(("nodes", "cause"), [(2, "several nodes"), (1, "TMPDIR")])
+def test_a_server_that_cannot_keep_a_delivery_says_why(tmp_path, monkeypatch, nodes, cause):
+    from sgl_eagle3_srt.live import swap
+
+    monkeypatch.setattr(swap, "get_parallel", lambda: SimpleNamespace(nnodes=nodes))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    app = FastAPI()
+    app.post("/deliver")(swap.SwapRoutes(SimpleNamespace(ask=None)).deliver)
+    with pytest.raises(Refusal, match=cause):
+        TestClient(app).post("/deliver", files={"config.json": b"{}"})

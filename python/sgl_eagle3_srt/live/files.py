@@ -26,7 +26,7 @@ from sgl_eagle3.checkpoint import Plan, required_tensors
 from sgl_eagle3.checkpoint.head import head_files
 from sgl_eagle3.checkpoint.hub import TOKENIZER_FILES
 from sgl_eagle3.checkpoint.hub_requests import cached_snapshot
-from sgl_eagle3.checkpoint.source import CONFIG, Files, Source, reading
+from sgl_eagle3.checkpoint.source import CONFIG, Files, Folder, Source, reading
 from sgl_eagle3.checkpoint.tensors import TensorBytes, safetensors_chunks
 from sgl_eagle3.checkpoint.weights import find_embedding, find_tensor, read_chunks
 from sgl_eagle3.errors import sanitized
@@ -49,12 +49,12 @@ def most_delivered_bytes(plan: Plan | None) -> int:
 
 
 @contextlib.asynccontextmanager
-async def received(request: Request) -> AsyncIterator[Paths]:
+async def received(upload: Request) -> AsyncIterator[Paths]:
     """The paths of a form's files, by their fields' names."""
     try:
-        form = await request.form()
-        uploads = {name: each.file for name, each in form.items() if not isinstance(each, str)}
-        paths = {name: _path_of(file.fileno()) for name, file in uploads.items()}
+        form = await upload.form()
+        files = {name: each.file for name, each in form.items() if not isinstance(each, str)}
+        paths = {name: _path_of(file.fileno()) for name, file in files.items()}
     except (OSError, ClientDisconnect) as error:
         raise refusal(
             f"the server could not store the head: {sanitized(error) or 'the upload was cut'}",
@@ -134,7 +134,7 @@ def _paths_in(model: str, revision: str | None = None) -> Paths:
     """Of a folder, or of a repository in both of SGLang's caches. Never asks the Hub."""
     cached = (cached_snapshot(model, revision, each) for each in (None, get_model().download_dir))
     folders = [Path(model)] if os.path.isdir(model) else filter(None, cached)
-    return {path.name: str(path) for folder in folders for path in folder.iterdir()}
+    return {name: str(folder / name) for folder in folders for name in Folder(folder).files()}
 
 
 def _read(source: Source, name: str) -> Iterator[bytes]:

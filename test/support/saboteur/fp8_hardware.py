@@ -6,7 +6,8 @@ import torch
 
 
 def quantize_rows(weight, _group_size):
-    scales = weight.abs().amax(-1, keepdim=True).float() / torch.finfo(torch.float8_e4m3fn).max
+    largest = weight.abs().amax(-1, keepdim=True).float().clamp(1e-10)  # SGLang pads with zeros
+    scales = largest / torch.finfo(torch.float8_e4m3fn).max
     return (weight / scales).to(torch.float8_e4m3fn), scales
 
 
