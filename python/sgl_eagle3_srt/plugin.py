@@ -63,8 +63,6 @@ TIERS = [
         seams.WEIGHT_SYNC,
         ("speculative",),
     ),
-    # `train` and `probe` need --engine transformers.
-    Tier("recording", "models.aux_hidden_states live.trainer_states", seams.RECORDING),
     # There are no counters, no /eagle3 routes and no recording of traffic.
     Tier(
         "live",
@@ -72,6 +70,8 @@ TIERS = [
         seams.LIVE,
         ("launch",),
     ),
+    # `train` and `probe` need --engine transformers.
+    Tier("trainer", "models.aux_hidden_states live.for_trainer", needs=("live",)),
     # A step on the CPU is SGLang's own, and slower.
     Tier("cpu_adaptive", "cpu.adaptive.fast_path", seams.CPU_ADAPTIVE, ("cpu", "adaptive")),
 ]

@@ -36,10 +36,6 @@ _STEP = [
     _RESULT,
 ]
 _TRACE = Requires("srt.managers.utils._async_d2h")
-_LOGITS = Requires(
-    "srt.layers.logits_processor.LogitsProcessor.forward",
-    "input_ids hidden_states lm_head logits_metadata aux_hidden_states",
-)
 
 CPU = [
     Requires("srt.mem_cache.memory_pool.MHATokenToKVPool._move_kv_cache_impl", "tgt_loc src_loc"),
@@ -234,13 +230,6 @@ WEIGHT_SYNC = [
     ),
 ]
 
-RECORDING = [
-    _LOGITS,
-    Attributes(
-        f"{_FORWARD}.ForwardBatch", "forward_mode rids extend_seq_lens_cpu extend_prefix_lens_cpu"
-    ),
-]
-
 LIVE = [
     *_STEP,
     _TRACE,
@@ -266,7 +255,10 @@ LIVE = [
         f"{_METRICS}.SchedulerMetricsCollectorContext",
         "is_stats_logging_rank current_scheduler_metrics_enabled collector",
     ),
-    _LOGITS,
+    Requires(
+        "srt.layers.logits_processor.LogitsProcessor.forward",
+        "input_ids hidden_states lm_head logits_metadata aux_hidden_states",
+    ),
     Requires(versions.AUTH_LEVELS),
     Requires(f"{_MESSAGES}.GenerateReqInput", "input_ids rid"),
     Requires(f"{_GROUPS}.GroupCoordinator.all_gather_object"),

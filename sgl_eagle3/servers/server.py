@@ -89,10 +89,16 @@ class ServerFailed(UserError):
 
 class Server(Client):
     def __init__(
-        self, name: str, port: int, process: Process, log_path: Path, flags: Sequence[str]
+        self,
+        name: str,
+        port: int,
+        process: Process,
+        log_path: Path,
+        flags: Sequence[str],
+        key: str | None,
     ) -> None:
-        super().__init__(name, loopback(port))
-        self.port, self.process = port, process
+        super().__init__(name, loopback(port), key)
+        self.port, self.process, self.key = port, process, key
         self.log_path, self.flags = log_path, flags
 
     @property
@@ -110,17 +116,19 @@ def start_server(
     log_path: Path,
     env: Mapping[str, str] | None = None,
     spawn: Spawn = spawn_sglang,
+    key: str | None = None,
 ) -> Iterator[Server]:
     """Start a server without waiting for it, so that several can load at once."""
     with contextlib.ExitStack() as cleanup:
         port = cleanup.enter_context(reserved_port())
         log_path.touch(0o600)  # a server may log its requests
         log_path.write_bytes(b"")
-        process = spawn([*flags, "--host", "127.0.0.1", "--port", str(port)], env or {}, log_path)
+        env = {"SGL_EAGLE3_RECORD": "", **(env or {})}  # our own requests are nobody's traffic
+        process = spawn([*flags, "--host", "127.0.0.1", "--port", str(port)], env, log_path)
         cleanup.callback(process.wait)
         cleanup.callback(kill_group, process.pid)
         yield cleanup.enter_context(
-            contextlib.closing(Server(name, port, process, log_path, flags))
+            contextlib.closing(Server(name, port, process, log_path, flags, key))
         )
 
 

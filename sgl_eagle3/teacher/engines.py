@@ -11,9 +11,8 @@ from sgl_eagle3.samples import Teacher
 from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.connection import loopback
 from sgl_eagle3.servers.server import Spawn, spawn_sglang
-from sgl_eagle3.teacher.in_sglang import SglangTeacher, recording_server
+from sgl_eagle3.teacher.in_sglang import SglangTeacher, teacher_server
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
-from sgl_eagle3.teacher.recording import HiddenStateRecording, new_recording
 
 Engine = Literal["transformers", "sglang"]
 
@@ -35,18 +34,15 @@ def open_teacher(spec: TeacherSpec, ranks: TrainGroup) -> Iterator[Teacher]:
     if spec.engine == "transformers":
         yield TransformersTeacher(spec.folder, spec.taps, spec.stops, ranks.device)
     elif ranks.rank == 0:
-        with (
-            new_recording(spec.taps) as recording,
-            recording_server(
-                spec.folder, recording, spec.launch_flags, spec.log, spec.spawn
-            ) as server,
-        ):
-            ranks.broadcast((server.port, recording))
-            yield SglangTeacher(server, recording)
+        with teacher_server(
+            spec.folder, spec.taps, spec.launch_flags, spec.log, spec.spawn
+        ) as server:
+            ranks.broadcast((server.port, server.key))
+            yield SglangTeacher(server)
             ranks.wait_for_all()
     else:
-        port, recording = ranks.broadcast(cast(tuple[int, HiddenStateRecording], None))
-        with contextlib.closing(Client("target", loopback(port))) as client:
-            yield SglangTeacher(client, recording)
+        port, key = ranks.broadcast(cast(tuple[int, str], None))
+        with contextlib.closing(Client("target", loopback(port), key)) as client:
+            yield SglangTeacher(client)
             ranks.wait_for_all()
     ranks.wait_for_all()  # until rank 0's server has left every device

@@ -1,9 +1,11 @@
 """The target in an SGLang server, at any tensor-parallel size."""
 
 import contextlib
+import ctypes
+import os
+import secrets
 import threading
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,12 +18,13 @@ from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.launch.options import find_flag
 from sgl_eagle3.samples import READ_TOKENS, SHORTEST_CUT, GoOn, Sample, TokenIds, passes, to_the_end
 from sgl_eagle3.servers.client import Client
+from sgl_eagle3.servers.connection import ADMIN_KEY_VARIABLE, MOST_TEXTS
 from sgl_eagle3.servers.flags import SPECULATIVE_PREFIXES, flag_values, target_flags
 from sgl_eagle3.servers.server import Server, Spawn, signals_unwind, start_server, wait_until_ready
-from sgl_eagle3.teacher.recording import REQUEST_PREFIX, HiddenStateRecording
+from sgl_eagle3.teacher.trainer import Trainer, is_alive
 
-# A cached prefix is not computed again, and a replayed prefill runs no Python: neither is recorded.
-_RECORDING_FLAGS = ("--disable-radix-cache", "--cuda-graph-backend-prefill", "disabled")
+# Each text is read whole, so a cache gains nothing; and prefill graphs might leave out the taps.
+_TEACHER_FLAGS = ("--disable-radix-cache", "--cuda-graph-backend-prefill", "disabled")
 # Under torchrun, the server's ranks would otherwise wait at the trainer's rendezvous.
 _OWN_RENDEZVOUS = {"TORCHELASTIC_USE_AGENT_STORE": "False"}
 _UNRECORDED = ("--pp", "--pipeline-parallel", "--dp", "--data-parallel", "--enable-dp", "--nnodes")
@@ -30,23 +33,21 @@ _IN_FLIGHT = 512  # each takes a socket, and 1,024 open files is a common limit
 
 
 @contextlib.contextmanager
-def recording_server(
-    target: Path,
-    recording: HiddenStateRecording,
-    launch_flags: Sequence[str],
-    log: Path,
-    spawn: Spawn,
+def teacher_server(
+    target: Path, taps: tuple[int, ...], launch_flags: Sequence[str], log: Path, spawn: Spawn
 ) -> Iterator[Server]:
     """Leaves only once the server's processes have given their memory back."""
     kept = [word for word in launch_flags if not _streams_increments(word)]
-    flags = [*target_flags(str(target), kept), *_RECORDING_FLAGS]
-    env = recording.environment() | _OWN_RENDEZVOUS
-    with signals_unwind(), start_server("target", flags, log, env, spawn) as server:
+    flags = [*target_flags(str(target), kept), *_TEACHER_FLAGS]
+    key, *_ = flag_values(flags).get("--admin-api-key") or [secrets.token_hex()]
+    env = Trainer(os.getpid(), taps).environment() | _OWN_RENDEZVOUS | {ADMIN_KEY_VARIABLE: key}
+    with signals_unwind(), start_server("target", flags, log, env, spawn, key) as server:
         wait_until_ready(server)
+        _require_routes(server)
         processes = psutil.Process(server.process.pid).children(recursive=True)
         yield server
     deadline = time.monotonic() + _EXIT_SECONDS
-    while any(map(_holds_memory, processes)) and time.monotonic() < deadline:
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.1)
 
 
@@ -75,16 +76,20 @@ def _streams_increments(word: str) -> bool:
     return flag is not None and flag.name == "--incremental-streaming-output"
 
 
-def _holds_memory(process: psutil.Process) -> bool:
+def _require_routes(server: Server) -> None:
     try:
-        return bool(process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
-    except psutil.NoSuchProcess:
-        return False
+        server.request("/eagle3/status")
+    except UserError:
+        raise UserError(
+            "the SGLang server gives no hidden states",
+            "unset SGL_EAGLE3 and SGLANG_PLUGINS, which keep the plugin out of it; if its log "
+            "says that the tier `trainer` is off, use --engine transformers",
+        ) from None
 
 
 class SglangTeacher:
-    def __init__(self, client: Client, recording: HiddenStateRecording) -> None:
-        self._client, self._recording = client, recording
+    def __init__(self, client: Client) -> None:
+        self._client = client
 
     def answer(
         self, prompts: list[TokenIds], max_new_tokens: int, go_on: GoOn = to_the_end
@@ -110,18 +115,20 @@ class SglangTeacher:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def read(self, texts: list[Tensor]) -> list[Tensor]:
-        """A few at a time, since their states wait in the temporary folder."""
-        groups = passes((Sample(text, None, len(text)) for text in texts), READ_TOKENS)
-        return [states for some in groups for states in self._read([s.tokens for s in some])]
+        """A few at a time, since the server holds their states in host memory."""
+        states: list[Tensor] = []
+        for some in passes((Sample(text, None, len(text)) for text in texts), READ_TOKENS):
+            for first in range(0, len(some), MOST_TEXTS):
+                states += self._read([each.tokens.tolist() for each in some[first:][:MOST_TEXTS]])
+        return states
 
-    def _read(self, texts: list[Tensor]) -> list[Tensor]:
-        requests = [f"{REQUEST_PREFIX}{uuid.uuid4().hex}" for _ in texts]
-        self._client.complete([text.tolist() for text in texts], 1, rid=requests)
-        try:
-            return list(map(self._recording.take, requests, map(len, texts)))
-        except FileNotFoundError:
-            raise UserError(
-                "the SGLang server recorded no hidden states",
-                "unset SGL_EAGLE3 and SGLANG_PLUGINS, which keep the plugin out of it; if its log "
-                "says that the tier `recording` is off, use --engine transformers",
-            ) from None
+    def _read(self, texts: list[TokenIds]) -> list[Tensor]:
+        """Through a file in memory that has no name, and so outlives no process."""
+        # Conda's Python lacks os.memfd_create.
+        with open(ctypes.CDLL(None).memfd_create(b"states", 0), "rb") as file:
+            path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+            self._client.request("/eagle3/hidden_states", {"input_ids": texts, "into": path})
+            count = os.path.getsize(path) // torch.bfloat16.itemsize
+            states = torch.from_file(path, size=count, dtype=torch.bfloat16)
+        lengths = list(map(len, texts))
+        return list(states.view(sum(lengths), -1).split(lengths))

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +10,9 @@ import psutil
 import torch
 
 from sgl_eagle3.checkpoint import Plan
-from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.errors import UserError
 from sgl_eagle3.ranks import TrainGroup
-from sgl_eagle3.samples import PASS_TOKENS, READ_TOKENS
+from sgl_eagle3.samples import PASS_TOKENS
 from sgl_eagle3.train import estimate
 from sgl_eagle3.train.estimate import Forecast
 from sgl_eagle3.train.settings import Recipe, Settings
@@ -41,10 +40,8 @@ class Budget:
         forecast = Forecast.of(
             self.settings, self.plan, self.recipe, self.target, self.workload, streamed, self.ranks
         )
-        temporary = f"{_gib(self._temporary_bytes)} in {sanitized(tempfile.gettempdir())}, "
         expected = (
             f"expect up to {_gib(memory)} of memory on each device, "
-            f"{temporary * bool(self._temporary_bytes)}"
             f"{_gib(self._stored_states + self._other_files)} of disk and {forecast}"
             + "; states beyond --disk-gib are computed again in each epoch"
             * self.streams
@@ -60,16 +57,8 @@ class Budget:
                 "spread it over several devices with --engine sglang --tp-size N",
             )
         self.require_memory(free - self._teacher_bytes * self.streams)
-        temporary = Path(tempfile.gettempdir())
-        if self._temporary_bytes > (spare := shutil.disk_usage(temporary).free):
-            raise UserError(
-                f"the target's server needs {_gib(self._temporary_bytes)} "
-                f"in {sanitized(temporary)}, and there is room for {_gib(spare)}",
-                "set TMPDIR to a folder with more room",
-            )
         used = sum(file.stat().st_size for file in work.glob("*-*"))
         room = shutil.disk_usage(work).free + used - self._other_files
-        room -= self._temporary_bytes * (temporary.stat().st_dev == work.stat().st_dev)
         if self._stored_states > room:
             smaller = f"add --disk-gib {math.floor(9 * room / GIB) / 10:g}, or " * (room > 0)
             raise UserError(
@@ -139,15 +128,6 @@ class Budget:
         """The tokens, the head, and two checkpoints while one replaces the other."""
         lm_head = 4 * self.plan.draft_vocab_size * self.plan.hidden_size
         return 8 * self._tokens + lm_head + 20 * estimate.learned_weights(self.plan)
-
-    @property
-    def _temporary_bytes(self) -> float:
-        """The states that wait for a trainer. While streaming, every rank asks for its own."""
-        if self.settings.engine != "sglang":
-            return 0
-        readers = self.ranks.count if self.streams else 1
-        tokens = max(READ_TOKENS, self.settings.longest_text)
-        return readers * min(tokens, self._tokens) * estimate.state_bytes(self.plan)
 
 
 def free_memory(ranks: TrainGroup) -> float:

@@ -156,7 +156,7 @@ def test_every_name_that_the_source_relies_on_is_listed(tiers):
     folders = {
         "models": ["speculative"],
         "cpu/adaptive": ["cpu_adaptive"],
-        "live": ["live", "keys", "recording"],
+        "live": ["live", "keys", "trainer"],
     }
     # What only the corrections of 0.5.23 rely on is listed only there.
     is_old = "penalizer_orchestrator" in listed("corrections")

@@ -9,6 +9,7 @@ import torch
 
 from sgl_eagle3.findings import Refusal
 from sgl_eagle3.servers.connection import MOST_TOKENS, AdminClient
+from sgl_eagle3.traffic.segments import read_newest_first
 from support import eagle, tiny
 from support.eagle import ADMIN, flags
 from support.operating import answer, unchanged_replies, until
@@ -87,6 +88,8 @@ def test_the_server_gives_its_states_and_its_traffic(launch, head_of, tmp_path, 
         for bad in ([[10**6]], [[-1]], [[1] * 600], many):
             with pytest.raises(Refusal):
                 admin.hidden_states(bad)
+        with pytest.raises(Refusal, match="only a trainer's"):
+            admin.act("hidden_states", input_ids=[[1]], into=f"/proc/{server.process.pid}/fd/1")
         for starts in ([2], [], [0, 0]):
             with pytest.raises(Refusal, match="starts"):
                 admin.hidden_states([[1, 2]], starts)
@@ -94,3 +97,30 @@ def test_the_server_gives_its_states_and_its_traffic(launch, head_of, tmp_path, 
             answer(server, many[:1], 1)
             assert len(safetensors.torch.load(admin.hidden_states(many, [279] * 64)[0])) == 64
         eagle.assert_lossless(server, target)
+
+
+@slow
+@pytest.mark.both_versions
+def test_a_plain_server_records_all_but_those_who_opt_out(launch, target, tmp_path):
+    def ask_on_every_route(**custom):
+        more = {"model": str(target.folder), "custom_params": custom}
+        chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3}
+        settings = {"max_new_tokens": 3, "custom_params": custom}
+        eagle.post(server, "generate", input_ids=[1, 2], sampling_params=settings)
+        eagle.post(server, "v1/completions", prompt="a", max_tokens=3, **more)
+        eagle.post(server, "v1/chat/completions", **chat, **more)
+        eagle.post(server, "v1/messages", **chat, **more)
+        eagle.post(server, "v1/responses", input="a", max_output_tokens=16, **more)
+
+    recording = ("--eagle3-record", tmp_path, "--skip-server-warmup")
+    with launch(*flags(target), *recording) as server:
+        for declining in (False, "false"):
+            ask_on_every_route(eagle3_record=declining)
+        assert eagle.status(server)["recording"]["finished"] == 0
+        ask_on_every_route(eagle3_record=True)
+        [last] = eagle.assert_lossless(server, target, [[4, 5, 6]], [9])
+        until(lambda: eagle.status(server)["recording"]["written"] == 6)
+        report = eagle.status(server)
+        assert (report["state"], eagle.codes(server)) == ("plain", ["records-only"])
+    newest, *_ = read_newest_first(tmp_path, report["recording"]["target"])
+    assert (newest.prompt, newest.answer) == ([4, 5, 6], last["output_ids"])

@@ -1,9 +1,9 @@
 """Training through SGLang, and trained heads in the server."""
 
 import re
-import resource
+import subprocess
 
-import psutil
+import httpx
 import pytest
 import torch
 from torch.testing import assert_close
@@ -12,9 +12,9 @@ from sgl_eagle3.cli.main import parse_arguments
 from sgl_eagle3.cli.train import settings_from
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.teacher import in_sglang
-from sgl_eagle3.teacher.in_sglang import SglangTeacher, recording_server
+from sgl_eagle3.teacher.in_sglang import SglangTeacher, teacher_server
 from sgl_eagle3.teacher.in_transformers import TransformersTeacher
-from sgl_eagle3.teacher.recording import REQUEST_PREFIX, HiddenStateRecording, new_recording
+from sgl_eagle3.teacher.trainer import VARIABLE, Trainer
 from sgl_eagle3.train.corpus import hold_out, read_usable
 from sgl_eagle3.train.run import train
 from support import eagle, tiny
@@ -49,42 +49,37 @@ def test_a_head_trained_through_sglang_at_tp_2_is_accepted_as_training_said(
     assert eagle.accept_length(answers) > 1.3 + sum(rounds) / len(rounds)
 
 
-def test_sglang_records_transformers_states_and_ends_with_its_trainer(launch, target, tmp_path):
+@pytest.mark.both_versions
+def test_sglang_gives_transformers_states_and_ends_with_its_trainer(
+    launch, target, tmp_path, monkeypatch
+):
     taps = (1, 3, tiny.LAYERS)
-    texts = [torch.tensor(prompt) for prompt in tiny.prompts(70, 5, 70, 31)]
-    flags = [*SMALL_SERVER, "--chunked-prefill-size", "32"]
-    owner = new_recording(taps)
-    recording = owner.__enter__()
-    with recording_server(target.folder, recording, flags, tmp_path / "log", launch.fork) as server:
-        recorded = SglangTeacher(server, recording).read(texts)
-        owner.__exit__(None, None, None)
-        assert server.process.wait() == -9
+    # More texts than a call takes, and more tokens than a pass.
+    texts = [torch.tensor(prompt) for prompt in tiny.prompts(70, 5, 70, 31, *[2] * 70, 90)]
+    monkeypatch.setattr(in_sglang, "READ_TOKENS", 320)
+    monkeypatch.setenv("SGL_EAGLE3_RECORD", str(tmp_path / "traffic"))
+    flags = [*SMALL_SERVER, "--chunked-prefill-size", "32", "--enable-mixed-chunk"]
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as trainer:
+        monkeypatch.setattr(in_sglang, "Trainer", lambda _, taps: Trainer(trainer.pid, taps))
+        with teacher_server(target.folder, taps, flags, tmp_path / "log", launch.fork) as server:
+            found = SglangTeacher(server).read(texts)
+            without_a_key = httpx.post(f"{server.url}/eagle3/hidden_states", json={})
+            assert without_a_key.status_code == 401 and server.key not in server.log
+            trainer.kill()
+            assert server.process.wait() == -9
     expected = TransformersTeacher(target.folder, taps, (), torch.device("cpu")).read(texts)
-    assert_close(recorded, expected, atol=1e-2, rtol=1e-2)
+    assert_close(found, expected, atol=1e-2, rtol=1e-2)
+    assert not (tmp_path / "traffic").exists()
 
 
 @pytest.mark.slow
-def test_sglang_cuts_answers_bounds_its_files_and_survives_a_full_disk(
-    launch, target, tmp_path, monkeypatch
-):
-    taps, prompts, counts, waiting = (1, 3), tiny.prompts(9, 30, 4), [], []
-    texts = [torch.tensor(prompt) for prompt in tiny.prompts(40, 40, 40, 40, 40)]
+def test_sglang_cuts_answers_and_takes_the_users_own_key(launch, target, tmp_path):
+    taps, prompts, counts = (1, 3), tiny.prompts(9, 30, 4), []
     in_transformers = TransformersTeacher(target.folder, taps, (), torch.device("cpu"))
     expected = [sample.tokens.tolist() for sample in in_transformers.answer(prompts, 40)]
-    take = HiddenStateRecording.take
-
-    def count_and_take(recording, *request):
-        waiting.append(len(list(recording.folder.glob("*.safetensors"))))
-        return take(recording, *request)
-
-    monkeypatch.setattr(HiddenStateRecording, "take", count_and_take)
-    monkeypatch.setattr(in_sglang, "READ_TOKENS", 100)
-    flags = [*SMALL_SERVER, "--incremental-streaming-output"]
-    with (
-        new_recording(taps) as recording,
-        recording_server(target.folder, recording, flags, tmp_path / "log", launch.fork) as server,
-    ):
-        teacher = SglangTeacher(server, recording)
+    flags = [*SMALL_SERVER, "--incremental-streaming-output", *eagle.ADMIN]
+    with teacher_server(target.folder, taps, flags, tmp_path / "log", launch.fork) as server:
+        teacher = SglangTeacher(server)
         whole = teacher.answer(prompts, 40, lambda count: counts.append(count) or True)
         assert [sample.tokens.tolist() for sample in whole] == expected and sum(counts) == 120
         for cut, tokens in zip(
@@ -92,29 +87,10 @@ def test_sglang_cuts_answers_bounds_its_files_and_survives_a_full_disk(
         ):
             assert 16 <= len(cut.answer) < 400
             assert cut.tokens.tolist()[: len(tokens)] == tokens[: len(cut.tokens)]
-
-        assert_close(teacher.read(texts), in_transformers.read(texts), atol=1e-2, rtol=1e-2)
-        assert waiting == [2, 1, 2, 1, 1]
-
-        leader = psutil.Process(server.process.pid)
-        for process in leader.children(recursive=True):
-            process.rlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
-        with pytest.raises(UserError, match="(?s)cannot write hidden states.*set TMPDIR"):
-            teacher.read([torch.tensor(tiny.prompts(400)[0])])
-        assert teacher.read(texts[:1])[0].shape == (40, 3 * tiny.HIDDEN)
+        assert teacher.read([whole[0].tokens])[0].shape == (49, 3 * tiny.HIDDEN)
 
 
-def test_a_folder_that_no_trainer_made_is_refused_and_kept(launch, target, tmp_path):
-    (tmp_path / "thesis.txt").write_text("years of work")
-    env = HiddenStateRecording(tmp_path, (1, 2, 3)).environment()
-    failure = launch.failing(*eagle.flags(target), env=env)
-    assert failure.status == 1 and "names no folder that a trainer has made" in failure.log
-    assert (tmp_path / "thesis.txt").read_text() == "years of work"
-
-
-def test_an_abandoned_recording_takes_only_its_own_files(tmp_path):
-    recording = HiddenStateRecording(tmp_path, (1,))
-    recording.put(f"{REQUEST_PREFIX}a", 0, torch.ones(2, 2))
-    (tmp_path / "other.safetensors").touch()
-    recording.discard()
-    assert [path.name for path in tmp_path.iterdir()] == ["other.safetensors"]
+def test_a_variable_that_no_trainer_set_is_named(monkeypatch):
+    monkeypatch.setenv(VARIABLE, "1")
+    with pytest.raises(UserError, match="names no trainer"):
+        Trainer.of_this_server()

@@ -1,22 +1,23 @@
 """Makes the target a teacher for `learn`, `train` and `probe`: the routes, and each rank's part."""
 
 import contextlib
-import json
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import torch
-from fastapi.responses import StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 from pydantic import BaseModel, Field, NonNegativeInt
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_disagg
 from torch import Tensor
 
+from sgl_eagle3.checkpoint.tensors import TensorBytes, safetensors_chunks
 from sgl_eagle3.errors import sanitized
 from sgl_eagle3.findings import refusal
 from sgl_eagle3.servers.connection import BUSY_HEADER, MOST_TEXTS, MOST_TOKENS
+from sgl_eagle3.teacher.trainer import Trainer
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.scope import is_a_users, new_request_id
 from sgl_eagle3_srt.base.status import Status
@@ -27,7 +28,6 @@ from sgl_eagle3_srt.models.aux_hidden_states import logits_processors, states_am
 # Decoding waits while states are serialised, so they leave in portions.
 _PORTION_BYTES, _PIECE_TOKENS = 8 << 20, 64
 _ANOTHER_SERVER = "run `learn` against a server that both prefills and decodes"
-_DTYPE = torch.bfloat16
 
 
 class Texts(BaseModel):
@@ -42,11 +42,13 @@ class AnswerRequest(Texts):
 
 class StatesRequest(Texts):
     starts: list[NonNegativeInt] | None = None
+    # A trainer's file in memory. It gets the bare rows, at a fraction of the cost of a reply.
+    into: str | None = Field(None, pattern=r"^/proc/\d+/fd/\d+$")
 
 
 class TeacherRoutes:
-    def __init__(self, ranks: Ranks, most_states: float = MOST_TOKENS) -> None:
-        self._ranks, self._most_states = ranks, most_states
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
 
     async def answer(self, asked: AnswerRequest) -> dict[str, Any]:
         """Greedy answers that are neither counted nor recorded."""
@@ -56,30 +58,36 @@ class TeacherRoutes:
         replies = await self._generate(requests, asked.input_ids, asked.max_new_tokens)
         return {"success": True, "output_ids": [reply["output_ids"] for reply in replies]}
 
-    async def hidden_states(self, asked: StatesRequest) -> StreamingResponse:
+    async def hidden_states(self, asked: StatesRequest) -> Response:
         """The target's states from each text's start on, as safetensors named 0, 1 and so on."""
         texts = asked.input_ids
         starts = [0] * len(texts) if asked.starts is None else asked.starts
         rows = [len(text) - start for text, start in zip(texts, starts, strict=False)]
         if len(starts) != len(texts) or min(rows) < 1:
             raise refusal("`starts` does not fit the texts", "give each a position within it")
-        if sum(rows) > self._most_states:
-            raise refusal(f"that is over {self._most_states} states", "ask for fewer at once")
+        if asked.into and not Trainer.of_this_server():
+            raise refusal("only a trainer's own server writes to a file", "leave `into` out")
+        if sum(rows) > MOST_TOKENS and not asked.into:
+            raise refusal(f"that is over {MOST_TOKENS} states", "ask for fewer at once")
         requests = [new_request_id() for _ in texts]
         await self._ranks.ask("capture_states", starts=dict(zip(requests, starts, strict=True)))
         try:
             await self._generate(requests, texts, 1)
         finally:
-            portions = await self._collect(requests)
-        parts = _as_safetensors(portions, dict(zip(requests, rows, strict=True)))
+            portions = await self._collect(requests=requests, into=asked.into)
+        pieces = [piece for portion in portions for piece in portion["pieces"]]
+        tensors = {str(i): _joined(pieces, request, rows[i]) for i, request in enumerate(requests)}
+        if asked.into:
+            return Response()
+        parts = list(safetensors_chunks(tensors))
         is_busy = any(portion["is_busy"] for portion in portions)
         headers = {BUSY_HEADER: str(int(is_busy)), "content-length": str(sum(map(len, parts)))}
         return StreamingResponse(map(memoryview, parts), headers=headers)
 
-    async def _collect(self, requests: list[str]) -> list[dict[str, Any]]:
+    async def _collect(self, **which: Any) -> list[dict[str, Any]]:
         portions: list[dict[str, Any]] = []
         while True:
-            portions += (latest := await self._ranks.ask("collect_states", requests=requests))
+            portions += (latest := await self._ranks.ask("collect_states", **which))
             if not any(portion["has_more"] for portion in latest):
                 return portions
 
@@ -97,25 +105,13 @@ class TeacherRoutes:
             raise refusal(sanitized(error), "send shorter texts") from None
 
 
-def _as_safetensors(portions: list[dict[str, Any]], rows: dict[str, int]) -> list[bytes]:
-    """A header and the pieces as they came, since the library would copy them all three times."""
-    pieces = [piece for portion in portions for piece in portion["pieces"]]
-    header, data, end = {}, list[bytes](), 0
-    for index, (request, count) in enumerate(rows.items()):
-        own = [piece for piece in pieces if piece["request"] == request]
-        if sum(piece["shape"][0] for piece in own) != count:
-            remedy = "train with --engine transformers; --log-level debug may show the cause"
-            raise refusal("the server's prefill did not give all the hidden states", remedy)
-        data += [piece["data"] for piece in own]
-        span = [end, end := end + sum(len(piece["data"]) for piece in own)]
-        header[index] = {
-            "dtype": "BF16",
-            "shape": [count, own[0]["shape"][1]],
-            "data_offsets": span,
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)  # aligns the tensors
-    return [len(text).to_bytes(8, "little") + text, *data]
+def _joined(pieces: list[dict[str, Any]], request: str, rows: int) -> TensorBytes:
+    """With no copy: the pieces go out as they came."""
+    own = [piece for piece in pieces if piece["request"] == request]
+    if sum(piece["rows"] for piece in own) != rows:
+        remedy = "use `train --engine transformers`; --log-level debug may show the cause"
+        raise refusal("the server's prefill did not give all the hidden states", remedy)
+    return TensorBytes("BF16", (rows, own[0]["width"]), lambda: (piece["data"] for piece in own))
 
 
 @dataclass
@@ -140,14 +136,18 @@ class StateCapture:
             )
         self._readings |= {request: _Reading(start) for request, start in starts.items()}
 
-    def collect_states(self, requests: list[str]) -> dict[str, Any]:
+    def collect_states(self, requests: list[str], into: str | None) -> dict[str, Any]:
         """The next portion. The HTTP process asks until none is left."""
         portion, room = [], _PORTION_BYTES
         for request in filter(self._readings.__contains__, requests):
             pieces = self._readings[request].pieces
             while pieces and room > 0:
-                portion.append({"request": request} | _side_by_side(pieces.popleft()))
-                room -= len(portion[-1]["data"])
+                portion.append(piece := {"request": request} | _side_by_side(pieces.popleft()))
+                if into:
+                    with open(into, "ab") as file:
+                        file.write(piece.pop("data"))
+                else:
+                    room -= len(piece["data"])
             if not pieces:
                 del self._readings[request]
         return {
@@ -205,6 +205,6 @@ def _to_host(states: Tensor) -> Tensor:
 
 def _side_by_side(parts: tuple[Tensor, ...]) -> dict[str, Any]:
     rows, width = len(parts[0]), sum(part.shape[1] for part in parts)
-    data = bytearray(rows * width * _DTYPE.itemsize)
-    torch.cat(parts, -1, out=torch.frombuffer(data, dtype=_DTYPE).view(rows, width))
-    return {"shape": [rows, width], "data": data}
+    data = bytearray(rows * width * torch.bfloat16.itemsize)
+    torch.cat(parts, -1, out=torch.frombuffer(data, dtype=torch.bfloat16).view(rows, width))
+    return {"rows": rows, "width": width, "data": data}

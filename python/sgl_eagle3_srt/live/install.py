@@ -5,8 +5,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.runtime_context import get_model
+from sglang.srt.runtime_context import get_model, get_parallel
 
+from sgl_eagle3.teacher.trainer import Trainer
 from sgl_eagle3_srt.base.status import Status, plan_of, status_of
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around
@@ -53,6 +54,8 @@ def in_http_server(original: Callable[[Any], None], manager: Any) -> None:
     if traffic.limits_of(manager.server_args):
         endpoints += [teacher.answer, teacher.hidden_states, *traffic.routes(ranks)]
         endpoints += [FileRoutes(ranks).files]
+    elif Trainer.of_this_server():
+        endpoints += [teacher.hidden_states]
     for endpoint in endpoints:
         ranks.route("POST", endpoint)
 
@@ -73,12 +76,13 @@ def in_scheduler(original: Callable[[Any], None], scheduler: Scheduler) -> None:
     if updater := head_updater_of(scheduler.draft_worker):
         updater.on_update = _monitor.forget_head
         Swapper(scheduler, updater, _monitor).offer_to(actions)
-    if limits := traffic.limits_of(scheduler.server_args):
+    limits = traffic.limits_of(scheduler.server_args)
+    if limits or Trainer.of_this_server():
         _capture = StateCapture(scheduler, status)
         actions.offer(_capture.capture_states, _capture.collect_states)
-        if _monitor.speaks:
-            _traffic = traffic.Traffic(scheduler.model_config, status, limits)
-            actions.offer(_traffic.start_reading, _traffic.finish_reading)
+    if limits and _monitor.speaks and get_parallel().pp_rank == 0:  # each stage sees every request
+        _traffic = traffic.Traffic(scheduler.model_config, status, limits)
+        actions.offer(_traffic.start_reading, _traffic.finish_reading)
     _monitor.publish()
 
 

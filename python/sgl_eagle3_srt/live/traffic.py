@@ -10,6 +10,7 @@ from typing import Any
 
 from fastapi import Response
 from pydantic import BaseModel, Field
+from sglang.srt.arg_groups.model_override_base import resolving_view
 
 from sgl_eagle3.check import Finding
 from sgl_eagle3.errors import UserError, sanitized
@@ -19,13 +20,29 @@ from sgl_eagle3.traffic.segments import Exchange
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.reporting import log_findings, logger
 from sgl_eagle3_srt.base.scope import is_a_users, new_request_id
-from sgl_eagle3_srt.base.status import Status, status_of
-from sgl_eagle3_srt.compat.hooks import Around
+from sgl_eagle3_srt.base.status import Status, attach, status_of
+from sgl_eagle3_srt.compat.hooks import Around, Resolution
 from sgl_eagle3_srt.compat.protocols import Request
 from sgl_eagle3_srt.live.ranks import Endpoint, Ranks
 
-_FAULT = "record-failed"
+_FAULT, _OPT_OUT = "record-failed", "eagle3_record"
+_NO_HEAD = Finding(
+    "records-only",
+    "warning",
+    "this server records its traffic, and was launched without a head",
+    "train one on a recording's folder with `sgl-eagle3 train TARGET --prompts DIR`, or launch "
+    "with a blank one from `sgl-eagle3 init`",
+)
 _POLL_SECONDS, _READ_SECONDS = 0.005, 30
+
+
+@Resolution("srt.arg_groups.serving_hook.handle_missing_default_values")
+def record_without_a_head(server_args: Any, step: Callable[[Any], None]) -> None:
+    """Such a server then runs as one that has fallen back."""
+    step(server_args)
+    is_plain = not (status_of(server_args) or resolving_view(server_args).speculative_algorithm)
+    if is_plain and flags.given(server_args, "record"):
+        attach(server_args, Status(None, [_NO_HEAD], stops_on_fault=False, plain=True))
 
 
 @Around("srt.server_args.ServerArgs.check_server_args")
@@ -37,7 +54,19 @@ def check_flags(original: Callable[[Any], None], server_args: Any) -> None:
     except UserError as error:
         flags.stop(server_args, error)
     if limits and not status_of(server_args):
-        logger.warning("sgl-eagle3: --eagle3-record has no effect without an EAGLE3 head")
+        logger.warning("sgl-eagle3: --eagle3-record has no effect with this kind of speculation")
+
+
+@Around("srt.managers.tokenizer_manager.TokenizerManager.generate_request", "obj request")
+def pass_the_opt_out_on(
+    original: Callable[..., Any], manager: Any, obj: Any, request: Any = None, **kw: Any
+) -> Any:
+    """/v1/responses and /v1/messages drop `custom_params`, so it is taken from the parsed body."""
+    body, settings = getattr(request, "_json", None), getattr(obj, "sampling_params", None)
+    given = body.get("custom_params") if isinstance(body, dict) else None
+    if _opts_out(given) and isinstance(settings, dict):
+        settings["custom_params"] = (settings.get("custom_params") or {}) | {_OPT_OUT: False}
+    return original(manager, obj, request, **kw)
 
 
 def limits_of(server_args: Any) -> Limits | None:
@@ -113,12 +142,13 @@ class Traffic:
             return {"fault": sanitized(error) or "its disk does not answer"}
 
     def recordable(self, requests: list[Request]) -> list[Request]:
-        return [each for each in requests if not each.finished() and _is_plain_text(each)]
+        running = (each for each in requests if not each.finished() and _is_plain_text(each))
+        return [each for each in running if not _opts_out(each.sampling_params.custom_params)]
 
     def record_finished(self, requests: list[Request]) -> None:
         for request in requests:
             is_whole = request.finished() and request.finished_reason.to_json()["type"] != "abort"
-            if is_whole and is_a_users(request) and _may_be_recorded(request):
+            if is_whole and is_a_users(request):
                 prompt, answer = request.origin_input_ids[:], request.output_ids_through_stop[:]
                 self._recorder.add(Exchange(time.time(), prompt, answer))
 
@@ -131,10 +161,9 @@ class Traffic:
             log_findings([finding])
 
 
-def _may_be_recorded(request: Request) -> bool:
-    """Any value but true declines, since "false" or 0 can hardly mean consent."""
-    given = request.sampling_params.custom_params
-    return not isinstance(given, dict) or given.get("eagle3_record") in (None, True)
+def _opts_out(custom_params: object) -> bool:
+    """With any value but true, since "false" or 0 can hardly mean consent."""
+    return isinstance(custom_params, dict) and custom_params.get(_OPT_OUT) not in (None, True)
 
 
 def _is_plain_text(request: Request) -> bool:

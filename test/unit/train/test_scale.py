@@ -1,7 +1,6 @@
 """What goes wrong only with a wide target, a long run or a second one."""
 
 import shutil
-import tempfile
 import threading
 import time
 from types import SimpleNamespace
@@ -103,23 +102,6 @@ def test_answers_outlive_a_failure_to_read_their_states(train, tmp_path, monkeyp
     monkeypatch.setattr(TransformersTeacher, "read", fail)
     assert train(tmp_path / "head") == 1
     assert [len(sample.answer) for sample in answers(tmp_path / "head")] == [16] * 40
-
-
-def test_a_small_temporary_folder_is_refused_before_sglang_starts(
-    train, tmp_path, capsys, monkeypatch
-):
-    usage, small = shutil.disk_usage, tmp_path / "small"
-    small.mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(small))
-    monkeypatch.setattr(
-        shutil, "disk_usage", lambda path: usage(path)._replace(free=9 if path == small else 2**40)
-    )
-    (tmp_path / "prompts.txt").write_text("\n".join(f"question {n}" for n in range(2000)))
-    monkeypatch.setattr("sgl_eagle3.train.run.open_teacher", lambda *_: pytest.fail("it starts"))
-    assert train(tmp_path / "head", "--engine=sglang") == 1
-    said = capsys.readouterr()
-    assert f"4 MiB in {small}" in said.out  # 8,192 tokens of 512 bytes
-    assert "set TMPDIR" in said.err
 
 
 def test_one_rank_solves_the_copying_start_with_the_nodes_threads(target, monkeypatch):
