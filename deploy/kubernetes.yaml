@@ -144,6 +144,7 @@ spec:
             - server-1.replicas:30000
             - --watch
             - --out=/home/sglang/heads
+            - --disk-gib=0  # hidden states stay in memory, as the recording does
             - --device=cuda  # a CPU is slow for a head of this size
           env:
             - name: SGLANG_ADMIN_API_KEY

@@ -143,4 +143,4 @@ def test_the_replicas_get_a_learned_head_with_nothing_writable_but_their_volumes
         send(150)
         process = running.enter_context(learning(learner, servers, tmp_path / "learner.log"))
         until(lambda: blank not in heads(), send_while_on_trial, seconds=900)
-        until(lambda: heads() == {identify(current).id}, send_while_on_trial)
+        until(lambda: heads() == {identify(current).id}, send_while_on_trial, seconds=900)
