@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -20,10 +21,10 @@ from support.operating import answer, until
 pytestmark = pytest.mark.slow
 
 LAUNCH = ["python", "-m", "sglang.launch_server"]
-SERVED, PLAIN = "localhost:30000", "localhost:30001"
+SERVED, PLAIN, ROUTER = "localhost:30000", "localhost:30001", "router:30000"
 # These install the project, test it or measure it.
 NOT_RUN = ("make ", "pip ", ". .venv/", ".venv/bin/", "PYTHONPATH=", "python benchmark/", "sh ")
-IN_THIS_FOLDER = ("traffic", "heads/current")
+IN_THIS_FOLDER = ("traffic", "heads/current", "blank")
 KEY = "from-the-manual"
 # Other tests turn these off.
 DEFAULTS = {"SGL_EAGLE3_LOOKUP": "auto", "SGL_EAGLE3_GOVERNOR": "auto"}
@@ -46,6 +47,7 @@ class Reader:
     def __init__(self, launch, head, weak_head, monkeypatch):
         self.launch, self.head, self.export = launch, head, monkeypatch.setenv
         self.servers, self.served = contextlib.ExitStack(), None
+        self.exported = {}
         served_line = LAUNCH + eagle.flags(head.target, head)
         self.stand_ins = {
             **dict.fromkeys(("TARGET", TARGET, "openai/gpt-oss-120b"), head.target.folder),
@@ -69,7 +71,9 @@ class Reader:
             return self.serve(words[3:])
         words = list(map(self.filled_in, words))
         if words[0] == "export":
-            self.export(*words[1].split("="))
+            name, value = words[1].split("=")
+            self.export(name, value)
+            self.exported[name] = value
         elif words[0] == "curl":
             subprocess.run([*words, "--fail-with-body"], check=True)
         elif words[0] == "torchrun":
@@ -88,16 +92,15 @@ class Reader:
         self.servers.close()
         # Servers are forked from a process in another folder.
         flags = [Path(each).absolute() if each in IN_THIS_FOLDER else each for each in flags]
-        self.served = self.servers.enter_context(self.launch(*flags, env=DEFAULTS))
+        self.served = self.servers.enter_context(self.launch(*flags, env=DEFAULTS | self.exported))
         assert eagle.status(self.served)["mode"] == "graph"
 
     def filled_in(self, word):
         if PLAIN in word:  # the two servers of `bench --url` are the reader's own
             self.serve(eagle.flags(self.head.target, self.head))
             return self.servers.enter_context(self.launch(*eagle.flags(self.head.target))).url
-        if SERVED in word:
-            return word.replace(SERVED, self.served.url.removeprefix("http://"))
-        return word
+        # test_fleet.py has a real router.
+        return re.sub(f"{SERVED}|{ROUTER}", lambda _: self.served.url.removeprefix("http://"), word)
 
     def send_traffic(self):
         prompts = torch.randint(200, (300, 6), generator=torch.Generator().manual_seed(0))
