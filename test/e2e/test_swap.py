@@ -55,6 +55,11 @@ def served(server):
     return head_id
 
 
+def delivered(server, folder):
+    with contextlib.closing(AdminClient(server.url, ADMIN[1])) as admin:
+        return deliver(admin, folder)["head"]
+
+
 def drafts(server, **more):
     """How many of a long prompt's tokens were cached, and what was accepted after it."""
     [prompt], settings = tiny.prompts(60), {"temperature": 0, "max_new_tokens": 40}
@@ -102,9 +107,8 @@ def test_a_rollback_needs_no_file(shared, head, other, tmp_path):
 
 @pytest.mark.both_versions
 def test_a_head_is_delivered_from_another_machine(shared, head, other, reordered):
-    with contextlib.closing(AdminClient(shared.url, ADMIN[1])) as admin:
-        for _ in range(2):  # a retry must not cost the way back
-            assert deliver(admin, reordered)["head"]["path"] is None
+    for _ in range(2):  # a retry must not cost the way back
+        assert delivered(shared, reordered)["path"] is None
     assert served(shared) == identify(reordered).id
     assert_drafts_as(other, shared)
     assert report("swap", shared, "--rollback")["head"]["id"] == identify(head.folder).id
@@ -276,7 +280,7 @@ def test_a_random_head_is_rolled_back_and_a_good_one_stays(shared, target, head,
 def test_no_reply_changes_under_load(launch, target, head, other, reordered, more, env, swaps):
     is_cold = "SGLANG_USE_PICKLE_IPC" in env or "--tokenizer-worker-num" in more
     with launch(*flags(target, head), *ADMIN, *more, env=env, cold=is_cold) as server:
-        assert command("swap", server, reordered).status == 0
+        delivered(server, reordered)
         with unchanged_replies(server, tiny.prompts(5, 21, 9), 40) as replies:
             for _ in range(swaps):
                 assert command("swap", server, "--rollback").status == 0
@@ -302,21 +306,22 @@ def test_a_failure_on_one_rank_changes_none(launch, head_of, replicas):
 
 
 @slow
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_head_in_fp8_is_quantized_as_at_launch(launch, target, head, head_of, tmp_path, ranks):
+def test_a_head_in_fp8_is_quantized_as_at_launch(launch, target, head, head_of, tmp_path):
+    """On two ranks, for which SGLang shards and pads the weights."""
+
     def state():
-        return Trainer(server, ranks).checksums("draft"), drafts(server, cache_salt=uuid4().hex)
+        return Trainer(server).checksums("draft"), drafts(server, cache_salt=uuid4().hex)
 
     more = ("--speculative-draft-model-quantization", "fp8", "--dtype", "bfloat16", *ADMIN)
     hardware = {"TEST_FP8_HARDWARE": "1"}
-    with launch(*flags(target, head), *more, "--tp-size", ranks, env=hardware) as server:
+    with launch(*flags(target, head), *more, "--tp-size", 2, env=hardware) as server:
         status, as_launched = eagle.status(server), state()
         assert (status["mode"], status["plan"]["quantization"]) == ("graph", "fp8")
         assert status["can_swap"]
         assert command("swap", server, head_of("llama", updates=0).folder).status == 0
         random = state()
         assert random[0] != as_launched[0] and random[1] != as_launched[1]
-        assert command("swap", server, under_a_new_id(head, tmp_path / "again")).status == 0
+        delivered(server, under_a_new_id(head, tmp_path / "again"))
         assert state() == as_launched
         assert command("swap", server, "--rollback").status == 0
         assert state() == random
