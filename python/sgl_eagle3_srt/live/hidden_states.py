@@ -82,7 +82,7 @@ class TeacherRoutes:
         parts = list(safetensors_chunks(tensors))
         is_busy = any(portion["is_busy"] for portion in portions)
         headers = {BUSY_HEADER: str(int(is_busy)), "content-length": str(sum(map(len, parts)))}
-        return StreamingResponse(map(memoryview, parts), headers=headers)
+        return StreamingResponse((memoryview(part) for part in parts), headers=headers)
 
     async def _collect(self, **which: Any) -> list[dict[str, Any]]:
         portions: list[dict[str, Any]] = []
@@ -142,7 +142,7 @@ class StateCapture:
         for request in filter(self._readings.__contains__, requests):
             pieces = self._readings[request].pieces
             while pieces and room > 0:
-                portion.append(piece := {"request": request} | _side_by_side(pieces.popleft()))
+                portion.append(piece := _side_by_side(request, pieces.popleft()))
                 if into:
                     with open(into, "ab") as file:
                         file.write(piece.pop("data"))
@@ -203,8 +203,8 @@ def _to_host(states: Tensor) -> Tensor:
     return states.contiguous().to("cpu", non_blocking=True, copy=True)
 
 
-def _side_by_side(parts: tuple[Tensor, ...]) -> dict[str, Any]:
+def _side_by_side(request: str, parts: tuple[Tensor, ...]) -> dict[str, Any]:
     rows, width = len(parts[0]), sum(part.shape[1] for part in parts)
     data = bytearray(rows * width * torch.bfloat16.itemsize)
     torch.cat(parts, -1, out=torch.frombuffer(data, dtype=torch.bfloat16).view(rows, width))
-    return {"rows": rows, "width": width, "data": data}
+    return {"request": request, "rows": rows, "width": width, "data": data}

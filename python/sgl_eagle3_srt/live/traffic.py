@@ -25,7 +25,8 @@ from sgl_eagle3_srt.compat.hooks import Around, Resolution
 from sgl_eagle3_srt.compat.protocols import Request
 from sgl_eagle3_srt.live.ranks import Endpoint, Ranks
 
-_FAULT, _OPT_OUT = "record-failed", "eagle3_record"
+_FAULT = "record-failed"
+_OPT_OUT = "eagle3_record"
 _NO_HEAD = Finding(
     "records-only",
     "warning",
@@ -124,7 +125,9 @@ class Traffic:
     def start_reading(self, ticket: str, page: dict[str, Any]) -> None:
         """That page, or else the list of segments."""
         reader = self._recorder.reader
-        task = self._reading_thread.submit(reader.page if page else reader.segments, **page)
+        task = self._reading_thread.submit(
+            lambda: reader.page(**page) if page else reader.segments()
+        )
         self._readings[ticket] = task, time.monotonic() + _READ_SECONDS
 
     def finish_reading(self, ticket: str) -> dict[str, Any]:

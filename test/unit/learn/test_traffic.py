@@ -44,7 +44,7 @@ def test_version_1_opens():
 
 
 def test_a_damaged_line_costs_only_itself_and_a_later_version_is_named(tmp_path):
-    [path] = shutil.copytree(VERSION_1, tmp_path / "copy").iterdir()
+    [path] = shutil.copytree(VERSION_1, tmp_path / "copy").glob("traffic-*")
     whole = path.read_bytes()
     damage = b'\xff\n[1]\n{"time":1,"prompt":["a"],"answer":[1]}\n{"time":2,"prompt":[1,'
     path.write_bytes(whole + damage)
