@@ -15,11 +15,13 @@ from machine import save
 
 from sgl_eagle3.bench.contenders import Contender, Lineup, started
 from sgl_eagle3.bench.figures import accept_length
-from sgl_eagle3.checkpoint import local_folder
+from sgl_eagle3.checkpoint import Tree, local_folder
 from sgl_eagle3.cli.demo import TARGET
 from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.server import wait_until_ready
+
+SIZES = (Tree(3, 1, 4), Tree(3, 4, 8))
 
 
 def grow(args, questions, spawn):
@@ -46,10 +48,13 @@ def train(args):
 
 
 def head_alone(args, head, questions, spawn):
-    lineup = Lineup.of(args.target, head, (*args.flags, *HEAD_ALONE))
-    with started([lineup.ours], spawn) as [server]:
-        wait_until_ready(server)
-        return accept_length(send([server], map(server.tokenize, questions)))
+    """Its accept length, for each of the two sizes that it recommends."""
+    ours = Lineup.of(args.target, head, (*args.flags, *HEAD_ALONE)).ours
+    with started([ours.with_shape(size) for size in SIZES], spawn) as servers:
+        wait_until_ready(*servers)
+        prompts = list(map(servers[0].tokenize, questions))
+        lengths = (accept_length(send([server], prompts)) for server in servers)
+        return dict(zip(map(str, SIZES), lengths, strict=True))
 
 
 def speeds(args, heads, questions, spawn):

@@ -166,6 +166,8 @@ class Run:
 
     def _recipe(self, plan: Plan, training: list[Recorded]) -> Recipe:
         recipe = Recipe(self._served.steps)
+        if self._lineage.is_blank:
+            return recipe.for_blank(plan)
         if not self._lineage.is_from_blank:
             return recipe.for_traffic(plan)
         learned = self._lineage.requests_with([each.time for each in training])

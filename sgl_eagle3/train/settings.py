@@ -15,7 +15,6 @@ _FULL_BATCH_MINUTES = 40
 _NUMERIC_FLAGS = ("--dtype", "--quantization", "--kv-cache-dtype", "--json-model-override-args")
 
 _TUNED_AT_WIDTH = 576
-_GROWING_EPOCHS = 8
 
 
 @dataclass(frozen=True)
@@ -100,12 +99,16 @@ class Recipe:
         careful = self.for_head(plan, fine_tuning=True)
         return replace(careful, learning_rate=3 * careful.learning_rate)
 
+    def for_blank(self, plan: Plan) -> "Recipe":
+        """A server's first few hundred answers are little data, so they get more passes."""
+        return replace(self.for_head(plan, fine_tuning=False), epochs=2 * self.epochs)
+
     def for_growing(self, plan: Plan, share: float) -> "Recipe":
         """For a head that began blank, and now reads this share of all that it has learned."""
         fresh = self.for_head(plan, fine_tuning=False)
         # Large steps forget what is not read again.
         rate = max(share * fresh.learning_rate, self.for_traffic(plan).learning_rate)
-        return replace(fresh, learning_rate=rate, epochs=_GROWING_EPOCHS)
+        return replace(fresh, learning_rate=rate)
 
     def steps_at(self, done: float) -> int:
         """One at first, then all: the longer the chain, the shorter its share of the run."""
