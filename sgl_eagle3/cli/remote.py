@@ -18,6 +18,7 @@ from sgl_eagle3.servers.connection import AdminClient, key_from_environment
 from sgl_eagle3.servers.fleet import (
     Failures,
     Fleet,
+    Report,
     Seen,
     ask_all,
     by_target,
@@ -25,7 +26,7 @@ from sgl_eagle3.servers.fleet import (
     describe,
     require_one_target,
 )
-from sgl_eagle3.servers.rollout import REJECTED, Rollout
+from sgl_eagle3.servers.rollout import REJECTED, Rollout, is_as_launched
 
 _OTHER_ACTIONS = {
     "rollback": "restore the head that the last swap replaced",
@@ -79,8 +80,8 @@ class Status(ServerCommand):
         if args.json:
             print_json(report)
         else:
-            rows = "".join(f"{describe(row)}\n" for row in report.get("servers", ()))
-            print(*filter(None, [rows]), render_status(report), sep="\n")
+            rows = "\n".join(map(describe, report.get("servers", ())))
+            print(f"{rows}\n\n{render_status(report)}".lstrip())
         return int(report["state"] in ("plain", "failing") or bool(fleet.down))
 
 
@@ -127,12 +128,14 @@ class Swap(ServerCommand):
         require_one_target(seen := fleet.look())
         if fleet.is_one_server:
             [server] = seen
-            reply = (
-                server.act(args.action) if args.action else _swap(server, args.head, args.revision)
-            )
+            reply = server.act(args.action) if args.action else _swap(server, args)
             text = _render(reply, args.action)
         else:
-            reply = _act_on_all(fleet, seen, args.action) if args.action else _roll_out(fleet, args)
+            reply = (
+                _act_on_all(fleet, seen, args.action)
+                if args.action
+                else _roll_out(fleet, seen, args)
+            )
             findings = (Finding(**each).render() for each in reply["findings"])
             text = "\n".join([*map(describe, reply["servers"]), *findings])
         if args.json:
@@ -162,22 +165,27 @@ def _changed_last(seen: Seen) -> list[AdminClient]:
     )
 
 
-def _roll_out(fleet: Fleet, args: argparse.Namespace) -> dict[str, Any]:
-    def give(server: AdminClient, _report: object) -> dict[str, Any]:
-        reply = _swap(server, args.head, args.revision)
+def _roll_out(fleet: Fleet, seen: Seen, args: argparse.Namespace) -> dict[str, Any]:
+    def give(server: AdminClient, _report: Report) -> dict[str, Any]:
+        reply = _swap(server, args)
         if rollout.id not in (None, reply["head"]["id"]):
             if reply["pause_seconds"]:
                 server.act("rollback")
             raise refusal("it has another head under that name", "give all servers the same files")
         return reply
 
-    rollout = Rollout(fleet, give, lambda _: True, lambda line: print(line, file=sys.stderr))
+    def wants(report: Report) -> bool:
+        """Not if another swap has come since this one began."""
+        return is_as_launched(report) or report["head"]["id"] in earlier
+
+    earlier = {report["head"]["id"] for report, *_ in seen.values()}
+    rollout = Rollout(fleet, give, wants, lambda line: print(line, file=sys.stderr))
     rollout.run(fleet.look, time.monotonic() + 60 * args.minutes)
     found = [Finding(**each) for reply in rollout.replies.values() for each in reply["findings"]]
     if rollout.trial in REJECTED:
         message = f"head {rollout.id} was {rollout.trial.replace('_', ' ')}, which ends the rollout"
         found += [Finding("rolled-back", "error", message, "see `sgl-eagle3 status URL`")]
-    elif len(rollout.holders) + len(rollout.failures) < len(fleet.look()):
+    elif rollout.seen.keys() - {*rollout.holders, *rollout.failures}:
         message = f"not all servers have head {rollout.id}; its trial is {rollout.trial}"
         found += [Finding("heads-differ", "error", message, "run this command again to go on")]
     outcome = {"head": rollout.head.to_json(), "trial": rollout.trial} | rollout.to_json()
@@ -186,13 +194,14 @@ def _roll_out(fleet: Fleet, args: argparse.Namespace) -> dict[str, Any]:
 
 def _fleet_reply(failures: Failures, found: list[Finding]) -> dict[str, Any]:
     for server, why in failures.items():
-        message = f"{sanitized(server.url)} is left as it was\n{cause_of(why)}"
+        message = f"{sanitized(server.url)} is left out\n{cause_of(why)}"
         found.append(Finding("refused", "error", message, "mend that, and run this command again"))
     findings = [each.to_json() for each in dict.fromkeys(found)]
     return {"success": all(each.level != "error" for each in found), "findings": findings}
 
 
-def _swap(server: AdminClient, head: str, revision: str | None) -> dict[str, Any]:
+def _swap(server: AdminClient, args: argparse.Namespace) -> dict[str, Any]:
+    head, revision = args.head, args.revision
     try:
         return server.act("swap", head=head, **({"revision": revision} if revision else {}))
     except Refusal as refused:

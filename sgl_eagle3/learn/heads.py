@@ -16,7 +16,7 @@ from sgl_eagle3.findings import Refusal
 from sgl_eagle3.servers.connection import AdminClient, Unreachable
 from sgl_eagle3.servers.files import deliver, fetch_head
 from sgl_eagle3.servers.fleet import Fleet, Report, Seen, cause_of, require_one_target
-from sgl_eagle3.servers.rollout import Rollout, strongest
+from sgl_eagle3.servers.rollout import Rollout, is_as_launched, strongest, verdict_on
 
 CURRENT = "current"
 _NUMBERED = re.compile(r"head-(\d+)")
@@ -40,6 +40,7 @@ class HeadFolder:
         self._stored = ""
         self._rollouts: dict[int, Rollout] = {}
         self._not_copied: list[str | None] = [None]  # ids
+        self._launched: set[str | None] = set()  # what servers with our heads would restart with
         self._down: set[AdminClient] = set()
         linked = (path / CURRENT).resolve()
         for folder in path.iterdir():
@@ -60,6 +61,8 @@ class HeadFolder:
                 rollout.trial = head.trial
         if not self._newest("passed"):
             self._copy_a_served_head(seen)
+        ours = {head.id for head in self._heads.values()}
+        self._launched |= {r.get("launch_head_id") for r in reports if r["head"]["id"] in ours}
         self._store()
         return seen
 
@@ -79,7 +82,7 @@ class HeadFolder:
         for server in fleet.down.keys() - self._down:
             say(f"{sanitized(server.url)} is down: {cause_of(fleet.down[server])}")
         self._down = set(fleet.down)
-        if (current := self._newest("passed")) and current.number:
+        if (current := self._newest("passed")) and current.parent:  # so it was learned
             self._rollout(fleet, current, say).step(seen)
         pending = self._newest("running", "passed", "rolled_back", "withdrawn")
         if pending and pending.trial == "running":
@@ -98,13 +101,16 @@ class HeadFolder:
 
     def _is_behind(self, report: Report, head: _Head) -> bool:
         """Not if the server has had this head, nor if an operator chose the one that it serves."""
-        ages = {each.parent: 0 for each in self._heads.values() if each.parent}
+        ages = {each.parent: -1 for each in self._heads.values() if each.parent}
         ages |= {each.id: each.number for each in self._heads.values()}
         served, trials = report["head"]["id"], report.get("trials", {})
         had = [name for name in trials if trials[name] != "rolled_back" or name == head.id]
         had += [served, (report.get("previous_head") or {}).get("id")]
-        newest = max(ages.get(name, -1) for name in had)
-        return newest < head.number and (served == head.parent or ages.get(served) == newest)
+        newest = max(ages.get(name, -2) for name in had)
+        is_late = ages.get(served) == newest or (
+            is_as_launched(report) and served in self._launched
+        )
+        return newest < head.number and (served == head.parent or is_late)
 
     def _localized(self, served: HeadIdentity) -> HeadIdentity:
         ours = (self._folder(each.number) for each in self._heads.values() if each.id == served.id)
@@ -129,7 +135,7 @@ class HeadFolder:
     def _copy_a_served_head(self, seen: Seen) -> None:
         """So that `current` names a head before any learned one has passed."""
         ours = {head.id for head in self._heads.values() if self._folder(head.number).exists()}
-        for server, (report, *_) in seen.items():
+        for server, (report, *_) in sorted(seen.items(), key=lambda s: is_as_launched(s[1][0])):
             if report["head"]["id"] in (*ours, *self._not_copied) or report["on_trial"]:
                 continue
             try:
@@ -160,8 +166,8 @@ def _number(head: Path) -> int:
 
 def _verdict(head: _Head, report: Report) -> str | None:
     """The head of a launch line has no trial, and is the operator's own choice."""
-    is_launched = report["head"]["id"] == head.id and not report["swaps"].get("swapped")
-    return "passed" if is_launched else report.get("trials", {}).get(head.id)
+    is_launched = report["head"]["id"] == head.id and is_as_launched(report)
+    return "passed" if is_launched else verdict_on(head.id, report)
 
 
 def _read_trials(path: Path) -> list[_Head]:

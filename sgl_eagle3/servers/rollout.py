@@ -14,7 +14,7 @@ REJECTED = ("rolled_back", "withdrawn")
 _VERDICTS = (None, "running", "rolled_back", "passed", "withdrawn")
 
 IDLE_SECONDS = 10  # without a request to any server, after which no trial is waited for
-POLL_SECONDS = 1
+_POLL_SECONDS = 1
 _SAYING_SECONDS = 10
 _MOST_CANARIES = 3  # the head itself may be why they die
 _ROUNDS_ELSEWHERE = 4096  # while the canary has none; enough for several trials
@@ -24,6 +24,16 @@ _SWAP_SECONDS, _LEAST_SWAP_SECONDS = 600, 60
 
 def strongest(verdicts: Iterable[str | None]) -> str | None:
     return max(verdicts, key=_VERDICTS.index, default=None)
+
+
+def verdict_on(head_id: str | None, report: Report) -> str | None:
+    """A server that holds no trials keeps its rejection of a head that it serves again."""
+    verdict = report.get("trials", {}).get(head_id)
+    return None if verdict in REJECTED and report["head"]["id"] == head_id else verdict
+
+
+def is_as_launched(report: Report) -> bool:
+    return not report["swaps"].get("swapped")
 
 
 class Rollout:
@@ -43,8 +53,8 @@ class Rollout:
         self.trial: str | None = None
         self.replies: dict[AdminClient, dict[str, Any]] = {}
         self.failures: Failures = {}
-        self._retries: dict[AdminClient, tuple[float, float]] = {}  # when, and after what delay
-        self._seen: Seen = {}
+        self._retries: dict[AdminClient, tuple[float, float]] = {}  # when, and the next delay
+        self.seen: Seen = {}
         self._canaries = 0
         # Each server's rounds at the last look, and when a canary last had traffic.
         self._rounds: dict[AdminClient, int] = {}
@@ -55,14 +65,14 @@ class Rollout:
         """Even past `until`, one server gets the head. Raises if none would take it."""
         self._observe(look())
         said = time.monotonic()
-        time.sleep(POLL_SECONDS * (len(self._seen) > 1))  # to see where the traffic goes
+        time.sleep(_POLL_SECONDS * (len(self.seen) > 1))  # to see where the traffic goes
         while self.step(look(), max(_LEAST_SWAP_SECONDS, until - time.monotonic())):
             if (self.replies or self.holders) and time.monotonic() > until:
                 break
             if time.monotonic() > said + _SAYING_SECONDS:
                 said = time.monotonic()
                 self._say(f"waiting for the trial of head {self.id}")
-            time.sleep(POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
         self._observe(look())
         if self.failures and not (self.replies or self.holders):
             raise next(iter(self.failures.values()))
@@ -95,27 +105,27 @@ class Rollout:
 
     @property
     def holders(self) -> list[AdminClient]:
-        return [s for s, each in self._seen.items() if self.id and each[0]["head"]["id"] == self.id]
+        return [s for s, each in self.seen.items() if self.id and each[0]["head"]["id"] == self.id]
 
     @property
     def head(self) -> HeadIdentity:
         """What serves: the new head, unless it was rejected or no server has it."""
-        others = [each for each in self._seen if each not in self.holders]
-        servers = others + self.holders if self.trial in REJECTED else self.holders + others
-        return self._localized(HeadIdentity(**self._seen[servers[0]][0]["head"]))
+        heads = [HeadIdentity(**report["head"]) for report, *_ in self.seen.values()]
+        pick = min if self.trial in REJECTED else max
+        return self._localized(pick(heads, key=lambda head: head.id == self.id))
 
     def to_json(self) -> dict[str, Any]:
-        return {"servers": self._fleet.roster(self._seen)}
+        return {"servers": self._fleet.roster(self.seen)}
 
     def lines(self) -> list[str]:
-        rows = [] if self._fleet.is_one_server else self._fleet.roster(self._seen)
+        rows = [] if self._fleet.is_one_server else self._fleet.roster(self.seen)
         return list(map(describe, rows))
 
     def _observe(self, seen: Seen) -> None:
-        self._seen = seen
+        self.seen = seen
         # Another server's verdict may be that of an earlier rollout.
         judges = (seen[each][0] for each in (*self.holders, *self.replies) if each in seen)
-        self.trial = strongest([self.trial, *(r.get("trials", {}).get(self.id) for r in judges)])
+        self.trial = strongest([self.trial, *(verdict_on(self.id, each) for each in judges)])
         rounds = {server: sum(r["rounds"] for r in reports) for server, reports in seen.items()}
         busy = [each for each, count in rounds.items() if count != self._rounds.get(each, count)]
         if busy:
@@ -128,28 +138,27 @@ class Rollout:
 
     def _fitness(self, server: AdminClient) -> tuple[bool, bool, int, int]:
         """As the canary. A trial that is running may be this head's, from an earlier command."""
-        report = self._seen[server][0]
+        report = self.seen[server][0]
         can_judge = report["state"] not in ("plain", "paused")
         is_chosen = self.id is None and report["on_trial"]
         return can_judge, is_chosen, self._new_rounds(server), self._rounds[server]
 
     def _is_waiting(self, server: AdminClient) -> bool:
-        report = self._seen[server][0]
-        has_had_it = server in self.replies and report["swaps"].get("swapped")  # or it restarted
+        report = self.seen[server][0]
+        has_had_it = server in self.replies and not is_as_launched(report)
         is_due = time.monotonic() >= self._retries.get(server, (0, 0))[0]
         return server not in self.holders and not has_had_it and is_due and self._wants(report)
 
     def _swap(self, servers: list[AdminClient], seconds: float) -> None:
-        replies, failures = ask_all(servers, lambda s: self._give(s, self._seen[s][0]), seconds)
+        replies, failures = ask_all(servers, lambda s: self._give(s, self.seen[s][0]), seconds)
         for server, reply in replies.items():
             self.id = self.id or reply["head"]["id"]
             self.failures.pop(server, None)
+            self._retries.pop(server, None)
             self._say(f"{sanitized(server.url)} has taken head {sanitized(self.id)}")
         for server, why in failures.items():
-            delay = (
-                2 * self._retries[server][1] if server in self._retries else _FIRST_RETRY_SECONDS
-            )
-            self._retries[server] = time.monotonic() + delay, delay
+            _, delay = self._retries.get(server, (0, _FIRST_RETRY_SECONDS))
+            self._retries[server] = time.monotonic() + delay, 2 * delay
             self._say(f"{sanitized(server.url)} has not taken the head: {cause_of(why)}")
         self.replies |= replies
         self.failures |= failures

@@ -3,6 +3,7 @@
 They keep a real server's books. e2e/test_fleet.py runs the same code against real ones.
 """
 
+import json
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -17,9 +18,10 @@ from sgl_eagle3.servers.connection import AdminClient, Unreachable
 TRIAL_ROUNDS = 1000
 
 
-def write_head(folder, number):
+def write_head(folder, number, parent=None):
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text("{}")
+    config = {"eagle_config": {"provenance": {"parent": parent}}} if parent else {}
+    (folder / "config.json").write_text(json.dumps(config))
     save_file({"fc.weight": np.full([2, 2], number)}, folder / "model.safetensors")
     return folder
 
@@ -60,6 +62,7 @@ class Replica:
             "swaps": dict(self.swaps),
             "rounds": self.rounds,
             "target_id": self.target,
+            "launch_head_id": identify(self.launched).id,
             "disaggregated": bool(self.role),
         }
 

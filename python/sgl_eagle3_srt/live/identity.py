@@ -17,9 +17,12 @@ _HASHED_ROWS = 256  # decoding waits for them once
 
 
 def add_to(status: Status) -> None:
+    launched = status.to_json()["head"]["id"]
+
     def section() -> dict[str, Any]:
         return {
             "target_id": _target_id(get_model().model_path, status.target_updates),
+            "launch_head_id": launched,
             "disaggregated": get_disagg().disaggregation_mode != "null",
         }
 

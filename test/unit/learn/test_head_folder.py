@@ -161,6 +161,17 @@ def test_a_server_that_was_launched_with_another_head_keeps_it(learner, servers,
     assert servers[0].head == tmp_path / "foreign"
 
 
+def test_a_learner_that_lost_its_folder_still_knows_a_restart(learner, servers, tmp_path):
+    learned = write_head(tmp_path / "learned", 7, parent="of the lost folder")
+    for each in servers[1:]:
+        each.swap(learned)
+    servers.sleep(60)
+    learner.watch()
+    assert {identify(each).id for each in (learner.current, *servers.heads)} == {
+        identify(learned).id
+    }
+
+
 def test_a_folder_without_verdicts_keeps_its_link_and_sends_no_untried_head(learner, servers):
     first, _ = (write_head(learner.folder.next_head(), number) for number in (1, 2))
     (learner.out / "current").symlink_to(first.name)

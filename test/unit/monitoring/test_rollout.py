@@ -111,6 +111,14 @@ def test_prefill_and_decode_servers_change_together(servers, swap, old, new):
         each.role, each.dislikes = role, {new}
     assert swap(new)["trial"] == "rolled_back" and servers.heads == [new, old] * 2
     assert swap("--rollback")["success"] and servers.heads == [old] * 4
+    servers[1].dislikes = servers[3].dislikes = set()
+    assert swap(new)["trial"] == "passed"
+
+
+def test_a_swap_that_comes_meanwhile_is_not_undone(servers, swap, new, tmp_path):
+    later, usual = write_head(tmp_path / "later", 2), servers[0].swap
+    servers[0].swap = lambda head: servers[3].swap(later) and usual(head)
+    assert not swap(new)["success"] and servers.heads == [new, new, new, later]
 
 
 def test_different_targets_are_refused(servers, swap, new):
