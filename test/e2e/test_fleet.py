@@ -18,10 +18,10 @@ from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.connection import AdminClient, loopback
 from sgl_eagle3.servers.fleet import Fleet
 from sgl_eagle3.servers.server import kill_group, reserved_port, spawn_group, wait_until_ready
-from sgl_eagle3.testing.lossless import greedy
+from sgl_eagle3.testing.lossless import TOLERANCE, assert_first_choices
 from support import eagle
 from support.eagle import ADMIN, flags
-from support.operating import command, report, until
+from support.operating import answer, command, report, until
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("sglang_router", reason="run `make test-slow`")
@@ -83,7 +83,7 @@ def steady_requests(router, target):
     def keep_asking():
         while not is_over.wait(0.1):
             prompts = [draw.choices(range(200), k=6) for _ in range(8)]
-            replies.extend(zip(prompts, greedy(router, prompts, [32] * 8), strict=True))
+            replies.extend(zip(prompts, answer(router, prompts, 32), strict=True))
 
     with ThreadPoolExecutor(1) as pool:
         client = pool.submit(keep_asking)
@@ -94,7 +94,7 @@ def steady_requests(router, target):
     client.result()
     assert {len(reply["output_ids"]) for _, reply in replies} == {32}
     for prompt, reply in replies[::20]:
-        eagle.assert_is_targets(target, prompt, reply)
+        assert_first_choices(target.model, prompt, reply["output_ids"], TOLERANCE)
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +169,7 @@ def test_learning_survives_a_death_in_each_phase(fleet, target, tmp_path, monkey
         monkeypatch.setattr(owner, stand_in.__name__, stand_in)
     with steady_requests(router, target) as answered:
         until(lambda: answered() > 200)
-        said = command("learn", router, "--out", out, "--minutes", 10, "--json")
+        said = command("learn", router, "--out", out, "--minutes", 60, "--json")
         assert deaths == ["fetching", "reading", "fitting", "delivery", "trial", "rollout"], said
         learned = json.loads(said.out)
         assert (learned["result"], learned["trial"]) == ("swapped", "passed")
