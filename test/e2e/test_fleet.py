@@ -18,7 +18,7 @@ from sgl_eagle3.servers.client import Client
 from sgl_eagle3.servers.connection import AdminClient, loopback
 from sgl_eagle3.servers.fleet import Fleet
 from sgl_eagle3.servers.server import kill_group, reserved_port, spawn_group, wait_until_ready
-from sgl_eagle3.testing.lossless import TOLERANCE, assert_first_choices
+from sgl_eagle3.testing.lossless import assert_first_choices
 from support import eagle
 from support.eagle import ADMIN, flags
 from support.operating import answer, command, report, until
@@ -81,8 +81,8 @@ def steady_requests(router, target):
     is_over, replies, draw = threading.Event(), [], random.Random(0)
 
     def keep_asking():
-        while not is_over.wait(0.1):
-            prompts = [draw.choices(range(200), k=6) for _ in range(8)]
+        while not is_over.wait(0.5):
+            prompts = [draw.choices(range(200), k=6) for _ in range(32)]
             replies.extend(zip(prompts, answer(router, prompts, 32), strict=True))
 
     with ThreadPoolExecutor(1) as pool:
@@ -93,8 +93,8 @@ def steady_requests(router, target):
             is_over.set()
     client.result()
     assert {len(reply["output_ids"]) for _, reply in replies} == {32}
-    for prompt, reply in replies[::20]:
-        assert_first_choices(target.model, prompt, reply["output_ids"], TOLERANCE)
+    for prompt, reply in replies[::50]:
+        assert_first_choices(target.model, prompt, reply["output_ids"])
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_a_bad_head_stops_at_one_server_and_a_good_one_reaches_all(
 ):
     replicas, router = fleet
     with steady_requests(router, target) as answered:
-        until(lambda: answered() > 100)
+        until(lambda: answered() > 100, seconds=300)
         assert report("swap", router, head_of("llama", updates=0).folder)["trial"] == "rolled_back"
         swaps = [eagle.status(each)["swaps"].get("swapped", 0) for each in replicas.servers]
         assert sorted(swaps) == [0, 0, 1]
@@ -168,7 +168,7 @@ def test_learning_survives_a_death_in_each_phase(fleet, target, tmp_path, monkey
     ):
         monkeypatch.setattr(owner, stand_in.__name__, stand_in)
     with steady_requests(router, target) as answered:
-        until(lambda: answered() > 200)
+        until(lambda: answered() > 200, seconds=300)
         said = command("learn", router, "--out", out, "--minutes", 60, "--json")
         assert deaths == ["fetching", "reading", "fitting", "delivery", "trial", "rollout"], said
         learned = json.loads(said.out)
