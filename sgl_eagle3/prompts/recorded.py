@@ -9,7 +9,7 @@ from typing import Any
 from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.prompts.formats import MAX_BYTES
 from sgl_eagle3.prompts.messages import Conversation, Message, Tokens, UnusableRow, first_question
-from sgl_eagle3.traffic.segments import FORMAT, segments_in
+from sgl_eagle3.traffic.segments import FORMAT, segments_in, target_label
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def of_target(
     chats: Sequence[Conversation], layers: int, width: int, vocab: int
 ) -> list[Conversation]:
     """Without the tokens that another model wrote. A folder may have served several in turn."""
-    name, kept, cause = f"{layers}x{width}, {vocab} tokens", [], ""
+    name, kept, cause = target_label(layers, width, vocab), [], ""
     for chat in chats:
         tokens = tokens_of(chat)
         if tokens and tokens.target not in (name, None):

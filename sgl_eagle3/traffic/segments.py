@@ -46,6 +46,10 @@ def created(name: str) -> float:
     return int(name.split("-")[1]) / 1e6
 
 
+def target_label(layers: int, width: int, vocab: int) -> str:
+    return f"{layers}x{width}, {vocab} tokens"
+
+
 def header_line(target: str) -> bytes:
     return _line(FORMAT | {"target": target})
 

@@ -97,6 +97,7 @@ class _Run:
             )
         self.context = parse_launch_flags(flags).context_length or self.target.context_length
         self.settings = _within_context(settings, self.context)
+        self.unfinished_mark: Path | None = None  # on rank 0, of a run on a recording
         self.chat = Chat(self.folder, flags)
         recipe = Recipe(settings.steps, settings.epochs).for_head(self.plan, bool(self.first_head))
         self.recipe = replace(recipe, learning_rate=settings.learning_rate or recipe.learning_rate)
@@ -155,7 +156,12 @@ class _Run:
         budget.require_memory(free_memory(ranks))
         window, checkpoint = self._window_and_checkpoint(answers.to_learn)
         self.plan = replace(self.plan, recommended_window=window, draft_window=window)
-        return self._export(*self._learn(answers, streamed_from, checkpoint))
+        if self.unfinished_mark:
+            self.unfinished_mark.touch()
+        last_lines = self._export(*self._learn(answers, streamed_from, checkpoint))
+        if self.unfinished_mark:
+            self.unfinished_mark.unlink()
+        return last_lines
 
     def _open_run(self, runs: Path) -> tuple[Path, Settings]:
         """A folder is named by the command, and not by defaults that a release may change."""
@@ -164,6 +170,12 @@ class _Run:
         limits = (limit, self.context, asked.max_new_tokens, asked.batch_tokens)
         texts = (self.conversations, self.chat.overrides)
         work = runs / digest(target, taps, limits, texts, asked.numeric_flags)
+        if any(map(tokens_of, self.conversations)):  # whose server goes on changing them
+            name = f"unfinished-{digest(target, asked)}"
+            if marks := list(runs.glob(f"*/{name}")):
+                self.say("resuming with the requests that were recorded when this run began")
+                work = marks[0].parent
+            self.unfinished_mark = work / name
         if not work.exists() and not self.chat.overrides:
             migration.adopt_run(work, asked, target, taps, self.conversations)
         if not (make_folder(work) / RUN_FILE).exists():

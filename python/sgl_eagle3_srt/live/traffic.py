@@ -16,7 +16,7 @@ from sgl_eagle3.check import Finding
 from sgl_eagle3.errors import UserError, sanitized
 from sgl_eagle3.findings import refusal
 from sgl_eagle3.traffic.recorder import Limits, Recorder
-from sgl_eagle3.traffic.segments import Exchange
+from sgl_eagle3.traffic.segments import Exchange, target_label
 from sgl_eagle3_srt.base import flags
 from sgl_eagle3_srt.base.reporting import log_findings, logger
 from sgl_eagle3_srt.base.scope import is_a_users, new_request_id
@@ -116,7 +116,7 @@ class Traffic:
 
     def __init__(self, config: Any, status: Status, limits: Limits) -> None:
         self._status = status
-        target = f"{config.num_hidden_layers}x{config.hidden_size}, {config.vocab_size} tokens"
+        target = target_label(config.num_hidden_layers, config.hidden_size, config.vocab_size)
         self._recorder = Recorder(limits, target, self._report)
         status.sections.append(lambda: {"recording": self._recorder.to_json()})
         self._reading_thread = ThreadPoolExecutor(1, "sgl-eagle3-read")  # no step waits for a disk

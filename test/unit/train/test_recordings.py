@@ -11,7 +11,7 @@ from sgl_eagle3.probe.texts import usable_prompts
 from sgl_eagle3.prompts import read_prompts, reader, recorded
 from sgl_eagle3.teacher.chat import Chat
 from sgl_eagle3.traffic.segments import Exchange, exchange_line, header_line, segment_name
-from sgl_eagle3.train import answering
+from sgl_eagle3.train import answering, fit
 
 
 @pytest.fixture
@@ -67,6 +67,26 @@ def test_recorded_answers_are_learned_as_they_are_and_chats_are_held_out_whole(
     apart = {prompt[2] for prompt, _ in held_out}  # the chat's number
     assert apart and all(text in texts for text in held_out)
     assert learned == sorted(text for text in texts if text[0][2] not in apart)
+
+
+def test_an_interrupted_run_resumes_though_the_recording_grows_and_the_next_is_new(
+    record, train, tmp_path, monkeypatch
+):
+    texts, save = list(chats(60, 1)), fit.write_checkpoint
+    words = ("--prompts", record(texts[:30]).parent, "--epochs=1")
+    whole, head = (tmp_path / name / "model.safetensors" for name in ("whole", "head"))
+    assert train(whole.parent, *words) == 0
+
+    def save_then_interrupt(path, values):
+        save(path, values)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr(fit, "write_checkpoint", save_then_interrupt)
+        assert train(head.parent, *words) == 130
+    record(texts[30:])
+    assert train(head.parent, *words) == 0 and head.read_bytes() == whole.read_bytes()
+    assert train(head.parent, *words) == 0 and head.read_bytes() != whole.read_bytes()
 
 
 def test_a_recording_of_another_target_is_refused(record, train, name, tmp_path, capsys):
