@@ -23,6 +23,8 @@ _DEFAULT_DEPTH = 3
 def convert(plan: Plan, head: HeadSpec, target: TargetSpec, out: Path, to: Engine) -> None:
     """Weights are copied in pieces, bit for bit. Only names, config and token map change."""
     require_new(out, head.source.name, target.name)
+    if plan.blank:  # its copy would pass for a trained head
+        raise UserError("this head is blank", "convert one that `learn` has grown from it")
     if target.shares_float32:
         # The Plan has SGLang's choice, float16, to which other loaders would round the weights.
         plan = replace(plan, dtype="float32")

@@ -77,8 +77,10 @@ def test_bad_input_is_refused_and_no_head_is_overwritten(target, blank, tmp_path
     assert identify(blank) == before and not new.exists()
 
 
-def test_probe_says_that_it_is_blank(target, blank, capsys):
-    assert main(["probe", str(target.folder), str(blank)]) == 1
+@pytest.mark.parametrize("command", ["probe", "convert"])
+def test_no_copy_passes_for_a_trained_head(target, blank, tmp_path, capsys, command):
+    assert main([command, str(target.folder), str(blank), "--out", str(tmp_path / "copy")]) == 1
+    assert not (tmp_path / "copy").exists()
     assert "is blank" in capsys.readouterr().err
 
 
