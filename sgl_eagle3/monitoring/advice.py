@@ -28,6 +28,9 @@ def summarize(replicas: Sequence[Report]) -> Report:
         known = [each[name] for each in replicas if each[name] is not None]
         report[name] = statistics.mean(known) if known else None
     report["held_at"] = max(filter(None, (each.get("held_at") for each in replicas)), default=None)
+    if recordings := [each["recording"] for each in replicas if each.get("recording")]:
+        counts = {n: sum(each.get(n, 0) for each in recordings) for n in ("finished", "written")}
+        report["recording"] = recordings[0] | counts
     findings = {tuple(each.items()): each for replica in replicas for each in replica["findings"]}
     report["findings"] = list(findings.values())
     report["progress"] = progress_of(report.get("head", {}).get("provenance"))

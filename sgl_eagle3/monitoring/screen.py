@@ -20,7 +20,9 @@ def render_status(report: Report) -> str:
 
 
 def describe_head(head: dict[str, Any]) -> str:
-    return f"{head['id']} in {head['path']}" if head["id"] else "not from a known folder"
+    if not head["id"]:
+        return "not from a known folder"
+    return f"{head['id']} in {head['path']}" if head["path"] else f"{head['id']}, as delivered"
 
 
 def _facts(report: Report) -> dict[str, str | None]:

@@ -74,3 +74,9 @@ def test_a_blank_head_is_named_with_what_to_run():
     assert "learned " not in screen
     assert status(blank, speedup=1.3)["pays"] and status(blank, rounds=0)["pays"] is None
     assert "--eagle3-record" in status(blank, recording=None)["advice"]
+
+
+def test_a_delivered_head_has_no_folder_and_all_recordings_count():
+    server = SERVER | {"head": {"id": "0123", "path": None, "provenance": None}}
+    screen = render_status(summarize([server, server]))
+    assert "0123, as delivered" in screen and "2,468 requests" in screen
