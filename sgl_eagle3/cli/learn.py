@@ -11,8 +11,8 @@ from pathlib import Path
 
 from sgl_eagle3.cli.numbers import amount, positive_amount
 from sgl_eagle3.cli.remote import ServerCommand, print_json
-from sgl_eagle3.errors import UserError, sanitized
-from sgl_eagle3.servers.connection import Unreachable
+from sgl_eagle3.errors import UserError, printable, sanitized
+from sgl_eagle3.servers.connection import Overloaded, Unreachable
 from sgl_eagle3.servers.fleet import Fleet
 
 _NICENESS = 10  # a server may share this machine
@@ -52,11 +52,14 @@ class Learn(ServerCommand):
     @staticmethod
     def run_on(fleet: Fleet, args: argparse.Namespace) -> int:
         def say(line: str) -> None:
-            print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
+            print(printable(line), file=sys.stderr if args.json else sys.stdout, flush=True)
 
         started, out = time.monotonic(), args.out.expanduser().absolute()
-        with contextlib.suppress(*[Unreachable] * args.watch):  # they may still be starting
+        try:
             fleet.look()  # a wrong address or key shows before torch is imported
+        except (Unreachable, Overloaded):
+            if not args.watch:  # which waits for servers that are still starting
+                raise
         os.nice(_NICENESS)
         with _explaining_the_disk(out):
             from sgl_eagle3.learn.run import Settings

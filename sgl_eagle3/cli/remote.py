@@ -131,11 +131,10 @@ class Swap(ServerCommand):
             reply = server.act(args.action) if args.action else _swap(server, args)
             text = _render(reply, args.action)
         else:
-            reply = (
-                _act_on_all(fleet, seen, args.action)
-                if args.action
-                else _roll_out(fleet, seen, args)
-            )
+            if args.action:
+                reply = _act_on_all(fleet, seen, args.action)
+            else:
+                reply = _roll_out(fleet, seen, args)
             findings = (Finding(**each).render() for each in reply["findings"])
             text = "\n".join([*map(describe, reply["servers"]), *findings])
         if args.json:

@@ -20,6 +20,8 @@ from sgl_eagle3.servers.rollout import Rollout, is_as_launched, strongest, verdi
 
 CURRENT = "current"
 _NUMBERED = re.compile(r"head-(\d+)")
+# Places in our line of heads, before the numbered: one that we learned from, and one we never met.
+_PARENT, _STRANGER = -1, -2
 _TRIALS, _TRIALS_FORMAT = ".trials.json", {"format": "sgl-eagle3-trials", "version": "1"}
 
 
@@ -39,7 +41,7 @@ class HeadFolder:
         self._heads = {head.number: head for head in _read_trials(path / _TRIALS)}
         self._stored = ""
         self._rollouts: dict[int, Rollout] = {}
-        self._not_copied: list[str | None] = [None]  # ids
+        self._not_copied: set[tuple[AdminClient, str]] = set()  # a server, and its head's id
         self._launched: set[str | None] = set()  # what servers with our heads would restart with
         self._down: set[AdminClient] = set()
         linked = (path / CURRENT).resolve()
@@ -101,16 +103,16 @@ class HeadFolder:
 
     def _is_behind(self, report: Report, head: _Head) -> bool:
         """Not if the server has had this head, nor if an operator chose the one that it serves."""
-        ages = {each.parent: -1 for each in self._heads.values() if each.parent}
-        ages |= {each.id: each.number for each in self._heads.values()}
+        places = {each.parent: _PARENT for each in self._heads.values() if each.parent}
+        places |= {each.id: each.number for each in self._heads.values()}
         served, trials = report["head"]["id"], report.get("trials", {})
         had = [name for name in trials if trials[name] != "rolled_back" or name == head.id]
         had += [served, (report.get("previous_head") or {}).get("id")]
-        newest = max(ages.get(name, -2) for name in had)
-        is_late = ages.get(served) == newest or (
-            is_as_launched(report) and served in self._launched
-        )
-        return newest < head.number and (served == head.parent or is_late)
+        furthest = max(places.get(name, _STRANGER) for name in had)
+        if furthest >= head.number:
+            return False
+        has_restarted = is_as_launched(report) and served in self._launched
+        return served == head.parent or places.get(served) == furthest or has_restarted
 
     def _localized(self, served: HeadIdentity) -> HeadIdentity:
         ours = (self._folder(each.number) for each in self._heads.values() if each.id == served.id)
@@ -135,8 +137,10 @@ class HeadFolder:
     def _copy_a_served_head(self, seen: Seen) -> None:
         """So that `current` names a head before any learned one has passed."""
         ours = {head.id for head in self._heads.values() if self._folder(head.number).exists()}
-        for server, (report, *_) in sorted(seen.items(), key=lambda s: is_as_launched(s[1][0])):
-            if report["head"]["id"] in (*ours, *self._not_copied) or report["on_trial"]:
+        swapped_first = sorted(seen, key=lambda server: is_as_launched(seen[server][0]))
+        for server in swapped_first:
+            served, is_on_trial = seen[server][0]["head"]["id"], seen[server][0]["on_trial"]
+            if not served or served in ours or is_on_trial or (server, served) in self._not_copied:
                 continue
             try:
                 with scratch_folder(self.scratch) as work:
@@ -145,8 +149,10 @@ class HeadFolder:
                         self._folder(0).rename(work / "old")
                     self._add((work / "new").rename(self._folder(0)), "passed")
                 return
-            except (UserError, Refusal) as error:  # a round fetches it too, and then says why
-                self._not_copied += [report["head"]["id"]] * (not isinstance(error, Unreachable))
+            except Unreachable:
+                continue
+            except (UserError, Refusal):  # a round fetches it too, and then says why
+                self._not_copied.add((server, served))
 
     def _store(self) -> None:
         text = json.dumps(_TRIALS_FORMAT | {"heads": list(map(asdict, self._heads.values()))})

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import torch
 
 from sgl_eagle3.checkpoint import Plan
 from sgl_eagle3.errors import UserError
+from sgl_eagle3.findings import Refusal
 from sgl_eagle3.learn.heads import HeadFolder
 from sgl_eagle3.learn.outcome import Lineage, Outcome
 from sgl_eagle3.learn.served import Copies, Deployment
@@ -29,7 +31,6 @@ from sgl_eagle3.model.acceptance import FEWEST_CHATS, Comparison
 from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.ranks import TrainGroup
 from sgl_eagle3.samples import Sample, answer_tokens
-from sgl_eagle3.servers.connection import Unreachable
 from sgl_eagle3.servers.fleet import Fleet
 from sgl_eagle3.servers.rollout import REJECTED
 from sgl_eagle3.train.budget import free_memory
@@ -38,6 +39,8 @@ from sgl_eagle3.train.fit import Learner, Progress, fit
 from sgl_eagle3.train.settings import Recipe
 from sgl_eagle3.train.student import Student, channel_sizes, new_drafter
 from sgl_eagle3.train.timetable import Heartbeat, Say
+
+SETBACKS = (UserError, Refusal, OSError)  # of a server or of the disk, and so perhaps passing
 
 _FEWEST_LEARNED = 64  # answers; a gain from fewer would be luck
 # Each is a share of the time that is left when that phase begins.
@@ -72,24 +75,27 @@ class Run:
         self._started, self._end = started, started + settings.seconds
         self._say, self._device = output.say, torch.device(settings.device)
         catch_up(fleet, heads, settings, self._say)
-        self._served = Deployment.of(heads.look(fleet))
+        self._served = Deployment.of(heads.look(fleet), self._say)
         self._lineage = Lineage(self._served.head)
 
     def run(self) -> Outcome:
         served, until = self._served, self._after(_FETCHING_SHARE)
-        texts = split_traffic(fetch_traffic(list(served.servers), until), served)
+        texts = split_traffic(fetch_traffic(list(served.servers), until, self._say), served)
         if texts.left_out:
             self._say(f"left out {texts.left_out:,} requests: too long, or with hardly an answer")
         kept = Outcome("kept", served.head, texts.prompts)
-        try:
-            if not texts.missing_prompts:
-                return self._learn(texts, kept)
-            if time.monotonic() > until:
-                raise _TooLittleTime(0)
+        if texts.missing_prompts and time.monotonic() > until:  # more may be recorded
+            return self._too_little_time(kept, seconds=0)
+        if texts.missing_prompts:
             return replace(kept, result="too-little-data", more_prompts=texts.missing_prompts)
+        try:
+            return self._learn(texts, kept)
         except _TooLittleTime as lack:
-            minutes = math.ceil(max(lack.seconds, 1.5 * self._settings.seconds) / 60)
-            return replace(kept, result="too-little-time", minutes=minutes)
+            return self._too_little_time(kept, lack.seconds)
+
+    def _too_little_time(self, kept: Outcome, seconds: float) -> Outcome:
+        minutes = math.ceil(max(seconds, 1.5 * self._settings.seconds) / 60)
+        return replace(kept, result="too-little-time", minutes=minutes)
 
     def _learn(self, texts: TrafficSplit, kept: Outcome) -> Outcome:
         self._output.doing = "fetching the head, and the target's embedding and lm_head"
@@ -99,7 +105,7 @@ class Run:
         training = [each for each in read if not each.is_held_out]
         held_out = [each for each in read if each.is_held_out]
         if unread := len(texts.training) - len(training):
-            self._say(f"the {unread:,} oldest answers did not fit in --minutes or --disk-gib")
+            self._say(f"the {unread:,} oldest answers did not fit in the time or the room")
 
         judged, began = ([each.text for each in held_out], general), time.monotonic()
         before = self._judge(copies.drafter, judged)
@@ -116,14 +122,14 @@ class Run:
     def _affordable(self, texts: TrafficSplit, plan: Plan, fewest: int) -> list[Recorded]:
         """As many as one pass can learn from in the time; reading more would be wasted."""
         queue = texts.in_reading_order()
-        tokens = list(itertools.accumulate(len(each.text.answer) for each in queue))
+        tokens = [len(each.text.answer) for each in queue]
         one_pass = replace(self._recipe(plan, texts.training), epochs=1)
-        seconds = learning_seconds(plan, one_pass, tokens[-1], self._device) / _LEARNING_SHARE
-        left = self._end - time.monotonic()
-        least = answer_tokens(each.text for each in texts.training[:fewest]) / tokens[-1] * seconds
+        seconds = learning_seconds(plan, one_pass, sum(tokens), self._device) / _LEARNING_SHARE
+        per_token, left = seconds / sum(tokens), self._end - time.monotonic()
+        least = per_token * answer_tokens(each.text for each in texts.training[:fewest])
         if least > left:
             raise _TooLittleTime(self._settings.seconds - left + least)
-        count = sum(so_far / tokens[-1] * seconds <= left for so_far in tokens)
+        count = sum(per_token * so_far <= left for so_far in itertools.accumulate(tokens))
         return queue[: max(count, 2 * fewest)]
 
     def _read(
@@ -131,13 +137,16 @@ class Run:
     ) -> tuple[list[Recorded], list[Sample]]:
         """The first of the queue with their states, and the general texts with theirs."""
         self._say(f"reading hidden states for {len(queue):,} requests")
-        room, folder = float(self._settings.disk_bytes), self._heads.scratch
+        folder = self._heads.scratch if self._settings.disk_bytes else None
+        if folder:  # the new head needs room too
+            room = min(self._settings.disk_bytes, shutil.disk_usage(folder).free / 2)
+        else:
+            room = free_memory(TrainGroup()) / 2
 
         def show(done: int, wanted: int) -> None:
             self._output.doing = f"reading: {done:,} of {wanted:,} texts"
 
-        reader = StateReader(self._served.servers, copies.plan, folder if room else None, show)
-        room = room or free_memory(TrainGroup()) / 2
+        reader = StateReader(self._served.servers, copies.plan, folder, show, self._say)
         texts, began, until = [r.text for r in queue], time.monotonic(), self._after(_READING_SHARE)
         needed = [each.text for each in queue if not each.is_held_out][:fewest]
 
@@ -155,11 +164,12 @@ class Run:
         if sum(not queue[number].is_held_out for number in found) < fewest:
             if reader.bytes >= room:
                 cause = f"the states of {fewest} answers do not fit in {room / 2**30:.2g} GiB"
-                raise UserError(cause, "raise --disk-gib")
+                raise UserError(cause, "raise --disk-gib, or make room on the disk of --out")
             raise lack_of_time()
 
         self._output.doing = "answering general prompts"
-        general = general_texts(self._served, copies.general_prompts, self._after(_GENERAL_SHARE))
+        until = self._after(_GENERAL_SHARE)
+        general = general_texts(self._served, copies.general_prompts, until, self._say)
         general = list(reader.read(general, self._after(_GENERAL_SHARE), math.inf).values())
         read = [replace(queue[number], text=text) for number, text in found.items()]
         return read, general if len(general) >= FEWEST_CHATS else []
@@ -215,7 +225,7 @@ class Run:
         return [acceptance.rounds(drafter, texts, self._served.steps) for texts in sets]
 
     def _publish(self, drafter: Drafter, outcome: Outcome, training: list[Recorded]) -> Outcome:
-        with contextlib.suppress(Unreachable):  # the head is kept for when they are back
+        with contextlib.suppress(UserError):  # the head is kept for when they answer again
             self._served.require_same_target(self._heads.look(self._fleet))
         folder, tokens = self._heads.next_head(), answer_tokens(each.text for each in training)
         provenance = self._lineage.provenance(outcome, [each.time for each in training], tokens)
@@ -234,6 +244,7 @@ class Run:
 
 
 def catch_up(fleet: Fleet, heads: HeadFolder, settings: Settings, say: Say) -> None:
+    """No fault here may cost a round its work. If it lasts, the next look meets it too."""
     if not settings.dry_run:
-        with contextlib.suppress(Unreachable):
+        with contextlib.suppress(*SETBACKS):
             heads.catch_up(fleet, say)

@@ -10,15 +10,17 @@ from sgl_eagle3.checkpoint.head import read_head
 from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.values import HeadIdentity
 from sgl_eagle3.errors import UserError
-from sgl_eagle3.findings import refusal
+from sgl_eagle3.findings import Refusal, refusal
+from sgl_eagle3.learn.sources import Sources
 from sgl_eagle3.model.drafter import Drafter, TargetWeights, load_drafter
 from sgl_eagle3.prompts import builtin_prompts
 from sgl_eagle3.samples import TokenIds
-from sgl_eagle3.servers.connection import AdminClient, Unreachable
+from sgl_eagle3.servers.connection import AdminClient
 from sgl_eagle3.servers.files import fetch_head, fetch_target
 from sgl_eagle3.servers.fleet import Report, Seen
 from sgl_eagle3.teacher.chat import Chat, TemplateRefusal
 from sgl_eagle3.train.design import plan_fine_tuning
+from sgl_eagle3.train.timetable import Say
 
 _USUAL_STEPS = 3
 
@@ -41,19 +43,21 @@ class Deployment:
     longest_text: int
 
     @classmethod
-    def of(cls, reports: Seen) -> "Deployment":
-        faults = {server: _why_unlearnable(replicas[0]) for server, replicas in reports.items()}
-        servers = {server: reports[server][0] for server, fault in faults.items() if not fault}
-        if not servers:
-            raise next(filter(None, faults.values()))
+    def of(cls, reports: Seen, say: Say = print) -> "Deployment":
+        sources = Sources(reports, say)
+        for server, replicas in reports.items():
+            if fault := _why_unlearnable(replicas[0]):
+                sources.leave_out(server, fault)
+        servers = {server: reports[server][0] for server in sources.servers}
         holders = Counter(each["head"]["id"] for each in servers.values())
         usual = min(servers.values(), key=lambda r: (r["on_trial"], -holders[r["head"]["id"]]))
         plan = usual["plan"]
+        launched_steps = plan["tree"]["steps"] if plan["tree"] else None
         return cls(
             servers=servers,
             head=HeadIdentity(**usual["head"]),
             window=plan.get("draft_window"),
-            steps=min(_USUAL_STEPS, plan["tree"] and plan["tree"]["steps"] or _USUAL_STEPS),
+            steps=min(_USUAL_STEPS, launched_steps or _USUAL_STEPS),
             vocab_size=plan["vocab_size"],
             longest_text=min(each["target"]["longest_prompt"] for each in servers.values()),
         )
@@ -64,7 +68,7 @@ class Deployment:
         for server in others:
             try:
                 return self._fetch_from(server, scratch)
-            except Unreachable:
+            except (UserError, Refusal):
                 continue
         return self._fetch_from(last, scratch)
 
@@ -93,11 +97,16 @@ def _general_prompts(target: Path) -> list[TokenIds]:
         return []
 
 
-def _why_unlearnable(report: Report) -> Exception | None:
+def _why_unlearnable(report: Report) -> UserError | Refusal | None:
     if not report.get("can_swap") or report["plan"]["mla"]:
         return UserError(
             "this server has no head that can be fine-tuned and replaced in place",
             "serve a Llama head from 16-bit files; `sgl-eagle3 init` makes a blank one",
+        )
+    if report.get("disaggregated"):
+        return UserError(
+            "a disaggregated server cannot read texts alone",
+            "run `learn` against a server that both prefills and decodes",
         )
     if not report.get("recording"):
         return UserError("this server records no traffic", "launch it with --eagle3-record")

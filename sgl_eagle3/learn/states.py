@@ -1,7 +1,7 @@
 """Reads hidden states from the servers: only what the head's window needs, and each just once."""
 
 import itertools
-import threading
+import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -12,22 +12,18 @@ import safetensors.torch
 from torch import Tensor
 
 from sgl_eagle3.checkpoint import Plan
+from sgl_eagle3.errors import UserError
+from sgl_eagle3.findings import Refusal
+from sgl_eagle3.learn.sources import RETRY_SECONDS, Sources
 from sgl_eagle3.samples import Sample
-from sgl_eagle3.servers.connection import (
-    MOST_TEXTS,
-    MOST_TOKENS,
-    AdminClient,
-    Overloaded,
-    Unreachable,
-)
-from sgl_eagle3.servers.fleet import Late, ask_all
+from sgl_eagle3.servers.connection import MOST_TEXTS, MOST_TOKENS, AdminClient, Overloaded
+from sgl_eagle3.train.timetable import Say
 
 _BLOCK = 16  # tokens; texts share the states of whole blocks
 _FIRST_CALL_TOKENS = 256
 # Users' steps wait for a call's prefill, so calls are sized to take about this long.
 _BUSY_CALL_SECONDS, _IDLE_CALL_SECONDS = 0.25, 1.0
 _SHARE_OF_A_BUSY_SERVER = 0.25
-RETRY_SECONDS = 1
 
 
 class _Read(NamedTuple):
@@ -46,8 +42,9 @@ class StateReader:
         plan: Plan,
         folder: Path | None,  # without one, the states stay in memory
         on_progress: Callable[[int, int], None],  # texts that were read, and that are wanted
+        say: Say = print,
     ) -> None:
-        self._servers, self._folder, self._on_progress = list(servers), folder, on_progress
+        self._sources, self._folder, self._on_progress = Sources(servers, say), folder, on_progress
         self._reach = plan.window and plan.window * plan.layers
         self._blocks: dict[int, Tensor] = {}
         self.tokens = self.bytes = 0  # that were read
@@ -56,17 +53,18 @@ class StateReader:
         """The first of `texts`, by number, cut to what drafts see and with those states."""
         waiting, found = deque(range(len(texts))), dict[int, Sample]()
 
+        def goes_on() -> bool:
+            return bool(waiting) and self.bytes < most_bytes and time.monotonic() < until
+
         def read_from(server: AdminClient) -> None:
             tokens, at_once = _FIRST_CALL_TOKENS, MOST_TEXTS
-            while self.bytes < most_bytes and time.monotonic() < until:
-                if not (reads := self._take(texts, waiting, tokens, at_once)):
-                    return
+            while goes_on() and (reads := self._take(texts, waiting, tokens, at_once)):
                 started = time.monotonic()
                 try:
                     is_busy = self._call(server, [texts[each.number] for each in reads], reads)
-                except (Overloaded, Unreachable) as error:
+                except (UserError, Refusal) as error:
                     waiting.extendleft(each.number for each in reversed(reads))
-                    if isinstance(error, Unreachable):
+                    if not isinstance(error, Overloaded):
                         raise
                     at_once = max(1, len(reads) // 2)  # each text takes a place in the queue
                     time.sleep(RETRY_SECONDS)
@@ -76,9 +74,11 @@ class StateReader:
                 seconds = time.monotonic() - started
                 growth = min(2, (_BUSY_CALL_SECONDS if is_busy else _IDLE_CALL_SECONDS) / seconds)
                 tokens = min(MOST_TOKENS, max(_BLOCK, int(tokens * growth)))
-                time.sleep(is_busy * seconds * (1 / _SHARE_OF_A_BUSY_SERVER - 1))
+                if is_busy:
+                    time.sleep(seconds / _SHARE_OF_A_BUSY_SERVER - seconds)
 
-        on_each_server(self._servers, read_from, until)
+        while goes_on():  # a server may fail, and give its texts back, after the others are done
+            self._sources.ask(read_from, until)
         return dict(sorted(found.copy().items()))
 
     def _take(
@@ -117,29 +117,16 @@ class StateReader:
         return is_busy
 
     def _kept(self, reply: bytes) -> dict[str, Tensor]:
-        """Mapped and then unlinked, so that no trace of users' text outlives the round."""
+        """Mapped from a file without a name, so that not even a kill leaves users' text behind."""
         if self._folder is None:
             return safetensors.torch.load(reply)
-        path = self._folder / f"states-{threading.get_ident()}"
-        try:
-            path.write_bytes(reply)
-            return safetensors.torch.load_file(path)
-        finally:
-            path.unlink(missing_ok=True)
+        with tempfile.TemporaryFile(dir=self._folder) as file:
+            file.write(reply)
+            file.flush()
+            return safetensors.torch.load_file(f"/dev/fd/{file.fileno()}")
 
     def _cut(self, text: Sample, read: _Read) -> Sample:
         """Positions then count from the cut, which rotary attention cannot tell."""
         start = read.first_needed * _BLOCK
         states = tuple(self._blocks[name] for name in read.blocks[read.first_needed :])
         return Sample(text.tokens[start:], states, text.prompt_length - start)
-
-
-def on_each_server(
-    servers: Sequence[AdminClient], job: Callable[[AdminClient], None], until: float
-) -> None:
-    """A job that is late is left behind, and a server may go away unless they all do."""
-    _, failures = ask_all(servers, job, until - time.monotonic())
-    errors = [error for error in failures.values() if not isinstance(error, Late)]
-    for error in errors:
-        if not isinstance(error, Unreachable) or len(errors) == len(servers):
-            raise error

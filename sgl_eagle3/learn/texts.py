@@ -9,13 +9,14 @@ from dataclasses import dataclass
 import torch
 
 from sgl_eagle3.learn.served import Deployment
-from sgl_eagle3.learn.states import RETRY_SECONDS, on_each_server
+from sgl_eagle3.learn.sources import RETRY_SECONDS, Sources
 from sgl_eagle3.model.acceptance import FEWEST_CHATS
 from sgl_eagle3.model.drafter import Drafter, TargetWeights
 from sgl_eagle3.samples import Sample, TokenIds
 from sgl_eagle3.servers.connection import AdminClient, Overloaded
 from sgl_eagle3.traffic.segments import Exchange
 from sgl_eagle3.train.corpus import PromptId, by_chat, first_turns, in_turn, turns_before
+from sgl_eagle3.train.timetable import Say
 
 FEWEST_PROMPTS = 100
 _HELD_OUT_ONE_IN, _MOST_HELD_OUT = 6, 256
@@ -60,20 +61,21 @@ class TrafficSplit:
         return first + [each for _, each in heapq.merge(*places, key=lambda placed: placed[0])]
 
 
-def fetch_traffic(servers: Sequence[AdminClient], until: float) -> list[Exchange]:
+def fetch_traffic(servers: Sequence[AdminClient], until: float, say: Say = print) -> list[Exchange]:
     """The newest first."""
-    found: list[Exchange] = []
+    found: dict[int, Exchange] = {}  # servers that share a folder each give all of it
 
     def fetch(server: AdminClient) -> None:
         room = _MOST_TOKENS // len(servers)
         for exchange in server.traffic():
-            found.append(exchange)
-            room -= len(exchange.prompt) + len(exchange.answer)
+            key = hash((exchange.time, *exchange.prompt, *exchange.answer))
+            if found.setdefault(key, exchange) is exchange:
+                room -= len(exchange.prompt) + len(exchange.answer)
             if room < 0 or time.monotonic() > until:
                 return
 
-    on_each_server(servers, fetch, until)
-    return sorted(found.copy(), key=lambda exchange: -exchange.time)
+    Sources(servers, say).ask(fetch, until)
+    return sorted(found.copy().values(), key=lambda exchange: -exchange.time)
 
 
 def split_traffic(exchanges: Iterable[Exchange], served: Deployment) -> TrafficSplit:
@@ -102,7 +104,9 @@ def split_traffic(exchanges: Iterable[Exchange], served: Deployment) -> TrafficS
     return TrafficSplit(training, [held_out[PromptId.of(t)] for t in spread], len(chats), left_out)
 
 
-def general_texts(served: Deployment, prompts: list[TokenIds], until: float) -> list[Sample]:
+def general_texts(
+    served: Deployment, prompts: list[TokenIds], until: float, say: Say
+) -> list[Sample]:
     """They show what a head forgets as it fits narrow traffic."""
     waiting = [each for each in prompts if len(each) + _GENERAL_ANSWER <= served.longest_text]
     servers, texts = list(served.servers), list[Sample]()
@@ -120,7 +124,7 @@ def general_texts(served: Deployment, prompts: list[TokenIds], until: float) -> 
                 texts.append(Sample(torch.tensor(prompt + ids), None, len(prompt)))
             del mine[: len(some)]
 
-    on_each_server(servers, answer, until)
+    Sources(servers, say).ask(answer, until)
     return [text for text in texts if len(text.answer) > 1]
 
 

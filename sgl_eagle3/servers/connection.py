@@ -179,8 +179,14 @@ class AdminClient(Connection):
             response.read()
             return _reply_with("success", response)
 
-    def download(self, action: str, into: IO[bytes], **body: Any) -> None:
-        with self._open(f"/eagle3/{action}", body) as response:
+    def list_files(self, of: str) -> dict[str, Any]:
+        """Of the "head" or the "target"."""
+        listing = self.request("/eagle3/files", {"of": of}, _LOOK_UP_TIMEOUT_SECONDS)
+        return _reply_with("success", listing)
+
+    def download(self, of: str, name: str, into: IO[bytes]) -> None:
+        body = {"of": of, "name": name}
+        with self._open("/eagle3/files", body, _LOOK_UP_TIMEOUT_SECONDS) as response:  # of silence
             into.writelines(response.iter_bytes())
 
     def hidden_states(
@@ -205,7 +211,10 @@ class AdminClient(Connection):
     def _explain_status(self, path: str, status: int, text: str) -> UserError:
         if status == httpx.codes.NOT_FOUND:
             return NoPlugin()
-        return super()._explain_status(path, status, text)
+        error = super()._explain_status(path, status, text)
+        if status in (httpx.codes.BAD_GATEWAY, httpx.codes.GATEWAY_TIMEOUT):  # from a proxy
+            return Unreachable(error.message, error.remedy)
+        return error
 
 
 def _reply_with(key: str, response: httpx.Response) -> dict[str, Any]:

@@ -39,14 +39,14 @@ def deliver(server: AdminClient, head: Path, replaces: str | None = None) -> dic
 
 
 def _fetch(server: AdminClient, of: str, folder: Path) -> dict[str, Any]:
-    listing = server.act("files", of=of)
+    listing = server.list_files(of)
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         for name in listing["files"]:
             path = folder / Path(name).name  # no server decides where we write
             path.touch(0o600)
             with path.open("wb") as file:
-                server.download("files", file, of=of, name=name)
+                server.download(of, name, file)
     except OSError as error:
         raise UserError(
             f"cannot write to {sanitized(folder)}: {error.strerror or sanitized(error)}",

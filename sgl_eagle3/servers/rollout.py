@@ -19,7 +19,7 @@ _SAYING_SECONDS = 10
 _MOST_CANARIES = 3  # the head itself may be why they die
 _ROUNDS_ELSEWHERE = 4096  # while the canary has none; enough for several trials
 _FIRST_RETRY_SECONDS = 5
-_SWAP_SECONDS, _LEAST_SWAP_SECONDS = 600, 60
+_SWAP_SECONDS = 60  # that are waited in any case; a server goes on with a swap that takes longer
 
 
 def strongest(verdicts: Iterable[str | None]) -> str | None:
@@ -65,13 +65,14 @@ class Rollout:
         """Even past `until`, one server gets the head. Raises if none would take it."""
         self._observe(look())
         said = time.monotonic()
-        time.sleep(_POLL_SECONDS * (len(self.seen) > 1))  # to see where the traffic goes
-        while self.step(look(), max(_LEAST_SWAP_SECONDS, until - time.monotonic())):
+        if len(self.seen) > 1:
+            time.sleep(_POLL_SECONDS)  # to see where the traffic goes
+        while self.step(look(), max(_SWAP_SECONDS, until - time.monotonic())):
             if (self.replies or self.holders) and time.monotonic() > until:
                 break
             if time.monotonic() > said + _SAYING_SECONDS:
                 said = time.monotonic()
-                self._say(f"waiting for the trial of head {self.id}")
+                self._say(f"waiting for the trial of head {sanitized(self.id)}")
             time.sleep(_POLL_SECONDS)
         self._observe(look())
         if self.failures and not (self.replies or self.holders):
@@ -111,8 +112,9 @@ class Rollout:
     def head(self) -> HeadIdentity:
         """What serves: the new head, unless it was rejected or no server has it."""
         heads = [HeadIdentity(**report["head"]) for report, *_ in self.seen.values()]
-        pick = min if self.trial in REJECTED else max
-        return self._localized(pick(heads, key=lambda head: head.id == self.id))
+        is_kept = self.trial not in REJECTED
+        fitting = [head for head in heads if (head.id == self.id) == is_kept]
+        return self._localized((fitting or heads)[0])
 
     def to_json(self) -> dict[str, Any]:
         return {"servers": self._fleet.roster(self.seen)}
@@ -130,8 +132,9 @@ class Rollout:
         busy = [each for each, count in rounds.items() if count != self._rounds.get(each, count)]
         if busy:
             self._idle_since = time.monotonic()
-        has_trial_moved = any(each in busy for each in self.holders)
-        self._rounds, self._marks = rounds, rounds | ({} if has_trial_moved else self._marks)
+        if any(each in busy for each in self.holders):
+            self._marks = {}
+        self._rounds, self._marks = rounds, rounds | self._marks
 
     def _new_rounds(self, server: AdminClient) -> int:
         return self._rounds[server] - self._marks[server]

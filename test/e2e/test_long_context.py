@@ -13,7 +13,7 @@ from sgl_eagle3.cli.main import main
 from sgl_eagle3.launch.settings import RECOMMENDED_WINDOW
 from sgl_eagle3.learn.served import Deployment
 from sgl_eagle3.probe import diagnosis, run
-from sgl_eagle3.servers.connection import AdminClient
+from sgl_eagle3.servers.fleet import Fleet
 from support import eagle, tiny
 from support.eagle import ADMIN, TREE, flags
 from support.operating import command, report
@@ -54,8 +54,8 @@ def test_drafts_and_learning_follow_the_served_window(
     with launch(*flags(target, served, graphs=eagle.EAGER), *more, env=env) as server:
         eagle.assert_drafts_as(seeing(head, window), server)
         assert eagle.codes(server) == []
-        [as_admin] = AdminClient(server.url, ADMIN[1]).replicas_for_admin()
-        assert Deployment.of(as_admin).plan.window == window
+        deployment = Deployment.of(Fleet([server.url], ADMIN[1]).look())
+        assert deployment.fetch(tmp_path).plan.window == window
 
 
 @slow

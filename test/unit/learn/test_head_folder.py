@@ -13,6 +13,7 @@ from sgl_eagle3.cli.main import main
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.findings import Refusal
 from sgl_eagle3.learn.heads import open_head_folder
+from sgl_eagle3.servers.connection import NoPlugin
 from sgl_eagle3.servers.fleet import Fleet
 from support.scripted_fleet import ScriptedFleet, write_head
 
@@ -74,6 +75,17 @@ def test_the_link_waits_for_a_trial_that_a_later_run_sees_end(learner, servers, 
     learner.restart()
     learner.watch()
     assert [learner.current, *servers.heads] == [learner.newest] * 4
+
+
+def test_the_first_head_is_copied_from_any_server_that_gives_it(learner, servers, monkeypatch):
+    def fetch_head(server, folder):
+        if server.url == servers[0].url:  # it does not record, and so lacks the route
+            raise NoPlugin()
+        shutil.copytree(servers[1].head, folder)
+
+    monkeypatch.setattr("sgl_eagle3.learn.heads.fetch_head", fetch_head)
+    learner.watch(1)
+    assert learner.current.name == "head-0000"
 
 
 def test_a_head_that_failed_stays_out_though_all_have_forgotten(learner, servers, launched):

@@ -10,11 +10,14 @@ import pytest
 import safetensors.torch
 import torch
 
+from sgl_eagle3.findings import refusal
 from sgl_eagle3.learn.states import StateReader
+from sgl_eagle3.learn.texts import fetch_traffic
 from sgl_eagle3.model import Head
 from sgl_eagle3.model.drafter import Drafter
 from sgl_eagle3.samples import Sample, states_of
 from sgl_eagle3.servers.connection import Overloaded, Unreachable
+from sgl_eagle3.traffic.segments import Exchange
 from sgl_eagle3.train.design import plan_new_head
 from support import tiny
 
@@ -33,6 +36,8 @@ def true_states(tokens, width):
 
 
 class Server:
+    url = "http://a.invalid:1"
+
     def __init__(self, plan, fault=lambda texts: None, is_busy=False):
         self.width, self.fault, self.is_busy = plan.fc_in + plan.hidden_size, fault, is_busy
         self.tokens = 0
@@ -100,6 +105,29 @@ def test_a_full_queue_is_waited_for_and_a_lost_server_leaves_its_texts_to_others
         read([Server(plan, gone)], plan, chats(4))
 
 
+@pytest.mark.parametrize("error", [Unreachable("gone", "start it"), refusal("gone", "mend it")])
+def test_a_server_that_fails_last_is_named_and_costs_no_text(plan, error, capsys):
+    has_a_text = threading.Event()
+
+    def fail_late(_):
+        has_a_text.set()
+        time.sleep(0.2)
+        raise error
+
+    servers = [Server(plan, fail_late), Server(plan, lambda _: has_a_text.wait())]
+    assert len(read(servers, plan, chats(10))) == 10
+    assert capsys.readouterr().out == "going on without http://a.invalid:1: gone\n"
+
+
+def test_servers_that_share_a_recording_give_as_much_of_it_as_one(plan, monkeypatch):
+    monkeypatch.setattr("sgl_eagle3.learn.texts._MOST_TOKENS", 160)
+    servers = [Server(plan) for _ in range(4)]
+    for server in servers:
+        server.traffic = lambda: (Exchange(end, [1, 2], [3, 4]) for end in range(999, 0, -1))
+    found = fetch_traffic(servers, time.monotonic() + 30)
+    assert [each.time for each in found] == list(range(999, 955, -1))
+
+
 def test_reading_ends_with_the_room_and_does_not_wait_for_a_server_that_hangs(plan):
     assert list(read([Server(plan)], plan, chats(40), most_bytes=1)) == [0]
     released = threading.Event()
@@ -120,7 +148,8 @@ def test_a_busy_server_gets_short_calls_and_three_times_as_long_a_rest(plan, mon
         clock[0] += seconds
 
     fake_time = type("Time", (), {"monotonic": lambda: clock[0], "sleep": sleep})
-    monkeypatch.setattr("sgl_eagle3.learn.states.time", fake_time)
+    for module in ("states", "sources"):
+        monkeypatch.setattr(f"sgl_eagle3.learn.{module}.time", fake_time)
     reader = StateReader([Server(plan, prefill, is_busy=True)], plan, None, lambda *_: None)
     assert len(reader.read(chats(200), 1000, math.inf)) == 200
     assert clock[0] == pytest.approx(4 * 0.1 * 200)
