@@ -3,13 +3,18 @@
 from types import SimpleNamespace
 
 import pytest
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.testclient import TestClient
 
 from support import sglang_gates
 from support.gpu_launches import Case
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+
+
+async def change(request: Request):
+    await request.body()
+    return "changed"
 
 
 @pytest.fixture
@@ -21,7 +26,7 @@ def client_of(monkeypatch):
         monkeypatch.setattr(keys, "get_serving", lambda: serving)
         app = FastAPI()
         app.router.route_class = keys.GuardedRoute
-        app.post("/change", openapi_extra={keys.BODY_LIMIT: 10})(lambda: "changed")
+        app.post("/change", openapi_extra={keys.BODY_LIMIT: 10})(change)
         app.get("/report")(lambda: "reported")
         return TestClient(app)
 
@@ -43,10 +48,12 @@ def test_on_loopback_all_but_web_pages_may_change_it(client_of, host):
     assert client.post("/change", headers={"Origin": "https://example.com"}).status_code == 403
 
 
-def test_a_body_is_of_a_stated_length_within_the_limit(client_of):
+def test_a_body_keeps_the_limit_whether_or_not_its_length_is_stated(client_of):
     client, key = client_of("127.0.0.1", "key"), {"Authorization": "Bearer key"}
-    for body, status in ((bytes(10), 200), (bytes(11), 413), (iter([b"chunk"]), 411)):
-        assert client.post("/change", content=body, headers=key).status_code == status
+    for length, status in ((10, 200), (11, 413)):
+        for body in (bytes(length), iter([bytes(5), bytes(length - 5)])):
+            reply = client.post("/change", content=body, headers=key)
+            assert reply.status_code == status and ("takes 10 " in reply.text) == (status == 413)
     assert client.post("/change", content=bytes(11)).status_code == 401
 
 

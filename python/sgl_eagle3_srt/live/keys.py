@@ -7,12 +7,14 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fastapi import HTTPException
 from fastapi.datastructures import Headers
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.runtime_context import get_serving
+from starlette.types import Message, Receive, Scope, Send
 
 from sgl_eagle3.errors import HIDDEN
 from sgl_eagle3.findings import Refusal, refusal
@@ -44,11 +46,13 @@ _NO_KEY = refusal(
 class GuardedRoute(APIRoute):
     """SGLang 0.5.23 checks no key in a HEAD request, nor with several tokenizer workers."""
 
-    async def handle(self, scope: Any, receive: Any, send: Any) -> None:
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Before the method is looked at, and before the body is read."""
         headers, limit = Headers(scope=scope), (self.openapi_extra or {}).get(BODY_LIMIT, 0)
-        denial = _denial(headers, only_reports=self.methods == {"GET"}) or _excess(headers, limit)
-        await (denial or super().handle)(scope, receive, send)
+        denial = _denial(headers, only_reports=self.methods == {"GET"})
+        if not denial and int(headers.get("content-length", 0)) > limit:
+            denial = refusing(_too_large(limit), 413)
+        await (denial or super().handle)(scope, _at_most(limit, receive), send)
 
 
 @Around("srt.arg_groups.pipeline.run_resolution_pipeline", "server_args")
@@ -76,13 +80,24 @@ def _denial(headers: Headers, only_reports: bool) -> JSONResponse | None:
     return None if only_reports or is_local else refusing(_NO_KEY, 403)
 
 
-def _excess(headers: Headers, limit: int) -> JSONResponse | None:
-    if "transfer-encoding" in headers:
-        return refusing(refusal("the body's length is not stated", "send Content-Length"), 411)
-    if (length := int(headers.get("content-length", 0))) > limit:
-        message = f"the body has {length:,} bytes, and this route takes {limit:,}"
-        return refusing(refusal(message, "send less, or a head of the served one's sizes"), 413)
-    return None
+def _at_most(limit: int, receive: Receive) -> Receive:
+    """For a body in chunks, whose length no header states."""
+    length = 0
+
+    async def counting() -> Message:
+        nonlocal length
+        message = await receive()
+        length += len(message.get("body", b""))
+        if length > limit:
+            raise HTTPException(413, str(_too_large(limit)))
+        return message
+
+    return counting
+
+
+def _too_large(limit: int) -> Refusal:
+    message = f"the body is too large, since this route takes {limit:,} bytes"
+    return refusal(message, "send less, or a head of the served one's sizes")
 
 
 def _is_loopback(host: str) -> bool:
