@@ -18,7 +18,7 @@ from sgl_eagle3.servers.files import deliver
 from support import dialects, eagle, tiny
 from support.eagle import ADMIN, CHAIN, GOVERNOR, LOOKUP, SWITCHING, TREE, assert_drafts_as, flags
 from support.operating import answer, command, metric, report, scrape, unchanged_replies, until
-from support.trainer import Trainer
+from support.trainer import Trainer, tensors_of
 
 pytestmark = pytest.mark.both_versions_when_slow
 slow = pytest.mark.slow
@@ -318,6 +318,12 @@ def test_a_head_in_fp8_is_quantized_as_at_launch(launch, target, head, head_of, 
         status, as_launched = eagle.status(server), state()
         assert (status["mode"], status["plan"]["quantization"]) == ("graph", "fp8")
         assert status["can_swap"]
+        trainer = Trainer(server, ranks=2)
+        refused = trainer.by_tensor(tensors_of(head), selector="draft")
+        assert not refused["success"] and "takes no tensors" in refused["message"]
+        with trainer.session(selector="draft"):
+            pass
+        assert state() == as_launched
         assert command("swap", server, head_of("llama", updates=0).folder).status == 0
         random = state()
         assert random[0] != as_launched[0] and random[1] != as_launched[1]

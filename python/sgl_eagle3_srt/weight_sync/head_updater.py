@@ -46,7 +46,9 @@ class HeadUpdater:
     """Stands in for the draft runner's WeightUpdater, which is frozen, and passes on the rest."""
 
     def __init__(self, worker: EAGLEWorkerV2, plan: Plan | None) -> None:
-        self._plan, self._is_quantized = plan, bool(plan and plan.quantization)
+        self._plan = plan
+        # SGLang would quantize such weights a second time at the end of any update.
+        self._is_quantized_at_load = plan and plan.quantization and not plan.quantization_config
         self._draft, self._target = worker.draft_worker, worker.target_worker.model_runner
         self._stock = self._draft.draft_runner.weight_updater
         self.is_open = False  # whether packed weights are unpacked for loading
@@ -57,14 +59,18 @@ class HeadUpdater:
         return getattr(self._stock, name)
 
     def begin_weight_update(self) -> None:
-        self._stock.begin_weight_update()
-        self.is_open = True
+        if not self._is_quantized_at_load:
+            self._stock.begin_weight_update()
+            self.is_open = True
 
     def end_weight_update(self, **options: Any) -> Any:
-        self.is_open = False
-        return self._stock.end_weight_update(**options)
+        was_open, self.is_open = self.is_open, False
+        return self._stock.end_weight_update(**options) if was_open else None
 
     def update_weights_from_tensor(self, *args: Any, **kwargs: Any) -> Outcome:
+        if self._is_quantized_at_load:
+            message = "a head that was quantized as it loaded takes no tensors, and is unchanged"
+            return False, str(UserError(message, "save the head, and use `sgl-eagle3 swap`"))
         if not self.is_open:  # the session began with the default selector
             self.begin_weight_update()
         load = functools.partial(self._stock.update_weights_from_tensor, *args, **kwargs)
@@ -87,7 +93,7 @@ class HeadUpdater:
         head = self._draft.draft_runner.model
 
         def load() -> Outcome:
-            with quantizing(head) if self._is_quantized else self._unpacked():
+            with quantizing(head) if self._is_quantized_at_load else self._unpacked():
                 head.load_weights(named_tensors)
             weights_changed(list(head.parameters()))
             return True, "Success"
