@@ -6,8 +6,11 @@ Another head cannot read those. They age out as unused entries do, or serve afte
 from collections.abc import Callable
 from typing import Any
 
+from sgl_eagle3.checkpoint.dialects import is_blank
 from sgl_eagle3.checkpoint.values import HeadIdentity
+from sgl_eagle3_srt.base.tp_group import gather_in_replica
 from sgl_eagle3_srt.compat.hooks import Around
+from sgl_eagle3_srt.compat.protocols import Scheduler
 
 _MARK = "eagle3-head="
 
@@ -17,10 +20,12 @@ _namespaces: dict[str | None, str] = {}  # of the earlier heads, by id
 
 
 def change_head(old: HeadIdentity, new: HeadIdentity) -> None:
+    """On all ranks of a replica at once."""
     global _namespace
     _namespaces[old.id] = _namespace
     own = _namespace if _is_gentle_fine_tune(new, old) else f"{_MARK}{new.id}|"
-    _namespace = _namespaces.get(new.id, own)
+    # Each node has read files of its own, and ranks whose caches differ would run unlike batches.
+    _namespace, *_ = gather_in_replica(_namespaces.get(new.id, own))
 
 
 def is_stale(extra_key: str | None) -> bool:
@@ -31,11 +36,14 @@ def is_stale(extra_key: str | None) -> bool:
 def _is_gentle_fine_tune(new: HeadIdentity, old: HeadIdentity) -> bool:
     """Such a head reads its parent's keys and values well, and losing them costs many prefills."""
     origin = new.provenance or {}
-    return bool(old.id) and origin.get("parent") == old.id and not origin.get("from_blank")
+    is_its_child = old.id is not None and origin.get("parent") == old.id
+    return is_its_child and not (origin.get("from_blank") or is_blank(old.provenance))
 
 
 @Around("srt.managers.scheduler.Scheduler.handle_generate_request", "recv_req")
-def in_namespace(original: Callable[..., Any], scheduler: Any, recv_req: Any, **kw: Any) -> Any:
+def in_namespace(
+    original: Callable[..., Any], scheduler: Scheduler, recv_req: Any, **kw: Any
+) -> Any:
     """In front, since SGLang finds a LoRA adapter's id at the key's end."""
     if _namespace:
         recv_req.extra_key = _namespace + (recv_req.extra_key or "")
