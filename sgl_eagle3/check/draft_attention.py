@@ -79,11 +79,14 @@ def with_draft_window(plan: Plan, launch: Launch, found: Findings) -> Plan:
     window = plan.recommended_window if launch.takes_recommended_window else None
     if window and (why := _obstacle_to_window(plan, launch)):
         cure = f"for long prompts, add --speculative-draft-attention-backend {PORTABLE}; or "
-        found.warning(
+        # A blank head has learned no window, and its successors learn as they are served.
+        report = found.repaired if plan.blank else found.warning
+        effect = "`learn` is slower" if plan.blank else "fewer drafts may be accepted"
+        report(
             "window-unused",
             f"serving without the window of {window} that this head recommends",
             why,
-            "the output is the same, but fewer drafts may be accepted after long prompts",
+            f"the output is the same, but {effect} after long prompts",
             remedy=f"{cure * launch.on_gpu}set {RECOMMENDED_WINDOW}=0 to go without",
         )
         window = None

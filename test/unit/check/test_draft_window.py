@@ -49,6 +49,15 @@ def test_the_launch_is_otherwise_that_of_a_head_without_one(pair, gpu, flags, ob
     )
 
 
+@pytest.mark.parametrize("gpu", ["8.0", "10.0"])
+def test_a_blank_head_goes_without_and_passes_the_strict_check(pair, gpu):
+    assert not recommending(pair).report(gpus=(gpu,), **CHAIN).passes_strictly
+    pair.config["eagle_config"]["provenance"] = {"blank": True}
+    report = pair.report(gpus=(gpu,), **CHAIN)
+    assert report.passes_strictly and report.plan.window is None
+    assert report.findings[-1].code == "window-unused"
+
+
 def test_the_flag_wins_then_the_recommendation_then_the_heads_own(pair, monkeypatch):
     recommending(pair).config |= {"sliding_window": 64, "use_sliding_window": True}
     assert pair.plan(speculative_draft_window_size=99).window == 100
