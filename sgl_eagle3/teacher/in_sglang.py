@@ -27,7 +27,8 @@ from sgl_eagle3.teacher.trainer import Trainer, is_alive
 _TEACHER_FLAGS = ("--disable-radix-cache", "--cuda-graph-backend-prefill", "disabled")
 # Under torchrun, the server's ranks would otherwise wait at the trainer's rendezvous.
 _OWN_RENDEZVOUS = {"TORCHELASTIC_USE_AGENT_STORE": "False"}
-_UNRECORDED = ("--pp", "--pipeline-parallel", "--dp", "--data-parallel", "--enable-dp", "--nnodes")
+# One rank writes the states of all texts to one file, in their order.
+_UNRECORDED = ("--pp", "--dp", "--attn-dp", "--enable-dp", "--nnodes")
 _EXIT_SECONDS = 60
 _IN_FLIGHT = 512  # each takes a socket, and 1,024 open files is a common limit
 
@@ -52,12 +53,13 @@ def teacher_server(
 
 
 def require_recordable(launch_flags: Sequence[str]) -> None:
-    if flag := next((word for word in launch_flags if word.startswith(_UNRECORDED)), None):
+    given = flag_values(launch_flags).keys()
+    if flag := next((name for name in given if name.startswith(_UNRECORDED)), None):
         raise UserError(
             f"hidden states cannot be recorded with {sanitized(flag)}",
             "leave it out, and spread the target with --tp-size",
         )
-    if flag_values(launch_flags).keys() & {"--lora-paths", "--enable-lora"}:
+    if given & {"--lora-paths", "--enable-lora"}:
         raise UserError(
             "no LoRA adapter is applied here, since the target answers without one",
             "leave its flags out, or merge the adapter into the target",

@@ -294,6 +294,7 @@ def test_a_model_is_never_overwritten(train, target, tmp_path, capsys):
         (["--max-prompt-tokens=3"], "longer than --max-prompt-tokens 3"),
         (["--max-new-tokens=1"], "or --max-new-tokens"),
         (["--engine=sglang", "--pp-size=2"], "recorded with --pp-size"),
+        (["--engine=sglang", "--attention-data-parallel-size=2"], "recorded with --attn-dp-size"),
         (["--max-new-tokens=600"], "context of 512"),
         (["--taps=2,9"], "layers from 1 to 8"),
         (["--tp-size", "2"], "add --engine sglang"),
