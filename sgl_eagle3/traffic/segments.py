@@ -172,11 +172,6 @@ def newest_first(
     return (exchange for _, exchange in merged if exchange)
 
 
-def read_newest_first(folder: Path, target: str) -> Iterator[Exchange]:
-    reader = Reader(Folder(folder), target)
-    yield from newest_first(reader.segments(), reader.page)
-
-
 def _parsed(line: bytes) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
         if isinstance(values := json.loads(line), dict):

@@ -44,10 +44,12 @@ def test_configs_and_weights_are_found_in_their_two_caches(tmp_path, monkeypatch
 
     head = read(files._of_head({"delivered": None, "path": str(snapshot)}))
     assert head == {"config.json": b"{}", "model.safetensors": weights}
-    target = read(files._of_target({"path": "owner/name"}))
+    target = read(files._of_target({"path": "owner/name", "is_on_disk": True}))
     assert load(target.pop("model.safetensors")).keys() == embedding.keys()
     assert target.pop("chat_template.jinja") == template.read_bytes()
     assert target == {"config.json": b"{}", "tokenizer.json": b"{}"}
+    with pytest.raises(Refusal, match="no longer hold"):
+        files._of_target({"path": "owner/name", "is_on_disk": False})
 
 
 @pytest.mark.parametrize(("nodes", "cause"), [(2, "several nodes"), (1, "TMPDIR")])

@@ -18,12 +18,11 @@ import torch
 from sgl_eagle3.checkpoint.values import identify
 from sgl_eagle3.cli.main import main
 from sgl_eagle3.servers.connection import AdminClient, Overloaded
-from sgl_eagle3.traffic.segments import read_newest_first
 from sgl_eagle3.train.fit import fit
 from sgl_eagle3.train.settings import Recipe
 from support import eagle, tiny
 from support.eagle import ADMIN, flags
-from support.operating import answer, command, report, until
+from support.operating import answer, command, read_newest_first, report, until
 from support.trainer import Trainer, tensors_of
 
 slow = pytest.mark.slow

@@ -9,10 +9,9 @@ import torch
 
 from sgl_eagle3.findings import Refusal
 from sgl_eagle3.servers.connection import MOST_TOKENS, AdminClient
-from sgl_eagle3.traffic.segments import read_newest_first
 from support import eagle, tiny
 from support.eagle import ADMIN, flags
-from support.operating import answer, unchanged_replies, until
+from support.operating import answer, read_newest_first, unchanged_replies, until
 
 slow = pytest.mark.slow
 

@@ -12,6 +12,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from sgl_eagle3.cli.main import main
+from sgl_eagle3.traffic.segments import Folder, Reader, newest_first
 from support.eagle import ADMIN
 
 
@@ -43,6 +44,11 @@ def metric(server, name, **labels):
 def answer(server, prompts, tokens, temperature=0):
     settings = {"temperature": temperature, "max_new_tokens": tokens, "ignore_eos": True}
     return server.generate(input_ids=prompts, sampling_params=settings)
+
+
+def read_newest_first(folder, target):
+    reader = Reader(Folder(folder), target)
+    return newest_first(reader.segments(), reader.page)
 
 
 def until(condition, meanwhile=lambda: time.sleep(0.1), seconds=60):

@@ -90,10 +90,14 @@ class FileRoutes:
 
     async def files(self, body: FilesRequest) -> Any:
         """The names of the served head's or the target's files, or the one that is named."""
-        [found, *_] = await self._ask(f"locate_{body.of}")
-        contents = await asyncio.to_thread(_of_head if body.of == "head" else _of_target, found)
+        if body.of == "head":
+            [head, *_] = await self._ask("locate_head")
+            head_id, contents = head["id"], await asyncio.to_thread(_of_head, head)
+        else:
+            [report, *_] = await self._ask("report")
+            head_id, contents = None, await asyncio.to_thread(_of_target, report["target"])
         if body.name is None:
-            return {"success": True, "files": list(contents), "head_id": found.get("id")}
+            return {"success": True, "files": list(contents), "head_id": head_id}
         if body.name not in contents:
             message = f"{sanitized(body.name)} is not among the files of the served {body.of}"
             raise refusal(message, "ask for their names again")
@@ -111,6 +115,11 @@ def _of_head(found: dict[str, Any]) -> Contents:
 
 
 def _of_target(found: dict[str, Any]) -> Contents:
+    if not found["is_on_disk"]:
+        raise refusal(
+            "the target's weights were updated, and its files no longer hold what is served",
+            "save the target, and load it with /update_weights_from_disk",
+        )
     serving, revision = get_serving(), get_model().revision
     model = Files(found["path"], _paths_in(found["path"], revision))
     # An update from disk keeps the tokenizer of the launch.

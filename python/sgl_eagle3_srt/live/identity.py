@@ -1,4 +1,4 @@
-"""What tells this server apart from the others of a fleet, whose paths may all differ."""
+"""What a server says of its target. In a fleet, whose paths may all differ, a hash names it."""
 
 import functools
 import hashlib
@@ -12,6 +12,7 @@ from sgl_eagle3.checkpoint.source import Folder
 from sgl_eagle3.checkpoint.weights import find_embedding, read_chunks
 from sgl_eagle3_srt.base.reporting import logger
 from sgl_eagle3_srt.base.status import Status
+from sgl_eagle3_srt.compat.protocols import Scheduler
 
 _HASHED_ROWS = 256  # decoding waits for them once
 
@@ -27,6 +28,16 @@ def add_to(status: Status) -> None:
         }
 
     status.sections.append(section)
+
+
+def describe_target(scheduler: Scheduler, status: Status) -> dict[str, Any]:
+    """For `learn`."""
+    return {
+        "path": get_model().model_path,
+        "longest_prompt": scheduler.max_req_input_len - 1,
+        "updates": status.target_updates,
+        "is_on_disk": status.is_target_on_disk,
+    }
 
 
 @functools.lru_cache(1)

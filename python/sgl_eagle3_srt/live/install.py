@@ -1,14 +1,13 @@
 """Puts the parts of a running server together: in each scheduler, and in the HTTP process."""
 
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.runtime_context import get_model, get_parallel
+from sglang.srt.runtime_context import get_parallel
 
 from sgl_eagle3.teacher.trainer import Trainer
-from sgl_eagle3_srt.base.status import Status, plan_of, status_of
+from sgl_eagle3_srt.base.status import plan_of, status_of
 from sgl_eagle3_srt.compat import versions
 from sgl_eagle3_srt.compat.hooks import Around
 from sgl_eagle3_srt.compat.protocols import Batch, Request, Scheduler, StepResult
@@ -52,8 +51,8 @@ def in_http_server(original: Callable[[Any], None], manager: Any) -> None:
     ranks.route("POST", swaps.deliver, most_delivered_bytes(plan_of(manager.server_args)))
     endpoints: list[Endpoint] = [swaps.swap, swaps.rollback, pause, resume]
     if traffic.limits_of(manager.server_args):
-        endpoints += [teacher.answer, teacher.hidden_states, *traffic.routes(ranks)]
-        endpoints += [FileRoutes(ranks).files]
+        endpoints += [teacher.answer, teacher.hidden_states, FileRoutes(ranks).files]
+        endpoints += traffic.routes(ranks)
     elif Trainer.of_this_server():
         endpoints += [teacher.hidden_states]
     for endpoint in endpoints:
@@ -61,14 +60,14 @@ def in_http_server(original: Callable[[Any], None], manager: Any) -> None:
 
 
 @Around("srt.managers.scheduler.Scheduler.init_request_dispatcher")
-def in_scheduler(original: Callable[[Any], None], scheduler: Scheduler) -> None:
+def in_scheduler(original: Callable[[Scheduler], None], scheduler: Scheduler) -> None:
     global _monitor, _traffic, _capture
     original(scheduler)
     if (status := status_of(scheduler.server_args)) is None:
         return
 
     def report() -> dict[str, Any]:
-        return status.to_json() | {"target": _target(scheduler, status)}
+        return status.to_json() | {"target": identity.describe_target(scheduler, status)}
 
     actions, _monitor = Actions(scheduler), Monitor(scheduler, status)
     actions.offer(report, _monitor.set_paused)
@@ -76,10 +75,10 @@ def in_scheduler(original: Callable[[Any], None], scheduler: Scheduler) -> None:
     if updater := head_updater_of(scheduler.draft_worker):
         updater.on_update = _monitor.forget_head
         Swapper(scheduler, updater, _monitor).offer_to(actions)
+    # Even on a node that was not told to record: all ranks must take the same from their caches.
+    _capture = StateCapture(scheduler, status)
+    actions.offer(_capture.capture_states, _capture.collect_states)
     limits = traffic.limits_of(scheduler.server_args)
-    if limits or Trainer.of_this_server():
-        _capture = StateCapture(scheduler, status)
-        actions.offer(_capture.capture_states, _capture.collect_states)
     if limits and _monitor.speaks and get_parallel().pp_rank == 0:  # each stage sees every request
         _traffic = traffic.Traffic(scheduler.model_config, status, limits)
         actions.offer(_traffic.start_reading, _traffic.finish_reading)
@@ -118,17 +117,3 @@ def process_result(
     if _traffic:
         _traffic.record_finished(recordable)
     return returned
-
-
-def _target(scheduler: Scheduler, status: Status) -> dict[str, Any]:
-    """For a client on this machine, whose working directory is another."""
-    model = get_model()
-    path, cache = model.model_path, model.download_dir
-    return {
-        "path": os.path.abspath(path) if os.path.isdir(path) else path,
-        "revision": model.revision,
-        "download_dir": cache and os.path.abspath(cache),
-        "longest_prompt": scheduler.max_req_input_len - 1,
-        "updates": status.target_updates,
-        "is_on_disk": status.is_target_on_disk,
-    }

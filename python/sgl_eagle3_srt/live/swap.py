@@ -174,7 +174,7 @@ class Swapper:
         reading = self.stage, self.poll_staging, self.discard, self.require_head
         changing = self.commit, self.confirm, self.abort, self.end_trial, self.rollback
         actions.offer(*reading, *changing, every_rank_answers=True)
-        actions.offer(self.trial, self.locate_head, self.locate_target)
+        actions.offer(self.trial, self.locate_head)
 
     def stage(self, ticket: str, head: str, revision: str | None, paths: Paths | None) -> None:
         """Checks and reads the head in a thread, while decoding goes on."""
@@ -278,14 +278,6 @@ class Swapper:
             )
         delivered = self._delivered and self._delivered.paths
         return {"id": head.id, "path": head.path, "delivered": delivered}
-
-    def locate_target(self) -> dict[str, Any]:
-        if not self._monitor.status.is_target_on_disk:
-            raise refusal(
-                "the target's weights were updated, and its files no longer hold what is served",
-                "save the target, and load it with /update_weights_from_disk",
-            )
-        return {"path": get_model().model_path}
 
     def to_json(self) -> dict[str, Any]:
         can_swap = is_replaceable(self._monitor.status.plan)

@@ -13,8 +13,8 @@ import pytest
 from sgl_eagle3.errors import UserError
 from sgl_eagle3.traffic import segments
 from sgl_eagle3.traffic.recorder import Limits, Recorder
-from sgl_eagle3.traffic.segments import Exchange, newest_first, read_newest_first
-from support.operating import until
+from sgl_eagle3.traffic.segments import Exchange, newest_first
+from support.operating import read_newest_first, until
 
 VERSION_1 = Path(__file__).with_name("version_1")
 TARGET = "8x64, 260 tokens"
