@@ -220,7 +220,9 @@ WEIGHT_SYNC = [
         f"{_COMPONENTS}.weight_updater.SchedulerWeightUpdaterManager", "draft_worker offload_tags"
     ),
     Attributes(f"{_MESSAGES}.CheckWeightsReqInput", "action"),
-    Attributes(f"{_MESSAGES}.TokenizedGenerateReqInput", "extra_key"),
+    Attributes(f"{_MESSAGES}.TokenizedGenerateReqInput", "extra_key session_params"),
+    Attributes(_SCHEDULER, "session_controller"),
+    Attributes("srt.session.session_controller.Session", "streaming"),
     Attributes(f"{_MESSAGES}.UpdateWeightFromDiskReqInput", "model_path"),
     Attributes(f"{_MESSAGES}.UpdateWeightFromDiskReqOutput", "success message"),
     Attributes(_MODEL_RUNNER, "weight_updater is_draft_worker"),

@@ -89,6 +89,7 @@ class WatchedScheduler(Protocol):
     _request_dispatcher: Any
     metrics_collector_context: Any
     model_config: Any
+    session_controller: Any
     weight_updater: Any
     waiting_queue: Sized
     max_running_requests: int

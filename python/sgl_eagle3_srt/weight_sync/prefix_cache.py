@@ -45,6 +45,11 @@ def in_namespace(
     original: Callable[..., Any], scheduler: Scheduler, recv_req: Any, **kw: Any
 ) -> Any:
     """In front, since SGLang finds a LoRA adapter's id at the key's end."""
-    if _namespace:
-        recv_req.extra_key = _namespace + (recv_req.extra_key or "")
+    namespace, given = _namespace, recv_req.session_params
+    session = given and scheduler.session_controller.get(given.id)
+    if session and session.streaming:
+        # It keeps its KV slots between turns, and 0.5.23 would give them to a second namespace too.
+        namespace = vars(session).setdefault("_eagle3_namespace", namespace)
+    if namespace:
+        recv_req.extra_key = namespace + (recv_req.extra_key or "")
     return original(scheduler, recv_req, **kw)
