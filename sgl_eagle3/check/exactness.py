@@ -128,7 +128,7 @@ def _may_reject(plan: Plan, launch: Launch) -> bool:
     is_refused = launch.before_sglang_1 and (
         has_reduced_vocabulary(plan) or launch.enable_watermark
     )
-    is_steered = "on" in (launch.eagle3_lookup, launch.eagle3_governor)
+    is_steered = plan.blank or "on" in (launch.eagle3_lookup, launch.eagle3_governor)
     return not (is_refused or is_steered or launch.deterministic or launch.relaxed_thresholds)
 
 

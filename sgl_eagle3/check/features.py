@@ -130,14 +130,14 @@ def _refused(target: TargetSpec | None, launch: Launch) -> dict[str, object]:
 def steers(
     feature: str, launch: Launch, found: Findings | None = None, is_blank: bool = False
 ) -> bool:
-    """Whoever has asked for `on`, and does not get it, is told why in `found`."""
+    """Whoever does not get it, despite `on` or a blank head, is told why in `found`."""
     choice = getattr(launch, f"eagle3_{feature}")
     # Both change the decode loop, and have run only on a CPU. A blank head is no use without them.
     is_default = is_blank or launch.device == "cpu" and launch.algorithm == "EAGLE3"
     if choice == "off" or choice == "auto" and not is_default or launch.algorithm == "NONE":
         return False
     obstacle = _obstacle_to_steering(launch, is_governor=feature == "governor")
-    if obstacle and choice == "on" and found is not None:
+    if obstacle and (choice == "on" or is_blank) and found is not None:
         message = f"--eagle3-{feature} stays off, since it cannot work with {obstacle}"
         found.warning("not-steered", message, remedy="drop one of the two")
     return not obstacle

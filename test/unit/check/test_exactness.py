@@ -120,6 +120,12 @@ def test_where_verification_is_greedy_sampled_requests_are_spared(pair, flags, r
     assert ("rejection-sampling on" if rejects else "without drafts") in message
 
 
+def test_rejection_sampling_does_not_cost_a_blank_head_its_governor(pair):
+    pair.config["eagle_config"] = {"provenance": {"blank": True}}
+    report = pair.report(gpus=("gfx942",), **NEW)
+    assert "without drafts" in only(report, "repaired[greedy-verify]").message
+
+
 def test_a_missing_correction_makes_the_head_unusable(pair):
     report = pair.report(missing_tiers=("stops",))
     assert report.plan is None and "stops" in only(report, "error[not-exact]").message
