@@ -12,7 +12,7 @@ from support.eagle import GOVERNOR, LOOKUP, SWITCHING, TREE, assert_lossless, fl
 # Without these the others have nothing to run on; each has a test of its own.
 FOUNDATIONS = ("flags", "cpu", "launch", "reports", "corrections", "speculative")
 # Each of these stands down with the tiers beside it.
-BUILT_ON = {"cpu_adaptive": {"adaptive"}}
+BUILT_ON = {"cpu_adaptive": {"adaptive"}, "trainer": {"live"}}
 
 
 def broken(*names):
