@@ -33,6 +33,7 @@ def learn_rounds(fleet: Fleet, settings: Settings, say: Say, started: float) -> 
 def _round(
     fleet: Fleet, settings: Settings, heads: HeadFolder, say: Say, started: float
 ) -> Outcome:
+    say("fetching the traffic")  # at once, since loading torch has been silent
     output = Heartbeat(say, started)
     try:
         with output.beating("fetching the traffic"):

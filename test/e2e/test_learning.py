@@ -126,11 +126,12 @@ def test_a_blank_head_grows_behind_a_shared_prompt_with_nothing_on_disk(launch, 
 
         first = report("learn", server, *learn)
         assert first["result"] == "swapped" and first["traffic"]["old"] < 1.1
-        live = eagle.accept_length(send(server, 400, seed=1, system=system))
+        live = eagle.accept_length(send(server, 100, seed=1, system=system))
         assert live == pytest.approx(first["traffic"]["new"], rel=0.1) and live > 1.3
 
+        send(server, 300, seed=2)  # of another kind, so that there is more to learn
         second = report("learn", server, *learn)
-        assert second["result"] == "swapped"
+        assert second["result"] == "swapped", second
         early, late = second["head"]["provenance"]["history"]
         assert 150 < early["requests"] < 200 and 450 < late["requests"] < 600
         eagle.assert_lossless(server, target)
