@@ -97,7 +97,7 @@ class HeadFolder:
         def wants(report: Report) -> bool:
             return self._is_behind(report, head)
 
-        new = Rollout(fleet, give, wants, say, head.id, self._localized)
+        new = Rollout(fleet, give, wants, say, head.id, self.localized)
         new.trial = head.trial
         return self._rollouts.setdefault(head.number, new)
 
@@ -114,7 +114,8 @@ class HeadFolder:
         has_restarted = is_as_launched(report) and served in self._launched
         return served == head.parent or places.get(served) == furthest or has_restarted
 
-    def _localized(self, served: HeadIdentity) -> HeadIdentity:
+    def localized(self, served: HeadIdentity) -> HeadIdentity:
+        """With its path on this machine, if it is one of ours."""
         ours = (self._folder(each.number) for each in self._heads.values() if each.id == served.id)
         folder = next(filter(Path.exists, ours), None)
         return replace(served, path=str(folder.resolve())) if folder else served

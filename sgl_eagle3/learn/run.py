@@ -76,14 +76,14 @@ class Run:
         self._say, self._device = output.say, torch.device(settings.device)
         catch_up(fleet, heads, settings, self._say)
         self._served = Deployment.of(heads.look(fleet), self._say)
-        self._lineage = Lineage(self._served.head)
+        self._lineage = Lineage(heads.localized(self._served.head))
 
     def run(self) -> Outcome:
         served, until = self._served, self._after(_FETCHING_SHARE)
         texts = split_traffic(fetch_traffic(list(served.servers), until, self._say), served)
         if texts.left_out:
             self._say(f"left out {texts.left_out:,} requests: too long, or with hardly an answer")
-        kept = Outcome("kept", served.head, texts.prompts)
+        kept = Outcome("kept", self._heads.localized(served.head), texts.prompts)
         if texts.missing_prompts and time.monotonic() > until:  # more may be recorded
             return self._too_little_time(kept, seconds=0)
         if texts.missing_prompts:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sgl_eagle3.errors import UserError, sanitized
+from sgl_eagle3.findings import Refusal
 from sgl_eagle3.launch.options import find_flag
 from sgl_eagle3.samples import READ_TOKENS, SHORTEST_CUT, GoOn, Sample, TokenIds, passes, to_the_end
 from sgl_eagle3.servers.client import Client
@@ -129,7 +130,10 @@ class SglangTeacher:
         # Conda's Python lacks os.memfd_create.
         with open(ctypes.CDLL(None).memfd_create(b"states", 0), "rb") as file:
             path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-            self._client.request("/eagle3/hidden_states", {"input_ids": texts, "into": path})
+            try:
+                self._client.request("/eagle3/hidden_states", {"input_ids": texts, "into": path})
+            except Refusal as refused:  # to its user, this server is part of the command
+                raise UserError(refused.findings[0].message, refused.findings[0].remedy) from None
             count = os.path.getsize(path) // torch.bfloat16.itemsize
             states = torch.from_file(path, size=count, dtype=torch.bfloat16)
         lengths = list(map(len, texts))

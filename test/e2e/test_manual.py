@@ -52,8 +52,8 @@ class Reader:
         self.stand_ins = {
             **dict.fromkeys(("TARGET", TARGET, "openai/gpt-oss-120b"), head.target.folder),
             # The weak head leaves `learn` something to gain.
-            **dict.fromkeys(("HEAD", "$(sgl-eagle3 demo --print-head)"), weak_head.folder),
-            "OTHER_HEAD": head.folder,
+            "HEAD": weak_head.folder,
+            **dict.fromkeys(("OTHER_HEAD", "$(sgl-eagle3 demo --print-head)"), head.folder),
             "$(cat serve.sh)": shlex.join(map(str, served_line)),
         }
         launch_file = {"speculative-algorithm": "EAGLE3"}

@@ -71,10 +71,10 @@ def pass_the_opt_out_on(
 
 
 def limits_of(server_args: Any) -> Limits | None:
+    mib, hours = (flags.amount(server_args, name) for name in ("record_mib", "record_hours"))
     if not (place := flags.given(server_args, "record")):
         return None
     folder = None if place == "memory" else Path(os.path.expanduser(place)).absolute()
-    mib, hours = (flags.amount(server_args, name) for name in ("record_mib", "record_hours"))
     return Limits(folder, int(mib * 2**20), hours * 3600)
 
 
