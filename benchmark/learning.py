@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import itertools
 import math
+import os
 import shutil
 import signal
 import statistics
@@ -31,7 +32,7 @@ from sgl_eagle3.servers.fleet import Fleet
 from sgl_eagle3.servers.fork_server import quickest_spawn
 from sgl_eagle3.servers.server import wait_until_ready
 
-SHARED_TOKENS = 500
+REPLICAS, SHARED_TOKENS = ("first", "second"), 500
 USERS, TURN_SECONDS = 4, 10
 TRIAL_REQUESTS = 80  # for each server
 UNRECORDED = {"custom_params": {"eagle3_record": False}}
@@ -42,7 +43,10 @@ def replica(name, work, flags):
     head = shutil.copytree(HEAD, work / name / "head")
     flags = (*flags, *HEAD_ALONE, "--eagle3-record", "memory", "--admin-api-key", KEY)
     ours = Lineup.of(str(local_folder(TARGET)), str(head), flags).ours
-    return replace(ours, name=name, env={"TMPDIR": str(work / name)})
+    # Threads that wait for each other spin, which is ruinous once two servers share the cores.
+    threads = max(1, len(os.sched_getaffinity(0)) // len(REPLICAS))
+    env = {"TMPDIR": str(work / name), "OMP_NUM_THREADS": str(threads)}
+    return replace(ours, name=name, env=env)
 
 
 def system_prompt(server):
@@ -156,7 +160,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=8)
     args, flags = parser.parse_known_args()
     results = {"prompts": Path(args.prompts).name, "launch_flags": flags}
-    replicas = [replica(name, args.work, flags) for name in ("first", "second")]
+    replicas = [replica(name, args.work, flags) for name in REPLICAS]
     with quickest_spawn() as spawn, started(replicas, spawn) as servers:
         wait_until_ready(*servers)
         system = {"role": "system", "content": system_prompt(servers[0])}
