@@ -29,8 +29,7 @@ from sgl_eagle3.learn.states import StateReader
 from sgl_eagle3.learn.texts import fetch_traffic, split_traffic
 from sgl_eagle3.prompts import read_prompts
 from sgl_eagle3.servers.fleet import Fleet
-from sgl_eagle3.servers.fork_server import quickest_spawn
-from sgl_eagle3.servers.server import wait_until_ready
+from sgl_eagle3.servers.server import spawn_sglang, wait_until_ready
 
 REPLICAS, SHARED_TOKENS = ("first", "second"), 500
 USERS, TURN_SECONDS = 4, 10
@@ -155,13 +154,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts")
     parser.add_argument("work", type=Path, help="a new folder")
-    parser.add_argument("--rows", type=int, default=500, help="to serve first")
-    parser.add_argument("--measured", type=int, default=64, help="last rows, never learned")
+    parser.add_argument("--rows", type=int, default=300, help="to serve first")
+    parser.add_argument("--measured", type=int, default=32, help="last rows, never learned")
     parser.add_argument("--minutes", type=float, default=8)
     args, flags = parser.parse_known_args()
     results = {"prompts": Path(args.prompts).name, "launch_flags": flags}
     replicas = [replica(name, args.work, flags) for name in REPLICAS]
-    with quickest_spawn() as spawn, started(replicas, spawn) as servers:
+    with started(replicas, spawn_sglang) as servers:  # a fork would keep its threads
         wait_until_ready(*servers)
         system = {"role": "system", "content": system_prompt(servers[0])}
         prompts = [servers[0].tokenize([system, *each]) for each in read_prompts(args.prompts)]
