@@ -28,6 +28,9 @@ def client_of(monkeypatch):
         app.router.route_class = keys.GuardedRoute
         app.post("/change", openapi_extra={keys.BODY_LIMIT: 10})(change)
         app.get("/report")(lambda: "reported")
+        app.router.add_api_route(
+            "/text", change, methods=["POST"], route_class_override=keys.PrivateRoute
+        )
         return TestClient(app)
 
     return client
@@ -67,6 +70,15 @@ def test_the_admin_key_comes_first(client_of):
 
     assert admitted(client_of("0.0.0.0", "user", "admin")) == ["admin"]
     assert admitted(client_of("0.0.0.0", "user")) == ["user"]
+
+
+def test_only_the_admin_key_opens_users_text(client_of):
+    def status(key, *launched):
+        headers = {"Authorization": f"Bearer {key}"}
+        return client_of("127.0.0.1", *launched).post("/text", headers=headers).status_code
+
+    assert [status("user"), status("user", "user")] == [403, 403]
+    assert [status(key, "user", "admin") for key in ("user", "admin")] == [401, 200]
 
 
 @pytest.mark.both_versions

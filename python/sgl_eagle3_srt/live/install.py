@@ -14,6 +14,7 @@ from sgl_eagle3_srt.compat.protocols import Batch, Request, Scheduler, StepResul
 from sgl_eagle3_srt.live import identity, traffic
 from sgl_eagle3_srt.live.files import FileRoutes, most_delivered_bytes
 from sgl_eagle3_srt.live.hidden_states import StateCapture, TeacherRoutes
+from sgl_eagle3_srt.live.keys import PrivateRoute
 from sgl_eagle3_srt.live.monitor import Monitor
 from sgl_eagle3_srt.live.ranks import Actions, Endpoint, Ranks
 from sgl_eagle3_srt.live.swap import Swapper, SwapRoutes
@@ -51,8 +52,9 @@ def in_http_server(original: Callable[[Any], None], manager: Any) -> None:
     ranks.route("POST", swaps.deliver, most_delivered_bytes(plan_of(manager.server_args)))
     endpoints: list[Endpoint] = [swaps.swap, swaps.rollback, pause, resume]
     if traffic.limits_of(manager.server_args):
-        endpoints += [teacher.answer, teacher.hidden_states, FileRoutes(ranks).files]
-        endpoints += traffic.routes(ranks)
+        endpoints += [teacher.answer, teacher.hidden_states]
+        for endpoint in (FileRoutes(ranks).files, *traffic.routes(ranks)):
+            ranks.route("POST", endpoint, guard=PrivateRoute)
     elif Trainer.of_this_server():
         endpoints += [teacher.hidden_states]
     for endpoint in endpoints:

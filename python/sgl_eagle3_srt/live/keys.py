@@ -37,8 +37,7 @@ _WRONG_KEY = refusal(
     "give its --admin-api-key, if it has one, with --api-key or SGL_EAGLE3_API_KEY",
 )
 _NO_KEY = refusal(
-    "this route is closed\nwithout a key it is open only on a server that listens on loopback "
-    "alone, and never to a web page",
+    "this route is closed, since the server has no admin key",
     "launch the server with --admin-api-key KEY, and give that key here",
 )
 
@@ -46,13 +45,21 @@ _NO_KEY = refusal(
 class GuardedRoute(APIRoute):
     """SGLang 0.5.23 checks no key in a HEAD request, nor with several tokenizer workers."""
 
+    needs_admin_key = False
+
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Before the method is looked at, and before the body is read."""
         headers, limit = Headers(scope=scope), (self.openapi_extra or {}).get(BODY_LIMIT, 0)
-        denial = _denial(headers, only_reports=self.methods == {"GET"})
+        denial = _denial(headers, self.methods == {"GET"}, self.needs_admin_key)
         if not denial and int(headers.get("content-length", 0)) > limit:
             denial = refusing(_too_large(limit), 413)
         await (denial or super().handle)(scope, _at_most(limit, receive), send)
+
+
+class PrivateRoute(GuardedRoute):
+    """It gives out users' text, or traces of it, so neither a client's key nor loopback will do."""
+
+    needs_admin_key = True
 
 
 @Around("srt.arg_groups.pipeline.run_resolution_pipeline", "server_args")
@@ -69,8 +76,10 @@ def refusing(refused: Refusal, status: int) -> JSONResponse:
     return JSONResponse({"success": False, "findings": findings}, status)
 
 
-def _denial(headers: Headers, only_reports: bool) -> JSONResponse | None:
+def _denial(headers: Headers, only_reports: bool, needs_admin_key: bool) -> JSONResponse | None:
     serving = get_serving()
+    if needs_admin_key and not serving.admin_api_key:
+        return refusing(_NO_KEY, 403)
     if key := serving.admin_api_key or serving.api_key:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         is_right = secrets.compare_digest(given.encode("latin-1"), os.fsencode(key))

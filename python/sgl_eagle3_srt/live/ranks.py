@@ -58,7 +58,13 @@ class Ranks:
             raise Refusal(*dict.fromkeys(findings))
         return [outcome["result"] for outcome in outcomes]
 
-    def route(self, method: str, endpoint: Endpoint, most_bytes: int = MOST_BODY_BYTES) -> None:
+    def route(
+        self,
+        method: str,
+        endpoint: Endpoint,
+        most_bytes: int = MOST_BODY_BYTES,
+        guard: type[GuardedRoute] = GuardedRoute,
+    ) -> None:
         """At /eagle3/ and its own name."""
 
         @functools.wraps(endpoint)
@@ -77,7 +83,7 @@ class Ranks:
             methods=[method],
             response_model=None,
             openapi_extra={BODY_LIMIT: most_bytes},
-            route_class_override=GuardedRoute,
+            route_class_override=guard,
         )
 
 
