@@ -16,7 +16,7 @@ from sgl_eagle3.findings import Refusal
 from sgl_eagle3.servers.connection import AdminClient, Unreachable
 from sgl_eagle3.servers.files import deliver, fetch_head
 from sgl_eagle3.servers.fleet import Fleet, Report, Seen, cause_of, require_one_target
-from sgl_eagle3.servers.rollout import Rollout, is_as_launched, strongest, verdict_on
+from sgl_eagle3.servers.rollout import REJECTED, Rollout, is_as_launched, strongest, verdict_on
 
 CURRENT = "current"
 _NUMBERED = re.compile(r"head-(\d+)")
@@ -85,6 +85,8 @@ class HeadFolder:
             say(f"{sanitized(server.url)} is down: {cause_of(fleet.down[server])}")
         self._down = set(fleet.down)
         if (current := self._newest("passed")) and current.parent:  # so it was learned
+            # If a rollback revives an older head, its rollout must not go by who had it once.
+            self._rollouts = {n: each for n, each in self._rollouts.items() if n >= current.number}
             self._rollout(fleet, current, say).step(seen)
         pending = self._newest("running", "passed", "rolled_back", "withdrawn")
         if pending and pending.trial == "running":
@@ -106,7 +108,7 @@ class HeadFolder:
         places = {each.parent: _PARENT for each in self._heads.values() if each.parent}
         places |= {each.id: each.number for each in self._heads.values()}
         served, trials = report["head"]["id"], report.get("trials", {})
-        had = [name for name in trials if trials[name] != "rolled_back" or name == head.id]
+        had = [name for name in trials if trials[name] not in REJECTED or name == head.id]
         had += [served, (report.get("previous_head") or {}).get("id")]
         furthest = max(places.get(name, _STRANGER) for name in had)
         if furthest >= head.number:

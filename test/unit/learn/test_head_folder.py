@@ -153,6 +153,18 @@ def test_an_operators_rollback_moves_the_link_back_for_good(learner, servers):
     assert [learner.current, *servers.heads] == [first, first, learner.newest, learner.newest]
 
 
+def test_a_rollback_leaves_no_restarted_server_on_the_head_of_its_launch(learner, servers):
+    learner.learn()
+    first = learner.newest
+    learner.learn()
+    servers[0].restart()
+    learner.watch()
+    for each in servers:
+        each.rollback()
+    learner.watch()
+    assert [learner.current, *servers.heads] == [first] * 4
+
+
 @pytest.mark.parametrize("choice", ["launched", "out/head-0001", "foreign"])
 def test_an_operators_swap_stays(learner, servers, tmp_path, choice):
     write_head(tmp_path / "foreign", 200)
