@@ -23,6 +23,7 @@ from sgl_eagle3.train.design import plan_fine_tuning
 from sgl_eagle3.train.timetable import Say
 
 _USUAL_STEPS = 3
+_OTHER_TAPS = UserError("its head reads other layers of the target", "launch it like the others")
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ class Deployment:
         holders = Counter(each["head"]["id"] for each in servers.values())
         usual = min(servers.values(), key=lambda r: (r["on_trial"], -holders[r["head"]["id"]]))
         plan = usual["plan"]
+        for server in [
+            s for s, report in servers.items() if report["plan"]["taps"] != plan["taps"]
+        ]:
+            del servers[server]
+            sources.leave_out(server, _OTHER_TAPS)
         launched_steps = plan["tree"]["steps"] if plan["tree"] else None
         return cls(
             servers=servers,

@@ -8,9 +8,11 @@ import torch
 
 from sgl_eagle3.checkpoint.values import HeadIdentity
 from sgl_eagle3.learn.outcome import Lineage, Outcome
+from sgl_eagle3.learn.served import Deployment
 from sgl_eagle3.learn.texts import refresh_vocabulary, split_traffic
 from sgl_eagle3.model.acceptance import Comparison, Round
 from sgl_eagle3.samples import Sample
+from sgl_eagle3.servers.connection import AdminClient
 from sgl_eagle3.traffic.segments import Exchange
 
 
@@ -21,6 +23,24 @@ def texts_of(pairs, longest=20, window=None):
 
 def tokens_at(position, recorded):
     return [each.text.prompt[position] for each in recorded]
+
+
+def test_no_states_are_read_from_a_server_with_other_taps():
+    def report(head, taps):
+        plan = {"taps": taps, "mla": None, "tree": None, "vocab_size": 9}
+        target = {"is_on_disk": True, "longest_prompt": 9}
+        usual = {"can_swap": True, "recording": {"written": 1}, "on_trial": False}
+        return [usual | {"head": {"id": head}, "plan": plan, "target": target}]
+
+    servers, said = [AdminClient(f"http://{name}.invalid:1", None) for name in "abcd"], []
+    reports = [report("odd", [1, 2, 4]), *(report(head, [1, 2, 3]) for head in "xxy")]
+    assert (
+        list(Deployment.of(dict(zip(servers, reports, strict=True)), said.append).servers)
+        == servers[1:]
+    )
+    assert said == [
+        "going on without http://a.invalid:1: its head reads other layers of the target"
+    ]
 
 
 def test_a_prompt_keeps_its_side_as_the_recording_grows():
