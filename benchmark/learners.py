@@ -8,6 +8,8 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
+
 from sgl_eagle3.servers.client import GREEDY, Completion
 
 HEAD_ALONE = ("--eagle3-lookup", "off", "--eagle3-governor", "off")
@@ -20,14 +22,16 @@ def command(*words):
     subprocess.run([*PROGRAM, *map(str, words)], check=True)
 
 
-def send(servers, prompts, **more):
+def send(servers, prompts, headers=None):
     """To each server in turn."""
 
     def complete(server, prompt):
-        params = GREEDY.params(NEW_TOKENS) | more
-        return Completion.from_reply(server.generate(input_ids=prompt, sampling_params=params))
+        body = {"input_ids": prompt, "sampling_params": GREEDY.params(NEW_TOKENS)}
+        reply = http.post(f"{server.url}/generate", json=body)
+        return Completion.from_reply(reply.raise_for_status().json())
 
-    with ThreadPoolExecutor(IN_FLIGHT) as pool:
+    http = httpx.Client(headers=headers, timeout=None, trust_env=False)
+    with http, ThreadPoolExecutor(IN_FLIGHT) as pool:
         return list(pool.map(complete, itertools.cycle(servers), list(prompts)))
 
 

@@ -34,7 +34,7 @@ from sgl_eagle3.servers.server import spawn_sglang, wait_until_ready
 REPLICAS, SHARED_TOKENS = ("first", "second"), 500
 USERS, TURN_SECONDS = 4, 10
 TRIAL_REQUESTS = 80  # for each server
-UNRECORDED = {"custom_params": {"eagle3_record": False}}
+UNRECORDED = {"X-Request-Id-No-Record": "1"}
 
 
 def replica(name, work, flags):
@@ -68,7 +68,7 @@ def shared_round(servers, prompts, unseen, args):
     """Requests pause while the head is fitted, since all three processes share the cores."""
 
     def lengths():
-        return [accept_length(send([s], unseen, **UNRECORDED)) for s in servers]
+        return [accept_length(send([s], unseen, UNRECORDED)) for s in servers]
 
     send(servers, prompts[: args.rows])
     before = lengths()

@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 import torch
 
@@ -108,6 +109,26 @@ def fleet(launch, target, weak, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         replicas = Replicas(stack, launch, target, weak, folder)
         yield replicas, stack.enter_context(routed(replicas.servers, folder / "router.log"))
+
+
+def test_an_opt_out_passes_the_router(fleet):
+    def recorded_of_each_route(headers):
+        for route, body in {
+            "generate": {"text": "a", "sampling_params": {"max_new_tokens": 3}},
+            "v1/completions": {"prompt": "a", "max_tokens": 3},
+            "v1/chat/completions": {
+                "messages": [{"role": "user", "content": "a"}],
+                "max_tokens": 3,
+            },
+            "v1/responses": {"input": "a", "max_output_tokens": 16, "stream": False},
+        }.items():
+            body["model"], url = "tiny", f"{router.url}/{route}"
+            httpx.post(url, json=body, headers=headers, timeout=60).raise_for_status()
+        return sum(eagle.status(each)["recording"]["finished"] for each in replicas.servers)
+
+    replicas, router = fleet
+    first, declined, last = map(recorded_of_each_route, ({}, eagle.UNRECORDED, {}))
+    assert (declined, last) == (first, first + 4)
 
 
 def test_a_bad_head_stops_at_one_server_and_a_good_one_reaches_all(

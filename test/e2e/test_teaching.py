@@ -101,24 +101,29 @@ def test_the_server_gives_its_states_and_its_traffic(launch, head_of, tmp_path, 
 @slow
 @pytest.mark.both_versions
 def test_a_plain_server_records_all_but_those_who_opt_out(launch, target, tmp_path):
-    def ask_on_every_route(**custom):
-        more = {"model": str(target.folder), "custom_params": custom}
-        chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3}
-        settings = {"max_new_tokens": 3, "custom_params": custom}
-        eagle.post(server, "generate", input_ids=[1, 2], sampling_params=settings)
-        eagle.post(server, "v1/completions", prompt="a", max_tokens=3, **more)
-        eagle.post(server, "v1/chat/completions", **chat, **more)
-        eagle.post(server, "v1/messages", **chat, **more)
-        eagle.post(server, "v1/responses", input="a", max_output_tokens=16, **more)
+    def ask_on_every_route(**headers):
+        model, settings = {"model": str(target.folder)}, {"max_new_tokens": 3}
+        chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3, **model}
+        for route, body in (
+            ("generate", {"input_ids": [1, 2]}),
+            ("generate", {"input_ids": [[1, 2]], "sampling_params": [settings]}),
+            ("v1/completions", {"prompt": "a", "max_tokens": 3, **model}),
+            ("v1/chat/completions", chat),
+            ("v1/messages", chat),
+            ("v1/responses", {"input": "a", "max_output_tokens": 16, **model}),
+        ):
+            reply = httpx.post(f"{server.url}/{route}", json=body, headers=headers, timeout=60)
+            reply.raise_for_status()
 
     recording = ("--eagle3-record", tmp_path, "--skip-server-warmup")
     with launch(*flags(target), *recording) as server:
-        for declining in (False, "false"):
-            ask_on_every_route(eagle3_record=declining)
+        ask_on_every_route(**eagle.UNRECORDED)
         assert eagle.status(server)["recording"]["finished"] == 0
-        ask_on_every_route(eagle3_record=True)
+        for route in ("traffic", "traffic_page", "files"):  # it has no admin key
+            assert httpx.post(f"{server.url}/eagle3/{route}").status_code in (401, 403)
+        ask_on_every_route()
         [last] = eagle.assert_lossless(server, target, [[4, 5, 6]], [9])
-        until(lambda: eagle.status(server)["recording"]["written"] == 6)
+        until(lambda: eagle.status(server)["recording"]["written"] == 7)
         report = eagle.status(server)
         assert (report["state"], eagle.codes(server)) == ("plain", ["records-only"])
     newest, *_ = read_newest_first(tmp_path, report["recording"]["target"])

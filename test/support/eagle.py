@@ -17,6 +17,7 @@ EAGER = ("--cuda-graph-backend-decode", "disabled")
 GRAPHS = ("--cuda-graph-bs-decode", 1, 2, 4)
 LOOKUP, GOVERNOR = ("--eagle3-lookup", "on"), ("--eagle3-governor", "on")
 ADMIN = ("--admin-api-key", "tests")  # without one, 1.0.1 refuses to change a running server
+UNRECORDED = {"X-Request-Id-No-Record": "1"}
 _AS_ADMIN = {"Authorization": f"Bearer {ADMIN[1]}"}
 # Drafting never pays on a tiny model, so tests make every switch between two of four sizes happen.
 SWITCHING = {

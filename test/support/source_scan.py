@@ -10,7 +10,6 @@ ROOT = Path(sgl_eagle3_srt.__file__).parent
 # What the decode loop reads from these has no fallback behind it.
 _PER_STEP = ("request", "batch", "result", "batch_result")
 _OUR_BASES = ("__init__", "verify_lens", "handle")  # what `super()` finds in ours or FastAPI's
-_STARLETTES = {"_json"}
 _NOT_SGLANGS = ("torch", "draft", "head")
 
 
@@ -53,4 +52,4 @@ def relied_on(path, per_step=False):
             case ast.Attribute(_, name) | ast.Call(ast.Name(), [_, ast.Constant(str(name)), *_]):
                 if name.startswith("_") and not name.startswith("__") and name not in ours:
                     found.add(name)
-    return found - _STARLETTES
+    return found

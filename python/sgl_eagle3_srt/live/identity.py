@@ -42,7 +42,7 @@ def describe_target(scheduler: Scheduler, status: Status) -> dict[str, Any]:
 
 @functools.lru_cache(1)
 def _target_id(name: str, _updates: int) -> str | None:
-    """A hash of the embedding's first rows, in which even a model and its fine-tune differ."""
+    """A hash of the embedding's first rows, in which a full fine-tune differs, and FP8 does not."""
     try:
         source = Folder(loaded_folder(name, get_model().revision, get_model().download_dir))
         embedding = find_embedding(source)

@@ -26,7 +26,8 @@ from sgl_eagle3_srt.compat.protocols import Request
 from sgl_eagle3_srt.live.ranks import Endpoint, Ranks
 
 _FAULT = "record-failed"
-_OPT_OUT = "eagle3_record"
+# SGLang's router drops unknown fields of a body, and unknown headers that do not begin like this.
+_OPT_OUT = "x-request-id-no-record"
 _NO_HEAD = Finding(
     "records-only",
     "warning",
@@ -62,11 +63,10 @@ def check_flags(original: Callable[[Any], None], server_args: Any) -> None:
 def pass_the_opt_out_on(
     original: Callable[..., Any], manager: Any, obj: Any, request: Any = None, **kw: Any
 ) -> Any:
-    """/v1/responses and /v1/messages drop `custom_params`, so it is taken from the parsed body."""
-    body, settings = getattr(request, "_json", None), getattr(obj, "sampling_params", None)
-    given = body.get("custom_params") if isinstance(body, dict) else None
-    if _opts_out(given) and isinstance(settings, dict):
-        settings["custom_params"] = (settings.get("custom_params") or {}) | {_OPT_OUT: False}
+    """The ranks see no headers."""
+    if _OPT_OUT in getattr(request, "headers", ()):
+        given = obj.sampling_params or {}
+        obj.sampling_params = [*map(_marked, given)] if isinstance(given, list) else _marked(given)
     return original(manager, obj, request, **kw)
 
 
@@ -146,7 +146,7 @@ class Traffic:
 
     def recordable(self, requests: list[Request]) -> list[Request]:
         running = (each for each in requests if not each.finished() and _is_plain_text(each))
-        return [each for each in running if not _opts_out(each.sampling_params.custom_params)]
+        return [each for each in running if not _is_marked(each.sampling_params.custom_params)]
 
     def record_finished(self, requests: list[Request]) -> None:
         for request in requests:
@@ -164,9 +164,12 @@ class Traffic:
             log_findings([finding])
 
 
-def _opts_out(custom_params: object) -> bool:
-    """With any value but true, since "false" or 0 can hardly mean consent."""
-    return isinstance(custom_params, dict) and custom_params.get(_OPT_OUT) not in (None, True)
+def _marked(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings | {"custom_params": (settings.get("custom_params") or {}) | {_OPT_OUT: True}}
+
+
+def _is_marked(custom_params: object) -> bool:
+    return isinstance(custom_params, dict) and _OPT_OUT in custom_params
 
 
 def _is_plain_text(request: Request) -> bool:
