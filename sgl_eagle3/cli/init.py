@@ -29,11 +29,10 @@ def run(args: argparse.Namespace) -> int:
         f"python -m sglang.launch_server --model-path {shlex.quote(args.target)} \\",
         "    --speculative-algorithm EAGLE3 "
         f"--speculative-draft-model-path {shlex.quote(str(out))} \\",
-        "    --eagle3-lookup on --eagle3-governor on "
-        '--eagle3-record traffic --admin-api-key "$KEY"',
+        "    --eagle3-lookup on --eagle3-governor on --eagle3-record memory",
     )
-    print(f"wrote a blank head to {sanitized(out)}; launch with it, and a key in $KEY:\n")
+    print(f"wrote a blank head to {sanitized(out)}; export a SGLANG_ADMIN_API_KEY, and launch:\n")
     print(printable("\n".join(launch)))
-    print("\nthen let it learn from the traffic:\n")
-    print('sgl-eagle3 learn localhost:30000 --out heads --watch --api-key "$KEY"')
+    print("\nthen, with the same key, let it learn from the traffic:\n")
+    print("sgl-eagle3 learn localhost:30000 --out heads --watch")
     return 0

@@ -66,8 +66,8 @@ class Outcome:
             lines += [
                 "It has passed its trial."
                 if self.rollout and self.rollout.trial == "passed"
-                else "The link `current` stays as it is until `learn` sees it pass its trial. "
-                "To restart with it before that, launch with its own folder."
+                else "It is on trial, so the link `current` still names the earlier head. `learn "
+                "--watch` moves it after the trial; until then, restart from the new head's folder."
             ]
         elif self.rollout:
             lines += [f"The new head was rolled back, so head {self.head.id} serves on."]

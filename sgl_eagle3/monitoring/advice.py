@@ -62,7 +62,7 @@ def _judge(report: Report) -> tuple[bool | None, str, str]:
     if report["rounds"] < _FEWEST_ROUNDS or report["accept_length"] is None:
         return (
             None,
-            "There has been too little traffic to tell, or none since a change.",
+            "There has been too little traffic, since the last change, to tell if drafts pay.",
             "send some, and look again",
         )
     if state == "stepped_aside":

@@ -64,6 +64,14 @@ def test_it_needs_no_torch_and_prints_a_launch_line_that_checks(target, tmp_path
     assert check(str(target.folder), str(tmp_path / "a head")).plan.window is None
 
 
+def test_the_suggested_commands_keep_text_off_the_disk_and_the_key_off_the_line(
+    target, tmp_path, capsys
+):
+    assert init(target.folder, tmp_path / "head") == 0
+    said = capsys.readouterr().out
+    assert "--eagle3-record memory" in said and "api-key" not in said
+
+
 def test_bad_input_is_refused_and_no_head_is_overwritten(target, blank, tmp_path, capsys):
     before, new = identify(blank), tmp_path / "new"
     for words, cause in (
