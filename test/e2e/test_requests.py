@@ -16,9 +16,11 @@ CONTEXT = 64
 OVERLAP = {"TEST_OVERLAP": "1"}
 MIXED = ("--enable-mixed-chunk", "--chunked-prefill-size", 16)
 CRAMPED = ("--max-total-tokens", 160, "--schedule-conservativeness", 0.01)
+# Whether a cramped pool fills depends on when the requests arrive.
+RETRACTING = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
 LAUNCHES = {
     "overlap": (TREE, MIXED, OVERLAP),
-    "retraction": (CHAIN, (*MIXED, *CRAMPED), OVERLAP),
+    "retraction": (CHAIN, (*MIXED, *CRAMPED), OVERLAP | RETRACTING),
     "governor": (TREE, (*LOOKUP, *GOVERNOR), SWITCHING),
 }
 

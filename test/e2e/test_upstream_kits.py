@@ -40,6 +40,8 @@ def real_model(request, launch):
     model = local_folder(TARGET)
     flags = ["--model-path", model, "--cuda-graph-bs-decode", 1, "--enable-return-hidden-states"]
     flags += ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", HEAD]
+    flags += ["--speculative-eagle-topk", 4]  # the kits' thresholds are for a larger head's chains
+    flags += ["--speculative-num-steps", 3, "--speculative-num-draft-tokens", 8]
     yield from serving(request, launch, model, *flags)
 
 
