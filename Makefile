@@ -33,9 +33,9 @@ test: lint $(NEWER)/.installed
 	PYTHONPATH=$(CURDIR)/$(NEWER) $(PYTEST) -m 'both_versions and not slow'
 
 test-slow: .venv/.dev-installed $(addsuffix /.installed,$(NEWER) $(NEWER_VENV) $(PEERS))
-	PYTHONPATH=$(CURDIR)/$(PEERS) $(PYTEST) -m slow
 	PYTHONPATH=$(CURDIR)/$(PEERS) $(NEWER_VENV)/bin/pytest $(IN_ORDER) \
 		-m 'both_versions or both_versions_when_slow'
+	PYTHONPATH=$(CURDIR)/$(PEERS) $(PYTEST) -m slow
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
