@@ -12,7 +12,8 @@ EVERYTHING := --editable '.[serve,train,plot,dev]'
 # The two tested versions of SGLang. The newer one lies beside the older, on its dependencies.
 SGLANG := sglang==0.5.23
 NEWER := .venv/sglang-1.0.1
-# The slow tests install it again on its own dependencies, but for these, which no CPU test needs.
+# The slow tests install it again on its own dependencies, but for these. No CPU test needs them,
+# except the parsers' two, for which those of 0.5.23 stand in.
 NEWER_VENV := .venv/with-1.0.1
 UNUSED := nccl-extensions sgl-deep-ep sgl-deep-gemm sgl-deepseek-recipe sgl-fa3 sgl-flash-mla \
 	sglang-kernel tml-renderers
@@ -63,6 +64,7 @@ $(NEWER_VENV)/.installed: setup.py | $(BIN)/uv
 	$(BIN)/uv venv --allow-existing --python $(BIN)/python $(@D)
 	printf '%s\n' $(UNUSED) > $(@D)/unused.txt
 	$(INSTALL_INTO) $(@D)/bin/python --excludes $(@D)/unused.txt $(EVERYTHING) sglang==1.0.1
+	$(INSTALL_INTO) $(@D)/bin/python --no-deps deepseek-recipe==0.2.0 tml-renderers==0.1.0
 	touch $@
 
 $(PEERS)/.installed: Makefile | $(BIN)/uv
