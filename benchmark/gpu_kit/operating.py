@@ -87,7 +87,7 @@ def swap(rig: Rig) -> Facts:
 
 
 def learn(rig: Rig) -> Facts:
-    count, characters, tokens, minutes = (130, 24, 16, 0.2) if rig.rehearses else (400, 400, 128, 2)
+    count, characters, tokens, calm = (130, 24, 16, 1) if rig.rehearses else (400, 400, 128, 10)
     recording = ("--eagle3-record", rig.new_folder())
     with rig.started(*rig.pair("large").eagle3, *recording, in_flight=32, tokens=16384) as server:
         wait_until_ready(server)
@@ -96,9 +96,9 @@ def learn(rig: Rig) -> Facts:
         chat = rig.texts.chat(server)[:8]
         before = accept_length(server.complete(chat, tokens))
         command = ["learn", server.url, "--api-key", ADMIN[1], "--out", rig.new_folder()]
-        command += ["--device", DEVICE, "--minutes", minutes, "--json"]
+        command += ["--device", DEVICE, "--minutes", 1 if rig.rehearses else 2, "--json"]
         with _load(server, chat[:1]) as answered:
-            time.sleep(calm := 5 * minutes)
+            time.sleep(calm)
             alone, start = len(answered), time.monotonic()
             output = rig.succeeding("-m", "sgl_eagle3", *command)
             seconds, beside = time.monotonic() - start, len(answered) - alone
