@@ -49,15 +49,14 @@ class Deployment:
         for server, replicas in reports.items():
             if fault := _why_unlearnable(replicas[0]):
                 sources.leave_out(server, fault)
-        servers = {server: reports[server][0] for server in sources.servers}
-        holders = Counter(each["head"]["id"] for each in servers.values())
-        usual = min(servers.values(), key=lambda r: (r["on_trial"], -holders[r["head"]["id"]]))
+        learnable = [reports[server][0] for server in sources.servers]
+        holders = Counter(each["head"]["id"] for each in learnable)
+        usual = min(learnable, key=lambda r: (r["on_trial"], -holders[r["head"]["id"]]))
         plan = usual["plan"]
-        for server in [
-            s for s, report in servers.items() if report["plan"]["taps"] != plan["taps"]
-        ]:
-            del servers[server]
-            sources.leave_out(server, _OTHER_TAPS)
+        for server in list(sources.servers):
+            if reports[server][0]["plan"]["taps"] != plan["taps"]:
+                sources.leave_out(server, _OTHER_TAPS)
+        servers = {server: reports[server][0] for server in sources.servers}
         launched_steps = plan["tree"]["steps"] if plan["tree"] else None
         return cls(
             servers=servers,
