@@ -93,6 +93,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=15)
     parser.add_argument("--measured", type=int, default=100, help="rows for the accept length")
     parser.add_argument("--timed", type=int, default=20, help="rows for the speed; 0 for none")
+    parser.add_argument("--no-train", action="store_true", help="leave out the head of `train`")
     args, flags = parser.parse_known_args()
     args.flags, model, args.target = flags, args.target, str(local_folder(args.target))
     questions, stored = read_prompts(args.prompts), args.work / "done.json"
@@ -108,9 +109,10 @@ def main():
     with quickest_spawn() as spawn:
         rounds = once("rounds", lambda: grow(args, questions, spawn))
         grown = {str(stop): found["head"]["path"] for stop, found in rounds.items()}
+        trained = {} if args.no_train else {"train": once("trained", lambda: train(args))}
         lengths = {
             name: once(name, lambda head=head: head_alone(args, head, unseen, spawn))
-            for name, head in (grown | {"train": once("trained", lambda: train(args))}).items()
+            for name, head in (grown | trained).items()
         }
         print(json.dumps(lengths), flush=True)
         heads = {"blank": str(args.work / "blank"), **grown}
